@@ -1,0 +1,1 @@
+"""The agent: it serves the API, supervises workers and stores models."""

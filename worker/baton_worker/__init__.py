@@ -1,0 +1,1 @@
+"""A worker: one slice of one model, behind the gRPC contract."""

@@ -1,0 +1,1 @@
+"""Everything that exists once, above the backends: scheduling, sampling and text."""
