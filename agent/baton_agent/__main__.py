@@ -1,0 +1,3 @@
+from baton_agent.cli.main import main
+
+main()

@@ -1,0 +1,63 @@
+"""The list of commands, and the one place where a failure becomes a message."""
+
+import importlib
+import sys
+from typing import Annotated
+
+import typer
+
+from baton_agent.cli.terminal import printable
+from baton_agent.errors import BatonError
+
+# name: (module of this package, function, summary)
+COMMANDS = {
+    "serve": ("serve", "serve", "Run a node, and serve a model if one is given."),
+    "key": ("key", "key", "Print the API key."),
+    "import": ("models", "import_", "Copy a model into the store."),
+    "pull": ("models", "pull", "Download a model from Hugging Face into the store."),
+    "models": ("models", "models", "List the models in the store."),
+    "remove": ("models", "remove", "Delete a model from the store."),
+    "plan": ("deployments", "plan", "Show how a model would be sliced, and its memory."),
+    "deploy": ("deployments", "deploy", "Serve a stored model on the running node."),
+    "undeploy": ("deployments", "undeploy", "Stop serving a model."),
+    "chat": ("chat", "chat", "Talk to a deployed model."),
+    "status": ("status", "status", "Show the node, its deployments and its workers."),
+    "install": ("install", "install", "Install Baton from the unpacked package."),
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("baton", importlib.import_module("baton_contract").RELEASE)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Baton turns ordinary Linux machines into one private language-model server."""
+
+
+def _application(arguments: list[str]) -> typer.Typer:
+    """Only the command that was asked for is imported, so that each starts as quickly as it can."""
+    application = typer.Typer(
+        callback=_options, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    )
+    wanted = next((argument for argument in arguments if not argument.startswith("-")), None)
+    for name, (module, function, summary) in COMMANDS.items():
+        command = application.command(name, short_help=summary)
+        if name == wanted:
+            command(getattr(importlib.import_module(f"baton_agent.cli.{module}"), function))
+        else:
+            command(lambda: None)
+    return application
+
+
+def main() -> None:
+    try:
+        _application(sys.argv[1:])(prog_name="baton")
+    except BatonError as error:
+        sys.exit(printable(f"Error: {error}"))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        sys.exit(printable(f"Error: {place}{error.strerror or error}."))

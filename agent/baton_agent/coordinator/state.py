@@ -1,0 +1,74 @@
+"""The deployments that the operator asked for, kept in SQLite."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from baton_agent.errors import BatonError
+from baton_agent.node.folder import StateFolder
+
+VERSION = 1
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+-- `wishes` is JSON. It is null during a first deploy, which holds the model but is not resumed after a restart.
+CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY, wishes TEXT);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class DesiredState:
+    """Any process may read it. Only the one that has claimed the state folder writes."""
+
+    def __init__(self, state: StateFolder) -> None:
+        self._path = state.database
+
+    def holds(self, name: str) -> bool:
+        """Whether this model is deployed, or is being deployed."""
+        return bool(self._run("SELECT 1 FROM deployments WHERE name = ?", name))
+
+    def wishes(self) -> dict[str, dict[str, Any]]:
+        """The settings of every deployment that has answered once, oldest first."""
+        rows = self._run("SELECT name, wishes FROM deployments WHERE wishes IS NOT NULL ORDER BY rowid")
+        return {name: json.loads(wishes) for name, wishes in rows}
+
+    def begin(self, name: str) -> None:
+        self._run("INSERT OR IGNORE INTO deployments (name) VALUES (?)", name)
+
+    def confirm(self, name: str, wishes: Mapping[str, Any]) -> None:
+        self._run("UPDATE deployments SET wishes = ? WHERE name = ?", json.dumps(wishes), name)
+
+    def forget(self, name: str) -> None:
+        self._run("DELETE FROM deployments WHERE name = ?", name)
+
+    def forget_unconfirmed(self) -> None:
+        self._run("DELETE FROM deployments WHERE wishes IS NULL")
+
+    def _run(self, statement: str, *values: str) -> list[Any]:
+        try:
+            with self._connect() as connection:
+                return connection.execute(statement, values).fetchall()
+        except sqlite3.OperationalError as error:
+            raise BatonError(f"Cannot use {self._path}: {error}. Check that its disk has space.") from error
+        except sqlite3.DatabaseError as error:
+            raise BatonError(f"{self._path} is damaged: {error}. Delete it, and deploy your models again.") from error
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        with contextlib.closing(sqlite3.connect(self._path, autocommit=True)) as connection:
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise BatonError(
+                    f"{self._path} was written by a newer Baton (format {version}; this one reads {VERSION}). "
+                    "Upgrade Baton, or set BATON_STATE to another folder."
+                )
+            if version == 0:
+                connection.executescript(_SCHEMA)
+            yield connection
+
+
+def is_deployed(state: StateFolder, name: str) -> bool:
+    """Whether removing this model would take it from under a deployment. No node needs to be running."""
+    return state.database.exists() and DesiredState(state).holds(name)

@@ -1,0 +1,1 @@
+"""One machine: its state folder, its resources and its workers."""

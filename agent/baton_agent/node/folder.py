@@ -1,0 +1,110 @@
+"""The state folder: where each of a node's files lives."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+
+from baton_agent.errors import BatonError
+
+PRIVATE = 0o700
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    root: Path
+
+    @classmethod
+    def locate(cls) -> Self:
+        """The folder that BATON_STATE names, or else the platform's. It is made if it is missing."""
+        named = os.environ.get("BATON_STATE")
+        root = Path(named).expanduser().absolute() if named else platformdirs.user_state_path("baton")
+        try:
+            root.mkdir(PRIVATE, parents=True, exist_ok=True)
+            # Whoever can enter it can use the control socket, which asks for no key.
+            if root.stat().st_mode & 0o777 != PRIVATE:
+                root.chmod(PRIVATE)
+        except OSError as error:
+            raise BatonError(
+                f"Cannot use {root} as the state folder: {error.strerror}. Set BATON_STATE to a folder that you own."
+            ) from error
+        return cls(root)
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def database(self) -> Path:
+        return self.root / "deployments.sqlite"
+
+    @property
+    def control_socket(self) -> Path:
+        return self.root / "control.sock"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def workers(self) -> Path:
+        """Holds a private folder for each running worker."""
+        return self.root / "workers"
+
+    @property
+    def scratch(self) -> Path:
+        """The home and the temporary folder of workers and jobs."""
+        return self.root / "scratch"
+
+    @property
+    def kernels(self) -> Path:
+        """Compiled kernels."""
+        return self.root / "kernels"
+
+    def key(self) -> str:
+        """The API key, made at first use. Commands that race to make it all get the same one."""
+        path = self.root / "api-key"
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=self.root) as draft:
+                draft.write(f"baton-{secrets.token_urlsafe(32)}\n")
+                draft.flush()
+                os.fsync(draft.fileno())
+                with contextlib.suppress(FileExistsError):
+                    path.hardlink_to(draft.name)
+        key = path.read_text("utf-8-sig", "replace").strip()
+        if not key or not all("!" <= character <= "~" for character in key):
+            raise BatonError(f"{path} must hold one word of ASCII. Delete it, and Baton will make a new key.")
+        return key
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Be this folder's only node. The kernel drops the claim when the process ends, however it ends."""
+        with (self.root / "node.lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BatonError(
+                    f"A node is already running in {self.root}. Give it a model with `baton deploy`, "
+                    "or set BATON_STATE to another folder to run a second node."
+                ) from None
+            yield
+
+
+@contextlib.contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """A short, plain name for a Unix socket at any path, good in this process until the context ends.
+
+    An address holds only 107 bytes, and gRPC reads it as a URL.
+    """
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,40 @@
+"""How a worker or a job is started: its command line and its environment."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from baton_agent.node.folder import PRIVATE, StateFolder
+
+
+def _frozen() -> bool:
+    return bool(getattr(sys, "frozen", False))
+
+
+def command(*arguments: str) -> list[str]:
+    """The worker program with these arguments, such as "serve", "--parent", PID."""
+    python = Path(sys.executable).resolve().parent.parent / "runtime/bin/python" if _frozen() else sys.executable
+    return [str(python), "-I", "-u", "-m", "baton_worker", *arguments]
+
+
+def environment(state: StateFolder, cards: Sequence[str] = ()) -> dict[str, str]:
+    """All that a child may know of its host. `cards` are the UUIDs of those that it was sized against.
+
+    Nothing is inherited unless it is named here, which keeps out tokens, proxies and the host's own Python.
+    """
+    state.scratch.mkdir(PRIVATE, exist_ok=True)
+    variables = {
+        "PATH": os.defpath,
+        "LC_ALL": "C.UTF-8",
+        "HOME": str(state.scratch),
+        "TMPDIR": str(state.scratch),
+        "NUMBA_CACHE_DIR": str(state.kernels),
+        "HF_HUB_OFFLINE": "1",
+        "TRANSFORMERS_OFFLINE": "1",
+        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+    }
+    # The operator's library path may be what leads to the GPU driver. PyInstaller sets it aside for the bundle's.
+    if libraries := os.environ.get("LD_LIBRARY_PATH_ORIG" if _frozen() else "LD_LIBRARY_PATH"):
+        variables["LD_LIBRARY_PATH"] = libraries
+    return variables
