@@ -1,0 +1,143 @@
+"""What this host can give to workers: memory, cores and CUDA cards."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import pynvml
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Card:
+    uuid: str  # A worker is given this in CUDA_VISIBLE_DEVICES: unlike an index, it means the same card everywhere.
+    name: str
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Resources:
+    memory_bytes: int
+    cores: int
+    cards: tuple[Card, ...] = ()
+
+
+def measure() -> Resources:
+    """What is free now. Weights that a running worker maps from disk are file cache, so they may count as free."""
+    root = Path("/")
+    cards = visible_cards(installed_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return Resources(free_memory_bytes(root), usable_cores(root, os.sched_getaffinity(0)), cards)
+
+
+def free_memory_bytes(root: Path) -> int:
+    """The least that the kernel and every enclosing cgroup allow. `root` holds `proc` and `sys`."""
+    free = [_counters(_read(root / "proc/meminfo"))["MemAvailable"] * 1024]
+    for group in _cgroups(root, "memory"):
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [int(text) for name in names if (text := _read(group / name)).isdigit()]
+        if limits:
+            used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
+            free.append(min(limits) - max(0, used - _reclaimable_bytes(_counters(_read(group / "memory.stat")))))
+    return max(0, min(free))
+
+
+def _reclaimable_bytes(stat: dict[str, int]) -> int:
+    # Version 1 counts a group's descendants only under "total_".
+    inactive = stat.get("total_inactive_file", stat.get("inactive_file", 0))
+    active = stat.get("total_active_file", stat.get("active_file", 0))
+    mapped = stat.get("total_mapped_file", stat.get("file_mapped", 0))
+    # A model that was served a moment ago is still active cache, and must not stand in its own way.
+    return inactive + max(0, active - mapped)
+
+
+def usable_cores(root: Path, allowed_cpus: Iterable[int]) -> int:
+    """Physical cores among `allowed_cpus`, within every cgroup's quota. More threads than that only slow a step."""
+    topology = root / "sys/devices/system/cpu"
+    cores = [len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed_cpus})]
+    for group in _cgroups(root, "cpu"):
+        words = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(word.isdigit() for word in words):
+            cores.append(math.floor(int(words[0]) / int(words[1])))
+    return max(1, min(cores))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its visible ancestors, in either version of cgroups."""
+    groups = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        fields = line.split(" ")
+        mounted_group, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind in groups and (kind == "cgroup2" or controller in options.split(",")):
+            # A container mounts only its own part of the hierarchy.
+            inside = groups[kind].is_relative_to(mounted_group)
+            below = groups[kind].relative_to(mounted_group) if inside else PurePosixPath()
+            yield from (root / mount_point.lstrip("/") / level for level in (below, *below.parents))
+
+
+def _read(path: Path) -> str:
+    """Empty where this kernel has no such file."""
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
+
+
+def _counters(text: str) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", text, re.MULTILINE)}
+
+
+def installed_cards() -> tuple[Card, ...]:
+    """Every card, in the order of nvidia-smi."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            return tuple(_card(index) for index in range(pynvml.nvmlDeviceGetCount()))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            _log.warning("No card will be used, because the NVIDIA driver reports: %s. Check nvidia-smi.", error)
+        return ()
+
+
+def _card(index: int) -> Card:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        free_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+        return Card(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), free_bytes)
+    except pynvml.NVMLError as error:
+        _log.warning("Card %d will not be used, because the NVIDIA driver reports: %s.", index, error)
+        # It keeps its place, so that the cards after it keep their indices.
+        return Card("", f"card {index} (unreadable)", 0)
+
+
+def visible_cards(cards: Sequence[Card], setting: str | None) -> tuple[Card, ...]:
+    """Applies CUDA_VISIBLE_DEVICES by CUDA's rules.
+
+    An entry is an index or a unique start of a UUID. The list ends at the first entry that names no card, and one
+    that names a card twice hides them all.
+    """
+    if setting is None:
+        return tuple(cards)
+    chosen: list[int] = []
+    for entry in setting.split(","):
+        if entry.startswith("GPU-"):
+            matches = [index for index, card in enumerate(cards) if card.uuid.startswith(entry.rstrip())]
+        else:
+            number = re.match(r"\s*\+?([0-9]{1,9})", entry)
+            matches = [int(number[1])] if number and int(number[1]) < len(cards) else []
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return ()
+        chosen += matches
+    return tuple(cards[index] for index in chosen)
