@@ -1,0 +1,37 @@
+"""Which backend takes a model. Each is imported only when chosen, so that a GGUF never costs an import of torch."""
+
+from pathlib import Path
+
+from baton_contract.worker_pb2 import FORMAT_GGUF, Inspection, LoadRequest
+from baton_worker.engine.backend import Loaded, ModelError, Progress
+
+
+def inspect(path: Path) -> Inspection:
+    try:
+        if _is_gguf(path):
+            from baton_worker.fast import inspection as fast
+
+            return Inspection(manifest=fast.inspect(path))
+        from baton_worker.reference import inspection as reference
+
+        return Inspection(manifest=reference.inspect(path))
+    except (ModelError, OSError) as error:
+        return Inspection(refusal=str(error))
+
+
+def load(request: LoadRequest, progress: Progress) -> Loaded:
+    if request.format == FORMAT_GGUF:
+        from baton_worker.fast import loading as fast
+
+        return fast.load(request, progress)
+    from baton_worker.reference import loading as reference
+
+    return reference.load(request, progress)
+
+
+def _is_gguf(path: Path) -> bool:
+    if path.is_dir():
+        suffixes = {file.suffix.lower() for file in path.iterdir()}
+        return ".gguf" in suffixes and ".safetensors" not in suffixes
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"

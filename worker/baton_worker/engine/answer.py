@@ -1,0 +1,74 @@
+"""Turns one request's sampled tokens into the events that its client sees. Pure."""
+
+import codecs
+from collections.abc import Sequence
+
+from baton_contract.worker_pb2 import Delta, Finished, GenerateEvent, GenerateRequest, Sample, ScoredToken
+from baton_worker.engine.backend import Tokenizer
+
+
+class TextStream:
+    """Releases text once it is whole characters that cannot become part of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, spelling: bytes, *, final: bool) -> str:
+        text = self._held + self._decoder.decode(spelling, final)
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        cut = len(text)
+        if not final:
+            cut = next((at for at in range(cut) if any(stop.startswith(text[at:]) for stop in self._stops)), cut)
+        self._held = text[cut:]
+        return text[:cut]
+
+
+class Answer:
+    def __init__(self, request: GenerateRequest, tokenizer: Tokenizer, room_tokens: int) -> None:
+        vocabulary = tokenizer.vocabulary
+        self._tokenizer = tokenizer
+        self._text = TextStream(list(request.stop))
+        self._max_tokens = min(room_tokens, request.max_tokens) if request.HasField("max_tokens") else room_tokens
+        self._stop_ids = frozenset() if request.ignore_eos else vocabulary.stop_ids
+        self._silent_ids = vocabulary.stop_ids.union(vocabulary.special.values())
+        self._scored = request.sampling.HasField("top_logprobs")
+        self._is_chat = request.HasField("conversation")
+        # A reply starts a text of its own; a completion continues the prompt, and needs its space.
+        self._strip_space = self._is_chat and vocabulary.strips_leading_space
+        self._tokens = 0
+        self.done = False
+
+    def take(self, sample: Sample) -> list[GenerateEvent]:
+        if sample.failure:
+            self.done = True
+            return [GenerateEvent(failure=sample.failure)]
+
+        self._tokens += 1
+        ended = sample.token in self._stop_ids
+        last = ended or self._tokens == self._max_tokens
+        spelling = b"" if sample.token in self._silent_ids else self._tokenizer.spelling(sample.token)
+        if self._strip_space and spelling:
+            spelling, self._strip_space = spelling.removeprefix(b" "), False
+        delta = Delta(text=self._text.feed(spelling, final=last))
+        if self._scored and not (ended and self._is_chat):
+            delta.tokens.append(self._score(sample))
+
+        events = [GenerateEvent(delta=delta)] if delta.text or delta.tokens else []
+        self.done = last or self._text.stopped
+        if self.done:
+            reason = Finished.REASON_STOP if ended or self._text.stopped else Finished.REASON_LENGTH
+            events.append(GenerateEvent(finished=Finished(reason=reason, completion_tokens=self._tokens)))
+        return events
+
+    def _score(self, sample: Sample) -> ScoredToken:
+        spell = self._tokenizer.spelling
+        top = [
+            ScoredToken(spelling=spell(token), logprob=logprob)
+            for token, logprob in zip(sample.top_tokens, sample.top_logprobs, strict=True)
+        ]
+        return ScoredToken(spelling=spell(sample.token), logprob=sample.logprob, top=top)

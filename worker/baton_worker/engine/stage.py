@@ -1,0 +1,49 @@
+"""A slice as a member of the ring: a step comes in, and the next slice's step or the sampled tokens go out."""
+
+import numpy as np
+
+from baton_contract.worker_pb2 import Step, StepResult
+from baton_worker.engine.backend import Slice
+from baton_worker.engine.sampling import Sampler
+
+
+class Stage:
+    def __init__(self, layers: Slice, *, is_last: bool) -> None:
+        self._layers = layers
+        self._sampler = Sampler() if is_last else None
+        self._lengths: dict[int, int] = {}  # cached tokens, by sequence
+        self.steps = 0
+
+    @property
+    def sequences(self) -> int:
+        return len(self._lengths)
+
+    def reset(self) -> None:
+        for sequence in list(self._lengths):
+            self._free(sequence)
+
+    def run(self, step: Step) -> Step | StepResult:
+        for sequence in step.free:
+            self._free(sequence)
+        rows = list(step.rows)
+        if not rows:
+            return StepResult() if self._sampler else step
+
+        for row in rows:
+            # Attending over a gap would give a fluent wrong answer, so a lost step must stop the worker instead.
+            if row.start > (cached := self._lengths.get(row.sequence, 0)):
+                raise RuntimeError(f"A row starts at position {row.start}, but this slice has cached {cached} tokens.")
+            self._lengths[row.sequence] = row.start + len(row.tokens)
+        tokens = sum(len(row.tokens) for row in rows)
+        hidden = np.frombuffer(bytearray(step.hidden), "<f4").reshape(tokens, -1) if step.hidden else None
+        output = self._layers.forward(rows, hidden)
+        self.steps += 1
+        if self._sampler:
+            return StepResult(samples=self._sampler.sample(rows, output))
+        return Step(free=step.free, rows=rows, hidden=output.tobytes())
+
+    def _free(self, sequence: int) -> None:
+        del self._lengths[sequence]
+        self._layers.free(sequence)
+        if self._sampler:
+            self._sampler.free(sequence)

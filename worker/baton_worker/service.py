@@ -1,0 +1,146 @@
+"""The gRPC face of a worker. The event loop only moves messages; one other thread does all the computing."""
+
+import asyncio
+import os
+import traceback
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+import grpc
+
+from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, worker_pb2_grpc
+from baton_contract import worker_pb2 as pb
+from baton_worker import backends
+from baton_worker.engine.backend import ModelError, Progress
+from baton_worker.engine.entry import Entry
+from baton_worker.engine.prompts import Prompts
+from baton_worker.engine.stage import Stage
+
+type Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Worker(worker_pb2_grpc.WorkerServicer):
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="compute")
+        self._progress = Progress()
+        self._busy = False
+        self._settings = pb.LoadRequest()
+        self._stage: Stage | None = None
+        self._prompts: Prompts | None = None  # the first slice's
+        self._entry: Entry | None = None  # the first slice's, for as long as an epoch lasts
+        self._epoch_task: asyncio.Task[None] | None = None
+
+    async def Hello(self, request: pb.HelloRequest, context: Context) -> pb.HelloReply:
+        return pb.HelloReply(contract_version=pb.CONTRACT_VERSION)
+
+    async def Pulse(self, request: pb.PulseRequest, context: Context) -> pb.PulseReply:
+        return pb.PulseReply(
+            busy=self._busy,
+            progress=self._progress.ticks,
+            loaded_fraction=self._progress.loaded_fraction,
+            sequences=self._stage.sequences if self._stage else 0,
+            steps=self._stage.steps if self._stage else 0,
+        )
+
+    async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadReply:
+        try:
+            loaded = await self._compute(backends.load, request, self._progress)
+        except ModelError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, _within_metadata_limit(str(error)))
+        self._settings = request
+        self._stage = Stage(loaded.slice, is_last=request.end_layer == request.layer_count)
+        if loaded.tokenizer:
+            self._prompts = Prompts(loaded.tokenizer, request.context_tokens)
+        return pb.LoadReply(compute=loaded.compute)
+
+    async def Link(self, request_iterator: AsyncIterator[pb.Frame], context: Context) -> None:
+        if self._stage is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker has not loaded a slice.")
+        opening = await anext(request_iterator)
+        if self._epoch_task:
+            self._epoch_task.cancel()
+        inbox: asyncio.Queue[bytes] = asyncio.Queue()  # one step goes round at a time
+        self._epoch_task = task = asyncio.create_task(self._run_epoch(self._stage, opening.epoch, inbox, context))
+        try:
+            async for frame in request_iterator:
+                if frame.epoch == opening.epoch:
+                    inbox.put_nowait(frame.payload)
+        finally:
+            task.cancel()
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        if self._entry is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker is not a linked first slice.")
+        async with aclosing(self._entry.generate(request)) as events:
+            try:
+                async for event in events:
+                    await context.write(event)
+            except ConnectionError as error:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def _run_epoch(self, stage: Stage, epoch: int, inbox: asyncio.Queue[bytes], context: Context) -> None:
+        async def send(payload: bytes) -> None:
+            await context.write(pb.Frame(epoch=epoch, payload=payload))
+
+        async def circulate(step: pb.Step) -> pb.StepResult:
+            output = await self._compute(stage.run, step)
+            if isinstance(output, pb.StepResult):
+                return output
+            await send(output.SerializeToString())
+            return pb.StepResult.FromString(await inbox.get())
+
+        try:
+            await self._compute(stage.reset)
+            if self._prompts:
+                self._entry = Entry(self._prompts, self._settings)
+                await send(b"")
+                await self._entry.run(circulate)
+            await send(b"")
+            while True:
+                output = await self._compute(stage.run, pb.Step.FromString(await inbox.get()))
+                await send(output.SerializeToString())
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+            pass  # the agent closed the link while a frame was being written
+        except Exception:
+            _crash()
+
+    async def _compute[*Arguments, Result](
+        self, work: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        def guarded() -> Result:
+            self._busy = True
+            try:
+                return work(*arguments)
+            except ModelError:
+                raise
+            except Exception:
+                _crash()
+            finally:
+                self._progress.tick()
+                self._busy = False
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, guarded)
+
+
+def _crash() -> NoReturn:
+    """Nothing computed after an unforeseen error can be trusted. The agent reports these lines and starts afresh."""
+    traceback.print_exc()
+    os._exit(1)
+
+
+def _within_metadata_limit(details: str) -> str:
+    """gRPC drops a status whose percent-encoded details pass 8 KiB."""
+    return details.encode(errors="replace")[:2000].decode(errors="ignore")
+
+
+def serve() -> None:
+    async def listen() -> None:
+        server = grpc.aio.server(options=CHANNEL_OPTIONS)
+        worker_pb2_grpc.add_WorkerServicer_to_server(Worker(), server)
+        server.add_insecure_port(f"unix:{SOCKET_NAME}")  # relative, since a socket's path holds only 107 bytes
+        await server.start()
+        await server.wait_for_termination()
+
+    asyncio.run(listen())
