@@ -1,0 +1,1 @@
+"""The model store, and the ways into it."""

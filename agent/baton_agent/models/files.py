@@ -1,0 +1,94 @@
+"""Reads and writes files of any size, a chunk at a time, with progress and with a full disk put into words."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from baton_agent.errors import BatonError
+from baton_agent.sizes import format_bytes
+
+CHUNK_BYTES = 1 << 20
+# Left free for the model's record and for a running node's database.
+SPARE_DISK_BYTES = 1 << 20
+_MAKE_SPACE = "Free some space, or set BATON_STATE to a folder on a larger disk."
+
+# What is being done, the bytes done, and the bytes in all: zero where that is not known.
+type Progress = Callable[[str, int, int], None]
+
+
+def quietly(label: str, done_bytes: int, total_bytes: int) -> None:
+    """The `Progress` of a caller that shows none."""
+
+
+class Meter:
+    """Counts the bytes of several files towards one total."""
+
+    def __init__(self, progress: Progress, label: str, total_bytes: int) -> None:
+        self._progress, self._label, self._total_bytes = progress, label, total_bytes
+        self._done_bytes = 0
+
+    def advance(self, count: int) -> None:
+        self._done_bytes += count
+        self._progress(self._label, self._done_bytes, self._total_bytes)
+
+
+def _chunks(path: Path, meter: Meter) -> Iterator[bytes]:
+    try:
+        with path.open("rb", buffering=0) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+                meter.advance(len(chunk))
+    except OSError as error:
+        raise BatonError(f"Cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
+
+
+def sha256_of(path: Path, meter: Meter) -> str:
+    digest = hashlib.sha256()
+    for chunk in _chunks(path, meter):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def copy(source: Path, target: Path, meter: Meter) -> str:
+    """Returns the SHA-256 of what was written."""
+    digest = hashlib.sha256()
+    with target.open("xb") as file:
+        for chunk in _chunks(source, meter):
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Makes a file's content, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes and free_bytes < needed_bytes + SPARE_DISK_BYTES:
+        raise BatonError(
+            f"Not enough disk space in {folder}: the model needs "
+            f"{format_bytes(needed_bytes + SPARE_DISK_BYTES, round_up=True)}, and {format_bytes(free_bytes)} is free. "
+            + _MAKE_SPACE
+        )
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise BatonError(f"The disk that holds {folder} is full ({error.strerror}). {_MAKE_SPACE}") from error
+        raise BatonError(
+            f"Cannot write to {folder}: {error.strerror or error}. Check its disk, permissions and limits."
+        ) from error

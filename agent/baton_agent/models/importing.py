@@ -1,0 +1,173 @@
+"""Brings a model into the store whole, or not at all."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton_agent.errors import BatonError
+from baton_agent.models import names
+from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, sha256_of, sync, writing_to
+from baton_agent.models.record import FileRecord, Record, UnreadableRecord, read_record, write_record
+from baton_agent.models.store import FILES, Store, StoredModel
+from baton_contract import RELEASE
+
+
+def import_model(store: Store, path: Path, name: str | None = None, progress: Progress = quietly) -> StoredModel:
+    """Copies the model at `path`, or repairs the stored copy of it. Blocks until it is safely on disk."""
+    # Links stay unresolved: in a Hugging Face cache, a file's neighbours are those of the link.
+    path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+    if not path.exists():
+        raise BatonError(f"{path} does not exist. Give a folder of safetensors files, or a GGUF file.")
+    name = names.default_name(path) if name is None else names.checked(name)
+    with store.changing(name, progress) as staging:
+        arrival = Arrival(store, store.find(name) or name, staging, progress)
+        held = arrival.held()
+        if not (held and held.source == _fingerprint(path, held.files) and arrival.is_intact(held)):
+            arrival.take(path)
+    return store.get(name, progress)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """One model on its way into the store, inside `Store.changing`."""
+
+    store: Store
+    name: str
+    staging: Path
+    progress: Progress
+
+    @property
+    def folder(self) -> Path:
+        return self.store.folder / self.name
+
+    def held(self) -> Record | None:
+        """What the store already has under this name."""
+        try:
+            return read_record(self.folder)
+        except UnreadableRecord:
+            return None
+
+    def is_intact(self, held: Record) -> bool:
+        return not self.store.examine(self.name, held, self.progress)[1]
+
+    def conflict(self, difference: str) -> BatonError:
+        return BatonError(
+            f"The store already has a different model named {self.name} ({difference}). Choose another name with "
+            f"--name, or delete that one with `baton remove {self.name}`."
+        )
+
+    def take(self, path: Path, *, pulled: str | None = None) -> None:
+        """Stores the model at `path`. If it was `pulled`, its plain files are ours, and are linked, not copied."""
+        source = path if path.is_dir() else path.parent
+        before = {entry: _stamp(entry) for entry in _listing(source)}
+        manifest = self.store.inspect(path, self.name, self.progress)
+        paths = {file: source / file for file in manifest.files}
+        for file in paths.values():
+            if not file.is_file():
+                raise BatonError(f"{file} is missing, or is not a regular file. Fetch the model again.")
+            before.setdefault(file, _stamp(file))
+        held = self.held()
+        kept = self._still_good(held, paths) if held else {}
+        staged = self._stage({file: paths[file] for file in paths if file not in kept}, link=pulled is not None)
+        fingerprint = _fingerprint(path, paths)
+        # Linking a file changes its stamp, and nobody else writes to a download.
+        if not pulled and (changed := [file for file in paths.values() if _stamp(file) != before[file]]):
+            raise BatonError(f"{changed[0]} changed during the import. Import it again once it has been written.")
+        if held and (different := [file for file in staged if staged[file].sha256 != held.files[file].sha256]):
+            raise self.conflict(f"{different[0]} differs")
+        record = Record(
+            created=held.created if held else int(time.time()),
+            source=pulled or fingerprint,
+            entry=str(path.relative_to(source)) if path.name in paths and path != source else ".",
+            files=kept | staged,
+            release=RELEASE,
+            serialised_manifest=manifest.SerializeToString(),
+        )
+        with writing_to(self.store.folder):
+            if held:
+                self._repair(record, staged)
+            else:
+                self._publish(record)
+
+    def _still_good(self, held: Record, paths: dict[str, Path]) -> dict[str, FileRecord]:
+        """The stored files that need no repair. Refuses a source that differs from them."""
+        if odd := sorted(held.files.keys() ^ paths.keys()):
+            raise self.conflict(f"only one of them has {odd[0]}")
+        for file, path in paths.items():
+            if path.stat().st_size != held.files[file].size_bytes:
+                raise self.conflict(f"{file} differs")
+        held, damage = self.store.examine(self.name, held, self.progress)
+        kept = {file: facts for file, facts in held.files.items() if file not in damage}
+        meter = Meter(self.progress, f"Comparing {self.name}", sum(facts.size_bytes for facts in kept.values()))
+        for file, facts in kept.items():
+            if sha256_of(paths[file], meter) != facts.sha256:
+                raise self.conflict(f"{file} differs")
+        return kept
+
+    def _stage(self, paths: dict[str, Path], *, link: bool) -> dict[str, FileRecord]:
+        targets = {file: self.staging / FILES / file for file in paths}
+        staged = {}
+        with writing_to(self.store.folder):
+            for file, path in paths.items():
+                targets[file].parent.mkdir(parents=True, exist_ok=True)
+                if link and not path.is_symlink():
+                    # A file system without hard links gets a copy.
+                    with contextlib.suppress(OSError):
+                        targets[file].hardlink_to(path)
+            sizes = {file: path.stat().st_size for file, path in paths.items()}
+            require_space(self.store.folder, sum(sizes[file] for file in paths if not targets[file].exists()))
+            meter = Meter(self.progress, f"Storing {self.name}", sum(sizes.values()))
+            for file, target in targets.items():
+                sha256 = sha256_of(target, meter) if target.exists() else copy(paths[file], target, meter)
+                sync(target)
+                written = target.stat()
+                staged[file] = FileRecord(size_bytes=written.st_size, mtime_ns=written.st_mtime_ns, sha256=sha256)
+        return staged
+
+    def _publish(self, record: Record) -> None:
+        for folder in (self.staging / FILES).glob("**/"):
+            sync(folder)
+        write_record(self.staging, record)
+        # Anything here has lost its record, and no command can use it.
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.staging.rename(self.folder)
+        sync(self.store.folder)
+
+    def _repair(self, record: Record, staged: Iterable[str]) -> None:
+        """Each file is replaced by a rename, so a worker that has the old one mapped is not disturbed."""
+        for file in staged:
+            target = self.folder / FILES / file
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (self.staging / FILES / file).replace(target)
+            sync(target.parent)
+        write_record(self.folder, record)
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError as error:
+        raise BatonError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file does, even if its mtime is put back."""
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _fingerprint(path: Path, files: Collection[str]) -> str:
+    """For a folder it covers every entry, since a new file, such as a chat template, can change the model."""
+    if path.is_dir():
+        paths = {*(path / file for file in files), *(entry for entry in _listing(path) if os.path.isfile(entry))}  # noqa: PTH113
+    else:
+        paths = {path, *(path.parent / file for file in files)}
+    return hashlib.sha256(ascii([(str(file), _stamp(file)) for file in sorted(paths)]).encode()).hexdigest()

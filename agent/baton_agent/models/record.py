@@ -1,0 +1,74 @@
+"""What the store knows of one model, as it is kept on disk."""
+
+import json
+from pathlib import Path
+
+import pydantic
+from google.protobuf.message import DecodeError
+
+from baton_agent.errors import BatonError
+from baton_agent.models.files import sync
+from baton_contract.worker_pb2 import Manifest
+
+VERSION = 1
+RECORD = "record.json"
+
+
+class UnreadableRecord(BatonError):
+    """The record is missing or damaged, so nothing is lost by replacing it."""
+
+
+class FileRecord(pydantic.BaseModel, frozen=True):
+    size_bytes: int
+    mtime_ns: int
+    sha256: str
+
+
+class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+    version: int = VERSION
+    created: int
+    # Tells an unchanged source without reading it: a digest of its files' metadata, or what was pulled.
+    source: str
+    # What to inspect, relative to the stored files: "." or a file.
+    entry: str
+    files: dict[str, FileRecord]
+    # The release whose runtime made the manifest. Its estimates hold for no other.
+    release: str
+    serialised_manifest: bytes
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.FromString(self.serialised_manifest)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files.values())
+
+
+def read_record(folder: Path) -> Record:
+    path = folder / RECORD
+    try:
+        text = path.read_bytes()
+        version = json.loads(text)["version"]
+        if version > VERSION:
+            raise BatonError(
+                f"The model {folder.name} was stored by a newer Baton (format {version}; this one reads {VERSION}). "
+                "Upgrade Baton, or import the model under another --name."
+            )
+        record = Record.model_validate_json(text)
+        Manifest.FromString(record.serialised_manifest)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, DecodeError) as error:
+        raise UnreadableRecord(f"{path} is missing or damaged. Import or pull {folder.name} again.") from error
+    return record
+
+
+def write_record(folder: Path, record: Record) -> None:
+    """Replaces the record whole. The caller holds the model's lock."""
+    draft = folder / f"{RECORD}.new"
+    try:
+        draft.write_text(record.model_dump_json(indent=2) + "\n", "utf-8")
+        sync(draft)
+        draft.replace(folder / RECORD)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(folder)

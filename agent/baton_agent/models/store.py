@@ -1,0 +1,150 @@
+"""The models that this host holds. Any number of commands and a node may use it at once.
+
+    NAME/record.json   the manifest, and each file's size and SHA-256
+    NAME/files/        exactly the manifest's files
+    .locks/name        held by whoever changes that model
+    .staging/name/     a model on its way in or out, which means nothing once its lock is free
+    .downloads/name/   what an unfinished pull has fetched
+
+A model appears and disappears by one rename. Names keep their letter case, but no two differ only in it.
+"""
+
+import contextlib
+import fcntl
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton_agent.errors import BatonError
+from baton_agent.models.files import Meter, Progress, quietly, sha256_of, sync, writing_to
+from baton_agent.models.inspection import inspect_model
+from baton_agent.models.names import is_valid
+from baton_agent.models.record import Record, UnreadableRecord, read_record, write_record
+from baton_agent.node.folder import StateFolder
+from baton_contract import RELEASE
+from baton_contract.worker_pb2 import Manifest
+
+FILES = "files"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str  # As stored, whatever letter case it was asked for in.
+    path: Path  # Holds the manifest's files.
+    manifest: Manifest
+    created: int  # Seconds since the epoch.
+    size_bytes: int
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        """`folder` is a state folder's `models`."""
+        self.folder = folder
+
+    def names(self) -> list[str]:
+        return sorted((path.name for path in self.folder.glob("*/") if is_valid(path.name)), key=str.lower)
+
+    def find(self, name: str) -> str | None:
+        """The stored spelling of a name."""
+        return next((stored for stored in self.names() if stored.lower() == name.lower()), None)
+
+    def get(self, name: str, progress: Progress = quietly) -> StoredModel:
+        """A model that is fit to load. Blocks if a file has to be hashed again, or the model inspected again."""
+        name = self._known(name)
+        folder = self.folder / name
+        before = read_record(folder)
+        record, damage = self.examine(name, before, progress)
+        if damage:
+            file, fault = next(iter(damage.items()))
+            raise BatonError(
+                f"The stored model {name} is damaged: {folder / FILES / file} {fault}. "
+                "Import or pull it again to repair it."
+            )
+        if record.release != RELEASE:
+            manifest = self.inspect(folder / FILES / record.entry, name, progress)
+            record = record.model_copy(update={"release": RELEASE, "serialised_manifest": manifest.SerializeToString()})
+        if record != before:
+            # Saving only spares the next caller the same work, so a busy lock or a full disk is no reason to fail.
+            with contextlib.suppress(OSError), self._lock(name, fcntl.LOCK_NB):
+                if read_record(folder) == before:
+                    write_record(folder, record)
+        return StoredModel(name, folder / FILES, record.manifest, record.created, record.size_bytes)
+
+    def remove(self, name: str, progress: Progress = quietly) -> None:
+        """Deletes a model, and any unfinished download of it."""
+        if not (is_valid(name) and self.downloads(name).exists()):
+            name = self._known(name)
+        with self.changing(name, progress) as staging:
+            if stored := self.find(name):
+                with contextlib.suppress(UnreadableRecord):
+                    read_record(self.folder / stored)  # Refuses a newer Baton's model.
+                # Making no new folder, this works on a full disk.
+                (self.folder / stored).rename(staging)
+                sync(self.folder)
+            shutil.rmtree(self.downloads(name), ignore_errors=True)
+
+    def inspect(self, path: Path, name: str, progress: Progress) -> Manifest:
+        progress(f"Inspecting {name}", 0, 0)
+        return inspect_model(StateFolder(self.folder.parent), path)
+
+    def examine(self, name: str, record: Record, progress: Progress) -> tuple[Record, dict[str, str]]:
+        """The record with the times of files that were only touched, and what is wrong with each damaged file."""
+        folder = self.folder / name / FILES
+        files, damage, touched = dict(record.files), {}, {}
+        for file, expected in record.files.items():
+            if not (folder / file).is_file():
+                damage[file] = "is missing"
+            elif (found := (folder / file).stat()).st_size != expected.size_bytes:
+                damage[file] = f"has {found.st_size:,} bytes where it had {expected.size_bytes:,}"
+            elif found.st_mtime_ns != expected.mtime_ns:
+                touched[file] = found.st_mtime_ns
+        meter = Meter(progress, f"Checking {name}", sum(files[file].size_bytes for file in touched))
+        for file, mtime_ns in touched.items():
+            if sha256_of(folder / file, meter) == files[file].sha256:
+                files[file] = files[file].model_copy(update={"mtime_ns": mtime_ns})
+            else:
+                damage[file] = "has changed since it was stored"
+        return record.model_copy(update={"files": files}), damage
+
+    def downloads(self, name: str) -> Path:
+        return self.folder / ".downloads" / name.lower()
+
+    @contextlib.contextmanager
+    def changing(self, name: str, progress: Progress) -> Iterator[Path]:
+        """Waits to be the only one to change a model. Gives a path for staging, which is deleted afterwards."""
+        staging = self.folder / ".staging" / name.lower()
+        with contextlib.ExitStack() as stack:
+            with writing_to(self.folder):
+                staging.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(self._lock(name, fcntl.LOCK_NB))
+                except BlockingIOError:
+                    progress(f"Waiting for another command to finish with {name}", 0, 0)
+                    stack.enter_context(self._lock(name))
+                shutil.rmtree(staging, ignore_errors=True)
+                self._sweep(staging.parent)
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            yield staging
+
+    def _sweep(self, staging_root: Path) -> None:
+        """Deletes what killed commands left. The kernel has released their locks, and a live command holds its own."""
+        for staging in list(staging_root.iterdir()):
+            with contextlib.suppress(BlockingIOError), self._lock(staging.name, fcntl.LOCK_NB):
+                shutil.rmtree(staging, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _lock(self, name: str, flags: int = 0) -> Iterator[None]:
+        path = self.folder / ".locks" / name.lower()
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | flags)
+            yield
+
+    def _known(self, name: str) -> str:
+        if stored := self.find(name):
+            return stored
+        held = f"It has {', '.join(names)}." if (names := self.names()) else "It is empty."
+        raise BatonError(
+            f"The store has no model named {name!r}. {held} Add one with `baton import PATH` or `baton pull REPO`."
+        )
