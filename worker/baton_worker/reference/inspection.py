@@ -1,0 +1,49 @@
+"""Describes a safetensors model to the agent, or says why it cannot be served. No weights are read."""
+
+from pathlib import Path
+
+import torch
+
+from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, MAX_STEP_TOKENS, Manifest
+from baton_worker.engine.backend import ModelError
+from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoint
+from baton_worker.reference.footprint import estimate
+from baton_worker.reference.settings import CONFIG_FILE, read_settings
+from baton_worker.reference.skeleton import build_skeleton
+from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files, vocabulary_files
+
+
+def inspect(path: Path) -> Manifest:
+    """`path` is a model's folder, or its config, its index or one of its weights files."""
+    folder, chosen = _locate(path)
+    settings = read_settings(folder)
+    checkpoint = read_checkpoint(folder, chosen)
+    model = build_skeleton(settings, checkpoint)
+    vocabulary = ReferenceTokenizer(folder, settings.config).vocabulary
+    vocabulary_bytes = sum((folder / name).stat().st_size for name in vocabulary_files(folder))
+    return Manifest(
+        format=FORMAT_SAFETENSORS,
+        architecture=settings.config.model_type,
+        files=sorted([CONFIG_FILE, *checkpoint.files, *tokenizer_files(folder)]),
+        max_context_tokens=settings.max_context_tokens,
+        has_chat_template=vocabulary.chat_template is not None,
+        cpu=estimate(model, vocabulary_bytes, on_card=False),
+        cuda=estimate(model, vocabulary_bytes, on_card=True) if torch.version.cuda else None,
+        max_parallel=MAX_STEP_TOKENS,
+    )
+
+
+def _locate(path: Path) -> tuple[Path, str | None]:
+    """The model's folder, and the weights file that was asked for, if one was."""
+    if path.is_dir():
+        return path, None
+    if not path.exists():
+        raise ModelError(f"{path} does not exist. Give the folder that holds the model's {CONFIG_FILE}.")
+    if path.suffix.lower() == SUFFIX:
+        return path.parent, path.name
+    if path.name in (CONFIG_FILE, INDEX_FILE):
+        return path.parent, None
+    raise ModelError(
+        f"{path.name} is neither safetensors nor GGUF, and pickle weights are never opened. "
+        f"Give a GGUF file, or a folder that holds {CONFIG_FILE} and {SUFFIX} files."
+    )

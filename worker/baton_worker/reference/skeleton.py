@@ -1,0 +1,143 @@
+"""A model's modules without their weights, each empty place matched to the stored tensor that fills it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from baton_worker.engine.backend import ModelError
+from baton_worker.reference.architectures import Positions
+from baton_worker.reference.checkpoint import Checkpoint, StoredTensor
+from baton_worker.reference.files import COPY_AGAIN
+from baton_worker.reference.modules import replace_modules, stays_as_stored
+from baton_worker.reference.paging import ATTENTION
+from baton_worker.reference.settings import CONFIG_FILE, Settings, invalid_config, quantised
+from baton_worker.reference.weights import DTYPES
+
+# Masks and rotary tables that older versions of transformers saved, and that are now computed.
+_OBSOLETE = re.compile(r"\.rotary_emb\.|\.(attn|attention)\.(masked_)?bias$")
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    module: nn.Module
+    attribute: str
+    stored: StoredTensor
+    as_stored: bool  # otherwise it is widened to float32 on load
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    settings: Settings
+    embedding: nn.Embedding
+    learned_positions: nn.Embedding | None
+    rotary: nn.Module | None  # has no weights, so it is ready to use
+    layers: list[nn.Module]
+    final_norm: nn.Module
+    head: nn.Module
+    embedding_places: list[Place]
+    layer_places: list[list[Place]]
+    head_places: list[Place]
+
+
+def build_skeleton(settings: Settings, checkpoint: Checkpoint) -> Skeleton:
+    """Reads no weights, and fails unless the checkpoint has every tensor of the whole model."""
+    architecture = settings.architecture
+    learned = architecture.positions is Positions.LEARNED
+    try:
+        model = _empty_model(settings, checkpoint)
+        body = model.base_model
+        rotary = None if learned else type(body.rotary_emb)(settings.config)
+    except Exception as error:
+        raise invalid_config(error) from error
+    embedding, final_norm = getattr(body, architecture.embedding), getattr(body, architecture.final_norm)
+    layers = list(getattr(body, architecture.layers))
+    matcher = _Matcher(model, settings, checkpoint)
+    skeleton = Skeleton(
+        settings,
+        embedding=embedding,
+        learned_positions=body.wpe if learned else None,
+        rotary=rotary,
+        layers=layers,
+        final_norm=final_norm,
+        head=model.lm_head,
+        embedding_places=[*matcher.places(embedding), *(matcher.places(body.wpe) if learned else ())],
+        layer_places=[list(matcher.places(layer)) for layer in layers],
+        head_places=[*matcher.places(final_norm), *matcher.places(model.lm_head)],
+    )
+    _refuse_unused(skeleton, checkpoint)
+    return skeleton
+
+
+def _empty_model(settings: Settings, checkpoint: Checkpoint) -> Any:
+    config = settings.config
+    # A config can name an implementation to fetch from the hub, so both are always overwritten.
+    config._attn_implementation, config._experts_implementation = ATTENTION, "eager"
+    with torch.device("meta"):
+        model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    replace_modules(model, separate_experts=any(".experts.0." in name for name in checkpoint.tensors))
+    return model.eval()
+
+
+class _Matcher:
+    def __init__(self, model: Any, settings: Settings, checkpoint: Checkpoint) -> None:
+        self._module_names = {module: name for name, module in model.named_modules()}
+        self._tensors = checkpoint.tensors
+        self._published_names = settings.architecture.published_names
+        self._prefix = f"{model.base_model_prefix}."
+        # As in transformers, either of a tied pair stands in for the other, and a file that has both is not tied.
+        pair = (f"{self._prefix}{settings.architecture.embedding}.weight", "lm_head.weight")
+        self._twins = dict([pair, pair[::-1]]) if settings.config.tie_word_embeddings else {}
+
+    def places(self, root: nn.Module) -> Iterator[Place]:
+        for module in root.modules():
+            held = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+            for attribute, empty in held:
+                if attribute not in module._non_persistent_buffers_set:
+                    stored = self._find(f"{self._module_names[module]}.{attribute}")
+                    _check(stored, tuple(empty.shape))
+                    yield Place(module, attribute, stored, stays_as_stored(module, attribute))
+
+    def _find(self, name: str) -> StoredTensor:
+        spellings = self._spellings(name) + (self._spellings(self._twins[name]) if name in self._twins else [])
+        for spelling in spellings:
+            if spelling in self._tensors:
+                return self._tensors[spelling]
+        raise ModelError(f"The weights have no tensor {spellings[0]}, which {CONFIG_FILE} calls for. {COPY_AGAIN}")
+
+    def _spellings(self, name: str) -> list[str]:
+        """The published name first. A checkpoint saved from the body alone, as GPT-2's was, lacks the prefix."""
+        name = published = re.sub(r"\.experts\.(\w+_proj)\.(\d+)$", r".experts.\2.\1.weight", name)
+        for own, theirs in self._published_names:
+            published = published.replace(own, theirs)
+        return [published, name, published.removeprefix(self._prefix)]
+
+
+def _check(stored: StoredTensor, shape: tuple[int, ...]) -> None:
+    if stored.dtype == "F64":
+        raise ModelError(f"The tensor {stored.name} is float64. Save the model as bfloat16, float16 or float32.")
+    if stored.dtype not in DTYPES:
+        raise quantised(f"the tensor {stored.name} holds {stored.dtype}")
+    if stored.shape != shape or not stored.size_bytes:
+        raise ModelError(
+            f"The tensor {stored.name} in {stored.path.name} has the shape {list(stored.shape)}, but {CONFIG_FILE} "
+            f"calls for {list(shape)}. Use the config that was published with these weights."
+        )
+
+
+def _refuse_unused(skeleton: Skeleton, checkpoint: Checkpoint) -> None:
+    """A bias or a scale that the layers would ignore means a fluent wrong answer. Whole extra layers are harmless."""
+    used = {place.stored.name for places in skeleton.layer_places for place in places}
+    in_layer = re.compile(rf"(\w+\.)?{skeleton.settings.architecture.layers}\.(\d{{1,9}})\.")
+    for name in checkpoint.tensors:
+        match = in_layer.match(name)
+        if match and int(match[2]) < len(skeleton.layers) and name not in used and not _OBSOLETE.search(name):
+            raise ModelError(
+                f"The weights have a tensor {name!r} that the model in {CONFIG_FILE} would ignore, so its answers "
+                "would be wrong. Use the config that was published with these weights, or a GGUF of the model."
+            )

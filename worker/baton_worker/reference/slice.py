@@ -1,0 +1,84 @@
+"""The loop around the layers, which transformers' own `forward` cannot run for part of a model or for packed rows."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from baton_contract.worker_pb2 import Row
+from baton_worker.engine.backend import Floats, Progress
+from baton_worker.reference.architectures import Positions
+from baton_worker.reference.kernels.attention import StepLayout
+from baton_worker.reference.paging import LayerCache, PageTables
+from baton_worker.reference.skeleton import Skeleton
+
+type Rotation = tuple[Tensor, Tensor]  # cosines and sines
+
+
+class ReferenceSlice:
+    """Runs `layers` of a skeleton whose places for them are filled. All rows' tokens are packed as [1, tokens, width]."""
+
+    def __init__(self, model: Skeleton, layers: range, pages: int, device: torch.device, progress: Progress) -> None:
+        self._model = model
+        self._config, self._architecture = model.settings.config, model.settings.architecture
+        self._layers = layers
+        self._device = device
+        self._progress = progress
+        self._tables = PageTables(pages)
+        self._caches = [LayerCache(pages, model.settings.windows[index]) for index in layers]
+
+    @torch.inference_mode()
+    def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
+        layout = StepLayout(self._tables.place(rows), self._device)
+        positions = self._integers([row.start + offset for row in rows for offset in range(len(row.tokens))])[None]
+        if self._layers.start == 0:
+            x = self._embed(self._integers([token for row in rows for token in row.tokens])[None], positions)
+        else:
+            x = torch.tensor(hidden, device=self._device)[None]
+        for index, cache, rotation in zip(self._layers, self._caches, self._rotations(x, positions), strict=True):
+            result = self._model.layers[index](
+                x, attention_mask=(cache, layout), position_ids=positions, position_embeddings=rotation
+            )
+            x = result[0] if isinstance(result, tuple) else result
+            self._progress.tick()
+        last = self._layers.stop == len(self._model.layers)
+        return (self._logits(x[0], rows) if last else x[0]).cpu().numpy()
+
+    def free(self, sequence: int) -> None:
+        self._tables.free(sequence)
+
+    def _integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._device)
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        # Gemma's embedding module would round its scale to the weights' type, so only the matrix is used.
+        x = torch.embedding(self._model.embedding.weight, tokens).float()
+        if self._architecture.embedding_scale:
+            x *= self._architecture.embedding_scale(self._config)
+        if self._model.learned_positions is not None:
+            x += self._model.learned_positions(positions)
+        return x
+
+    def _rotations(self, x: Tensor, positions: Tensor) -> Sequence[Rotation | None]:
+        """One for each layer, computed once for each distinct table."""
+        rotary = self._model.rotary
+        if rotary is None:
+            return [None] * len(self._layers)
+        if self._architecture.positions is Positions.ROTARY_BY_LAYER_TYPE:
+            kinds = self._config.layer_types[self._layers.start : self._layers.stop]
+            by_kind = {kind: rotary(x, positions, kind) for kind in set(kinds)}
+            return [by_kind[kind] for kind in kinds]
+        return [rotary(x, positions)] * len(self._layers)
+
+    def _logits(self, x: Tensor, rows: Sequence[Row]) -> Tensor:
+        ends = accumulate(len(row.tokens) for row in rows)
+        wanted = [index for row, end in zip(rows, ends, strict=True) for index in range(end - row.outputs, end)]
+        if not wanted:
+            return x.new_empty(0, self._config.vocab_size)
+        logits: Tensor = self._model.head(self._model.final_norm(x[self._integers(wanted)]))
+        if self._architecture.logit_scale:
+            logits *= self._architecture.logit_scale(self._config)
+        if self._architecture.logit_cap and (cap := self._architecture.logit_cap(self._config)) is not None:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits

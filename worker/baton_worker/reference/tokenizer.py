@@ -1,0 +1,126 @@
+"""The engine's tokenizer, over the `tokenizers` object that transformers builds from a model's files."""
+
+import codecs
+import os
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from baton_worker.engine.backend import ModelError, Vocabulary
+from baton_worker.reference.architectures import Config
+from baton_worker.reference.files import COPY_AGAIN, one_line, opened, read_json
+from baton_worker.reference.settings import CONFIG_FILE
+
+_GENERATION_FILE = "generation_config.json"
+_TEMPLATE_FILE = "chat_template.jinja"
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# The first set that is complete is used.
+_VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def vocabulary_files(folder: Path) -> tuple[str, ...]:
+    for names in _VOCABULARY_FILES:
+        if all(os.path.lexists(folder / name) for name in names):
+            return names
+    raise ModelError(f"{folder} has no tokenizer: tokenizer.json is missing. {COPY_AGAIN}")
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    """Every file beside the config that the tokenizer is made from. A broken link counts, so that it is reported."""
+    optional = (*_SETTINGS_FILES, _TEMPLATE_FILE, _GENERATION_FILE)
+    return [*vocabulary_files(folder), *(name for name in optional if os.path.lexists(folder / name))]
+
+
+class ReferenceTokenizer:
+    def __init__(self, folder: Path, config: Config) -> None:
+        wrapper = _load(folder, config)
+        self._backend = backend = wrapper.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        self._encoding = threading.Lock()
+        self._added = backend.get_added_tokens_decoder()
+        decoder = backend.decoder.__getstate__() if backend.decoder else b""
+        self._byte_level, self._byte_fallback = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
+        self.vocabulary = Vocabulary(
+            size=config.vocab_size,
+            stop_ids=_stop_ids(folder, wrapper.eos_token_id),
+            special={added.content: token for token, added in self._added.items() if added.special},
+            named={name: text for name, text in wrapper.special_tokens_map.items() if isinstance(text, str)},
+            chat_template=_default_template(wrapper.chat_template),
+            strips_leading_space=self._strips_leading_space(),
+        )
+
+    def encode(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:
+        # The switch is state of the tokenizer, not an argument. Only the batch call lets other threads run meanwhile.
+        with self._encoding:
+            self._backend.encode_special_tokens = not parse_special
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
+        return ids
+
+    def spelling(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:
+            return b""
+        added = self._added.get(token)
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        if added and (added.special or self._byte_level):
+            return str(added.content).encode()
+        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        # Decoders treat a text's first token specially, so the second of two shows what it adds in the middle.
+        return self._decode([token, token]).removeprefix(self._decode([token]))
+
+    def _decode(self, tokens: list[int]) -> bytes:
+        return str(self._backend.decode(tokens, skip_special_tokens=False)).encode()
+
+    def _strips_leading_space(self) -> bool:
+        for token in range(self._backend.get_vocab_size(with_added_tokens=False)):
+            if token not in self._added and (spelling := self.spelling(token)).startswith(b" "):
+                return self._decode([token]) != spelling
+        return False
+
+
+def _load(folder: Path, config: Config) -> Any:
+    names = tokenizer_files(folder)
+    for name in names:
+        with opened(folder / name) as file:
+            if name not in (_TEMPLATE_FILE, _GENERATION_FILE) and file.read(3) == codecs.BOM_UTF8:
+                raise ModelError(f"{name} begins with a byte-order mark. Save it as UTF-8 without one.")
+        if name in _SETTINGS_FILES:
+            read_json(folder / name)
+    # One text is encoded at a time, so a pool of threads would only take memory.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+    except Exception as error:
+        raise ModelError(
+            f"The tokenizer cannot be made from {', '.join(names)} ({one_line(error)}). {COPY_AGAIN}"
+        ) from error
+    if not hasattr(wrapper, "backend_tokenizer"):
+        raise ModelError(f"The tokenizer class {type(wrapper).__name__} is not supported. Use a GGUF of this model.")
+    return wrapper
+
+
+def _stop_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+    """Taken from the files as written, since a config class's default id can be an ordinary token of this model."""
+    ids = set() if tokenizer_eos is None else {tokenizer_eos}
+    for name in (CONFIG_FILE, _GENERATION_FILE):
+        written = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
+        listed = [] if written is None else written if isinstance(written, list) else [written]
+        if not all(isinstance(token, int) for token in listed):
+            raise ModelError(f"{name} gives eos_token_id as {written!r}. It must be a token id or a list of them.")
+        ids.update(token for token in listed if token >= 0)
+    return frozenset(ids)
+
+
+def _default_template(templates: str | dict[str, str] | None) -> str | None:
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    return template.removeprefix("\ufeff") if template else None
