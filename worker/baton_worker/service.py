@@ -55,22 +55,30 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             self._prompts = Prompts(loaded.tokenizer, request.context_tokens)
         return pb.LoadReply(compute=loaded.compute)
 
-    async def Link(self, request_iterator: AsyncIterator[pb.Frame], context: Context) -> None:
+    # The two streams use gRPC's writing style, which its stubs leave out: a generator would not be closed promptly.
+
+    async def Link(self, frames: AsyncIterator[pb.Frame], context: Context) -> None:  # type: ignore[override]
         if self._stage is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker has not loaded a slice.")
-        opening = await anext(request_iterator)
+        epoch = (await anext(frames)).epoch
+        inbox: asyncio.Queue[bytes] = asyncio.Queue()  # holds one frame at most, since one step goes round at a time
+
+        async def receive() -> None:
+            async for frame in frames:
+                if frame.epoch == epoch:
+                    inbox.put_nowait(frame.payload)
+
         if self._epoch_task:
             self._epoch_task.cancel()
-        inbox: asyncio.Queue[bytes] = asyncio.Queue()  # one step goes round at a time
-        self._epoch_task = task = asyncio.create_task(self._run_epoch(self._stage, opening.epoch, inbox, context))
+        self._epoch_task = asyncio.create_task(self._run_epoch(self._stage, epoch, inbox, context))
+        tasks = [self._epoch_task, asyncio.create_task(receive())]
         try:
-            async for frame in request_iterator:
-                if frame.epoch == opening.epoch:
-                    inbox.put_nowait(frame.payload)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            task.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         if self._entry is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker is not a linked first slice.")
         async with aclosing(self._entry.generate(request)) as events:

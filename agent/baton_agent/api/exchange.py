@@ -43,7 +43,8 @@ class Exchange(Response):
             try:
                 prompt_tokens = (await anext(events)).accepted.prompt_tokens
                 if self._keep_alive_s is not None:
-                    return await self._stream(events, prompt_tokens, send, self._keep_alive_s)
+                    await self._stream(events, prompt_tokens, send, self._keep_alive_s)
+                    return
                 response = await self._gather(events, prompt_tokens)
             except ApiError as error:
                 response = error.response()

@@ -99,7 +99,8 @@ class _RequireKey:
             if scheme.lower() != "bearer" or not secrets.compare_digest(offered.strip().encode(), self._key):
                 message = "The API key is missing or wrong. `baton key` prints it; send it as `Authorization: Bearer`."
                 error = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-                return await error.response()(scope, receive, send)
+                await error.response()(scope, receive, send)
+                return
         await self._app(scope, receive, send)
 
 
