@@ -56,11 +56,7 @@ class Store:
         before = read_record(folder)
         record, damage = self.examine(name, before, progress)
         if damage:
-            file, fault = next(iter(damage.items()))
-            raise BatonError(
-                f"The stored model {name} is damaged: {folder / FILES / file} {fault}. "
-                "Import or pull it again to repair it."
-            )
+            raise BatonError(self._in_words(name, damage))
         if record.release != RELEASE:
             manifest = self.inspect(folder / FILES / record.entry, name, progress)
             record = record.model_copy(update={"release": RELEASE, "serialised_manifest": manifest.SerializeToString()})
@@ -91,14 +87,9 @@ class Store:
     def examine(self, name: str, record: Record, progress: Progress) -> tuple[Record, dict[str, str]]:
         """The record with the times of files that were only touched, and what is wrong with each damaged file."""
         folder = self.folder / name / FILES
-        files, damage, touched = dict(record.files), {}, {}
-        for file, expected in record.files.items():
-            if not (folder / file).is_file():
-                damage[file] = "is missing"
-            elif (found := (folder / file).stat()).st_size != expected.size_bytes:
-                damage[file] = f"has {found.st_size:,} bytes where it had {expected.size_bytes:,}"
-            elif found.st_mtime_ns != expected.mtime_ns:
-                touched[file] = found.st_mtime_ns
+        files, damage = dict(record.files), _missing_or_resized(folder, record)
+        times = {file: (folder / file).stat().st_mtime_ns for file in files if file not in damage}
+        touched = {file: mtime_ns for file, mtime_ns in times.items() if mtime_ns != files[file].mtime_ns}
         meter = Meter(progress, f"Checking {name}", sum(files[file].size_bytes for file in touched))
         for file, mtime_ns in touched.items():
             if sha256_of(folder / file, meter) == files[file].sha256:
@@ -106,6 +97,11 @@ class Store:
             else:
                 damage[file] = "has changed since it was stored"
         return record.model_copy(update={"files": files}), damage
+
+    def evident_damage(self, name: str, record: Record) -> str | None:
+        """What can be seen to be wrong without reading a file."""
+        damage = _missing_or_resized(self.folder / name / FILES, record)
+        return self._in_words(name, damage) if damage else None
 
     def downloads(self, name: str) -> Path:
         return self.folder / ".downloads" / name.lower()
@@ -141,6 +137,10 @@ class Store:
             fcntl.flock(lock, fcntl.LOCK_EX | flags)
             yield
 
+    def _in_words(self, name: str, damage: dict[str, str]) -> str:
+        faults = "; ".join(f"{file} {fault}" for file, fault in damage.items())
+        return f"The model in {self.folder / name} is damaged: {faults}. Import or pull it again to repair it."
+
     def _known(self, name: str) -> str:
         if stored := self.find(name):
             return stored
@@ -148,3 +148,13 @@ class Store:
         raise BatonError(
             f"The store has no model named {name!r}. {held} Add one with `baton import PATH` or `baton pull REPO`."
         )
+
+
+def _missing_or_resized(folder: Path, record: Record) -> dict[str, str]:
+    damage = {}
+    for file, expected in record.files.items():
+        if not (folder / file).is_file():
+            damage[file] = "is missing"
+        elif (size_bytes := (folder / file).stat().st_size) != expected.size_bytes:
+            damage[file] = f"has {size_bytes:,} bytes where it had {expected.size_bytes:,}"
+    return damage
