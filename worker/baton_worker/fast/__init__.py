@@ -1,0 +1,1 @@
+"""The fast backend: GGUF models, computed by llama.cpp."""

@@ -1,0 +1,133 @@
+"""Bounds a model's memory, from llama.cpp's own account of what it would allocate."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp
+
+from baton_contract.worker_pb2 import Footprint
+from baton_worker.fast.library import native
+from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
+
+_MIB = 2**20
+# The interpreter, numpy, gRPC, llama.cpp's libraries, and what malloc keeps after the load.
+_RUNTIME_BYTES = 130 * _MIB
+# Graph nodes and their bookkeeping.
+_BYTES_PER_TENSOR = 48 * 1024
+# llama.cpp's record of a cell's position and sequences. Some models keep two caches or three.
+_BYTES_PER_CELL = 640
+# llama.cpp's tables of tokens and merges, over their size in the file.
+_TOKENIZER_FACTOR = 14
+# llama.cpp rounds a step up to a multiple of the sequences, which can nearly double its compute buffer, and leaves
+# out of its account the copy in which it quantises a product's input.
+_COMPUTE_FACTOR = 3
+# CUDA's libraries and pinned buffers on the host, and its context and cuBLAS workspace on each card.
+_CUDA_HOST_BYTES = 1024 * _MIB
+_CUDA_CARD_BYTES = 768 * _MIB
+# Several cards keep this many copies of a step's attention mask.
+_CUDA_MASK_COPIES = 4
+
+# So large that attention's share of the compute buffer has overtaken the rest, and grows at its final rate.
+_LARGE_POOL_TOKENS = 2**16
+_LAYER = re.compile(r"blk\.(\d+)\.")
+_LAYER_CACHE = re.compile(rb"cache_[a-z_]+_l(\d+)")
+# llama.cpp keeps these on the host.
+_INPUTS = ("token_embd.", "per_layer_token_embd.", "position_embd.")
+
+
+@dataclass(frozen=True)
+class _Account:
+    weights_bytes: int  # with any copy of a tied embedding that is repacked to serve as the head
+    cache_bytes: int
+    compute_bytes: int
+
+
+def cpu_footprint(outline: Model) -> Footprint:
+    max_parallel = llama_cpp.llama_max_parallel_sequences()
+    least = _account(outline, POOL_GRAIN_TOKENS, 1)
+    crowded = _account(outline, POOL_GRAIN_TOKENS, max_parallel)
+    large = _account(outline, _LARGE_POOL_TOKENS, 1)
+    doubled = _account(outline, 2 * _LARGE_POOL_TOKENS, 1)
+    cache_per_token = _rate(large.cache_bytes, doubled.cache_bytes, _LARGE_POOL_TOKENS)
+    compute_per_token = _rate(large.compute_bytes, doubled.compute_bytes, _LARGE_POOL_TOKENS)
+    # Recurrent layers keep a state for each sequence, whatever its length.
+    state_per_sequence = _rate(least.cache_bytes, crowded.cache_bytes, max_parallel - 1)
+    logits_bytes = 4 * outline.token_count
+    compute_per_sequence = max(logits_bytes, _rate(least.compute_bytes, crowded.compute_bytes, max_parallel - 1))
+
+    tensor_bytes = outline.header.tensor_bytes
+    layer_bytes = [0] * outline.layer_count
+    for name, size in tensor_bytes.items():
+        if (layer := _LAYER.match(name)) and int(layer[1]) < outline.layer_count:
+            layer_bytes[int(layer[1])] += size
+    embedding_bytes = sum(size for name, size in tensor_bytes.items() if name.startswith(_INPUTS))
+    return Footprint(
+        layer_bytes=layer_bytes,
+        cache_bytes_per_token=_divide(cache_per_token, _cache_by_layer(outline)),
+        embedding_bytes=embedding_bytes,
+        head_bytes=max(0, least.weights_bytes - sum(layer_bytes) - embedding_bytes),
+        # The least cache stands for the padding of the pool.
+        scratch_bytes=_COMPUTE_FACTOR * least.compute_bytes + least.cache_bytes,
+        scratch_bytes_per_cache_token=_COMPUTE_FACTOR * compute_per_token + _BYTES_PER_CELL,
+        logits_bytes_per_sequence=logits_bytes + compute_per_sequence + state_per_sequence,
+        runtime_bytes=_RUNTIME_BYTES + _BYTES_PER_TENSOR * len(tensor_bytes),
+        tokenizer_bytes=_TOKENIZER_FACTOR * outline.header.size_bytes,
+    )
+
+
+def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
+    """Derived from the CPU's, whose graph is the same, because an inspection is given no card."""
+    tensor_bytes = outline.header.tensor_bytes
+    cuda = Footprint()
+    cuda.CopyFrom(cpu)
+    # The embedding stays on the host, so a tied head is a copy of it.
+    cuda.embedding_bytes = 0
+    if "output.weight" not in tensor_bytes:
+        cuda.head_bytes += tensor_bytes.get("token_embd.weight", 0)
+    # A long step borrows the card for the CPU's layers too, one at a time.
+    cuda.scratch_bytes += _CUDA_CARD_BYTES + max(cpu.layer_bytes)
+    cuda.scratch_bytes_per_cache_token *= _CUDA_MASK_COPIES
+    # Each tensor passes through the host on its way to the card.
+    cuda.runtime_bytes += _CUDA_HOST_BYTES + cpu.embedding_bytes + max(tensor_bytes.values())
+    return cuda
+
+
+def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:
+    context = Context(outline, cache_tokens=cache_tokens, parallel=parallel, threads=1)
+    buffers = list(_entries(native.llama_get_memory_breakdown(context.handle).root))
+    return _Account(
+        weights_bytes=sum(buffer.weights_bytes for buffer in buffers),
+        cache_bytes=sum(buffer.cache_bytes for buffer in buffers),
+        compute_bytes=sum(buffer.compute_bytes for buffer in buffers),
+    )
+
+
+def _entries(node: Any) -> Iterator[Any]:
+    if node:
+        yield node.contents
+        yield from _entries(node.contents.left)
+        yield from _entries(node.contents.right)
+
+
+def _cache_by_layer(outline: Model) -> list[int]:
+    """How the cache is divided: some layers have none, or borrow another's. A step writes to a view of each tensor."""
+    context = Context(outline, cache_tokens=_LARGE_POOL_TOKENS, parallel=1, threads=1)
+    graph = native.llama_graph_reserve(context.handle, 1, 1, 1)
+    sizes: dict[tuple[int, bytes], int] = {}
+    for index in range(native.ggml_graph_n_nodes(graph) if graph else 0):
+        node = native.ggml_graph_node(graph, index)
+        if name := _LAYER_CACHE.match(native.ggml_get_name(node)):
+            key = (int(name[1]), name[0])
+            sizes[key] = max(sizes.get(key, 0), native.ggml_nbytes(node))
+    by_layer = [sum(size for key, size in sizes.items() if key[0] == layer) for layer in range(outline.layer_count)]
+    return by_layer if any(by_layer) else [1] * outline.layer_count
+
+
+def _rate(before: int, after: int, units: int) -> int:
+    return max(0, -((before - after) // units))
+
+
+def _divide(total: int, proportions: Sequence[int]) -> list[int]:
+    return [_rate(0, total * proportion, sum(proportions)) for proportion in proportions]

@@ -1,0 +1,118 @@
+"""llama.cpp's model and context, opened with the same settings for an estimate as for serving."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+
+import llama_cpp
+
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS
+from baton_worker.engine.backend import ModelError, Progress
+from baton_worker.fast.files import Header
+from baton_worker.fast.library import log, visible_cards
+from baton_worker.fast.offload import Offload
+
+# llama.cpp rounds a pool up to a multiple of this.
+POOL_GRAIN_TOKENS = 256
+
+
+def padded_pool(cache_tokens: int) -> int:
+    return cache_tokens + -cache_tokens % POOL_GRAIN_TOKENS
+
+
+class Model:
+    """Weights and vocabulary, which last as long as anything refers to this."""
+
+    def __init__(self, header: Header, parameters: llama_cpp.llama_model_params) -> None:
+        self.header = header
+        self.path = header.paths[0]
+        log.begin(self.path)
+        paths = (ctypes.c_char_p * len(header.paths))(*map(os.fsencode, header.paths))
+        handle = llama_cpp.llama_model_load_from_splits(paths, len(paths), parameters)  # type: ignore[arg-type]
+        if not handle:
+            raise _failure(f"llama.cpp cannot load {self.path}")
+        self.handle = handle
+        _release_with(self, lambda: llama_cpp.llama_model_free(handle))
+        vocabulary = llama_cpp.llama_model_get_vocab(handle)
+        assert vocabulary
+        self.vocabulary = vocabulary
+        self.token_count = llama_cpp.llama_vocab_n_tokens(vocabulary)
+        self.layer_count = llama_cpp.llama_model_n_layer(handle)
+
+
+class Context:
+    """One cache pool that all sequences share, and the scratch memory of a step."""
+
+    def __init__(self, model: Model, *, cache_tokens: int, parallel: int, threads: int) -> None:
+        parameters = llama_cpp.llama_context_default_params()
+        parameters.n_ctx = padded_pool(cache_tokens)
+        parameters.n_batch = parameters.n_ubatch = MAX_STEP_TOKENS
+        parameters.n_seq_max = parameters.n_outputs_max = parallel
+        parameters.n_threads = parameters.n_threads_batch = threads
+        # A token takes any free cell of a unified pool, so the pool cannot fragment. With swa_full, sliding-window
+        # layers have as many cells as the rest, and the scheduler's one count holds for all.
+        parameters.kv_unified = parameters.swa_full = True
+        log.begin(model.path)
+        handle = llama_cpp.llama_init_from_model(model.handle, parameters)
+        if not handle:
+            raise _failure(f"llama.cpp cannot set up a cache of {cache_tokens:,} tokens for {model.path}")
+        self.model = model
+        self.handle = handle
+        _release_with(self, lambda _kept_until_then=model: llama_cpp.llama_free(handle))  # type: ignore[misc]
+
+
+def outline_model(header: Header) -> Model:
+    """The model with every tensor checked for presence and shape, and none read. Its contexts allocate nothing."""
+    parameters = _parameters(Offload())
+    parameters.no_alloc = True
+    return Model(header, parameters)
+
+
+def load_model(header: Header, offload: Offload, context_tokens: int, cache_tokens: int, progress: Progress) -> Model:
+    def advance(fraction: float, _: object) -> bool:
+        progress.loaded_fraction = fraction
+        progress.tick()
+        return True
+
+    parameters = _parameters(offload)
+    parameters.progress_callback = llama_cpp.llama_progress_callback(advance)
+    parameters.check_tensors = True
+
+    # LongRoPE has one set of factors for short contexts and one for long. llama.cpp chooses by the size of the pool,
+    # so more parallel requests would change the answer. Moving its threshold makes a request's context decide.
+    key = f"{header.architecture}.rope.scaling.original_context_length"
+    if "rope_factors_long.weight" in header.tensor_bytes and context_tokens <= header.counts.get(key, 0):
+        overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
+        overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
+        overrides[0].key = key.encode()
+        overrides[0].value.val_i64 = padded_pool(cache_tokens)
+        parameters.kv_overrides = overrides
+    return Model(header, parameters)
+
+
+def _parameters(offload: Offload) -> llama_cpp.llama_model_params:
+    parameters = llama_cpp.llama_model_default_params()
+    # Read, not mapped: llama.cpp repacks most quantised weights for the CPU, and a mapping would hold them a second
+    # time. It would also fault the whole file in with no sign of progress.
+    parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+    parameters.lazy_mode = llama_cpp.LLAMA_LAZY_MODE_OFF
+    # The list ends with a null. Without a list, llama.cpp would use every card that it can see.
+    devices = (ctypes.c_void_p * (len(offload.cards) + 1))(*(visible_cards()[card] for card in offload.cards))
+    parameters.devices = ctypes.cast(devices, ctypes.c_void_p)  # type: ignore[assignment]
+    parameters.n_gpu_layers = sum(offload.shares)
+    parameters.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*offload.shares)
+    return parameters
+
+
+def _failure(what: str) -> Exception:
+    reasons = log.reasons()
+    # Memory may be free by the next try, so a lack of it is not the model's fault.
+    if "allocate" in reasons:
+        return MemoryError(f"{what}: {reasons}. Free some memory, or lower --context or --parallel.")
+    return ModelError(f"{what}: {reasons}. Download or convert the model again, or use its safetensors version.")
+
+
+def _release_with(owner: object, release: Callable[[], None]) -> None:
+    # Not at exit, when another thread may still be computing.
+    weakref.finalize(owner, release).atexit = False
