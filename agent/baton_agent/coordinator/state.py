@@ -13,7 +13,7 @@ VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 -- `wishes` is JSON. It is null during a first deploy, which holds the model but is not resumed after a restart.
-CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY, wishes TEXT);
+CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY COLLATE NOCASE, wishes TEXT);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -28,6 +28,10 @@ class DesiredState:
     def holds(self, name: str) -> bool:
         """Whether this model is deployed, or is being deployed."""
         return bool(self._run("SELECT 1 FROM deployments WHERE name = ?", name))
+
+    def require(self, name: str) -> None:
+        if not self.holds(name):
+            raise BatonError(f"{name} is not deployed. Deployed: {', '.join(self.wishes()) or 'nothing'}.")
 
     def wishes(self) -> dict[str, dict[str, Any]]:
         """The settings of every deployment that has answered once, oldest first."""

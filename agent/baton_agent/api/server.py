@@ -1,0 +1,105 @@
+"""A node's two listeners: the OpenAI routes on TCP, and those and the control routes on a Unix socket."""
+
+import asyncio
+import contextlib
+import errno
+import re
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+from fastapi import FastAPI
+
+from baton_agent.api.control import create_control_app
+from baton_agent.api.openai import create_app
+from baton_agent.coordinator.coordinator import Coordinator
+from baton_agent.errors import BatonError
+from baton_agent.node.folder import StateFolder, socket_address
+
+# Longer than clients keep an idle connection, so that they never send on one that is just being closed.
+KEEP_ALIVE_S = 120
+# Streams have been given their error by the time a listener stops. This is for clients that do not read it.
+FAREWELL_S = 3
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]+)):(?P<port>[0-9]{1,5})")
+_REMEDIES = {
+    errno.EADDRINUSE: "Stop the program that has that port, or choose another with --listen.",
+    errno.EACCES: "Choose a port above 1023 with --listen.",
+}
+
+
+def listen(address: str) -> socket.socket:
+    """A listening socket for HOST:PORT. Port 0 is any free one."""
+    match = _ADDRESS.fullmatch(address)
+    if match is None or int(match["port"]) > 65535:
+        raise BatonError(f"--listen {address} is not HOST:PORT. Give one such as 127.0.0.1:8000 or [::1]:8000.")
+    try:
+        found = socket.getaddrinfo(match["ipv6"] or match["host"], match["port"], type=socket.SOCK_STREAM)
+        # A name with both kinds of address gets IPv4, which every client tries.
+        family, *_, place = min(found, key=lambda entry: entry[0])
+        listener = socket.create_server(place[:], family=family, dualstack_ipv6=place[0] == "::")
+    except (OSError, UnicodeError) as error:
+        remedy = _REMEDIES.get(getattr(error, "errno", 0), "Give --listen an address of this machine.")
+        cause = getattr(error, "strerror", "not a host name").partition(" (while")[0]
+        raise BatonError(f"Cannot listen on {address}: {cause}. {remedy}") from error
+    # Connections inherit this. Without it, a token can wait 40 ms for the last one to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    coordinator: Coordinator, state: StateFolder, listener: socket.socket, node: str
+) -> AsyncIterator[None]:
+    """Runs a node, for the process that has claimed `state`."""
+    openai = create_app(coordinator, state.key())
+    control = create_control_app(coordinator, openai, node, url_of(listener))
+    with _control_listener(state) as control_listener:
+        coordinator.start()
+        servers = {_Server(openai): listener, _Server(control): control_listener}
+        tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]
+        try:
+            yield
+        finally:
+            for server in servers:
+                server.should_exit = True
+            await coordinator.close()
+            await asyncio.gather(*tasks)
+
+
+@contextlib.contextmanager
+def _control_listener(state: StateFolder) -> Iterator[socket.socket]:
+    state.control_socket.unlink(missing_ok=True)  # left by an agent that was killed
+    with socket_address(state.control_socket) as address, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        try:
+            yield listener
+        finally:
+            state.control_socket.unlink(missing_ok=True)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=FAREWELL_S,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the node's, which has two servers and its workers to stop."""
+        yield

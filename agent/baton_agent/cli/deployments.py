@@ -1,0 +1,95 @@
+"""`baton plan`, `baton deploy` and `baton undeploy`."""
+
+import json
+import sys
+from typing import Any
+
+from baton_agent.cli import client
+from baton_agent.cli.options import AsJson, Context, Name, Parallel, Slices
+from baton_agent.cli.progress import showing_progress
+from baton_agent.cli.rollout import showing_rollout, summary
+from baton_agent.cli.terminal import columns, layers, printable
+from baton_agent.coordinator.state import DesiredState
+from baton_agent.node.folder import StateFolder
+from baton_agent.sizes import format_bytes
+
+_FIGURES = ("weights", "cache", "overhead", "estimated")
+
+
+def plan(
+    name: Name, slices: Slices = None, context: Context = None, parallel: Parallel = None, as_json: AsJson = False
+) -> None:
+    """Show how a model would be sliced, and the most memory that each slice would use. Nothing is changed."""
+    state = StateFolder.locate()
+    order = _order(name, slices=slices, context=context, parallel=parallel)
+    try:
+        with client.connect(state) as node:
+            report = client.checked(node.post("/control/plan", json=order)).json()
+    except client.NoNode:
+        report = _plan_without_node(state, name, order["wishes"])
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    rows = [["LAYERS", "DEVICE", *(figure.upper() for figure in _FIGURES)]]
+    for part in report["slices"]:
+        rows.append(
+            [layers(part), _devices(part), *(format_bytes(part[f"{f}_bytes"], round_up=True) for f in _FIGURES)]
+        )
+    print(printable("\n".join([summary(report), *columns(rows), *report["notes"]])))
+
+
+def deploy(name: Name, slices: Slices = None, context: Context = None, parallel: Parallel = None) -> None:
+    """Serve a stored model on the running node, now and after a restart. Returns when the model answers."""
+    order = _order(name, slices=slices, context=context, parallel=parallel)
+    try:
+        with (
+            client.connect(StateFolder.locate()) as node,
+            node.stream("POST", "/control/deploy", json=order) as response,
+            showing_rollout(name) as show,
+        ):
+            for line in client.checked(response).iter_lines():
+                show(event := json.loads(line))
+    except KeyboardInterrupt:
+        print(printable(f"The node carries on. `baton undeploy {name}` stops it."), file=sys.stderr)
+        raise
+    print(f"{event['ready']} is ready.")
+
+
+def undeploy(name: Name) -> None:
+    """Stop serving a model, and end its requests. It stays in the store."""
+    state = StateFolder.locate()
+    order = _order(name)
+    try:
+        with client.connect(state) as node:
+            client.checked(node.post("/control/undeploy", json=order))
+    except client.NoNode:
+        with state.claim():
+            desired = DesiredState(state)
+            desired.require(order["name"])
+            desired.forget(order["name"])
+    print(f"{order['name']} is undeployed.")
+
+
+def _order(name: str, **wishes: int | None) -> dict[str, Any]:
+    return {"name": printable(name), "wishes": wishes}
+
+
+def _plan_without_node(state: StateFolder, name: str, wishes: dict[str, Any]) -> dict[str, Any]:
+    """What `baton serve NAME` would do. Its modules are slow to import, and a running node has them already."""
+    from baton_agent.coordinator import reports
+    from baton_agent.coordinator.coordinator import Coordinator
+    from baton_agent.coordinator.placement import Wishes
+    from baton_agent.models.store import Store
+    from baton_agent.node.supervisor import Policy
+
+    coordinator = Coordinator(state, Policy())
+    with showing_progress() as progress:
+        model = Store(state.models).get(name, progress)
+        coordinator.restore(progress)
+    return reports.plan(coordinator.plan(model, Wishes(**wishes)))
+
+
+def _devices(part: dict[str, Any]) -> str:
+    first, end = part["layers"]
+    on_cpu = end - first > sum(card["layers"] for card in part["cards"])
+    return " + ".join(["CPU"] * on_cpu + [f"{card['uuid'][:12]} ({card['layers']} layers)" for card in part["cards"]])

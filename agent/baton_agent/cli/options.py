@@ -1,0 +1,11 @@
+"""Arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A model in the store.")]
+Slices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Workers to cut it across. Default: the fewest.")]
+Context = Annotated[int | None, typer.Option(min=1, metavar="TOKENS", help="For each request. Default: what fits.")]
+Parallel = Annotated[int | None, typer.Option(min=1, metavar="N", help="Requests run at once. Default: what fits.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]

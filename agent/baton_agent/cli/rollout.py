@@ -1,0 +1,42 @@
+"""Shows a deploy as it goes, for `baton deploy` and `baton serve`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from baton_agent.cli.progress import showing_progress
+from baton_agent.cli.terminal import printable
+from baton_agent.errors import BatonError
+from baton_agent.sizes import format_bytes
+
+
+def summary(plan: Mapping[str, Any]) -> str:
+    count = len(plan["slices"])
+    slices = f"{count} slices" if count > 1 else "1 slice"
+    memory = format_bytes(sum(part["estimated_bytes"] for part in plan["slices"]), round_up=True)
+    return (
+        f"{plan['name']}: {slices}, context {plan['context']}, parallel {plan['parallel']}, "
+        f"a cache of {plan['cache_tokens']} tokens, at most {memory} of memory."
+    )
+
+
+@contextlib.contextmanager
+def showing_rollout(name: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Gives a function for each of the events of `reports.progress`. It raises the error that one of them carries."""
+    with showing_progress(in_bytes=False) as progress:
+
+        def show(event: Mapping[str, Any]) -> None:
+            # Output that goes to a full disk is no reason to give up a deploy.
+            with contextlib.suppress(OSError):
+                match event:
+                    case {"waiting": _}:
+                        progress(f"Waiting to load {name}", 0, 0)
+                    case {"plan": plan}:
+                        print(printable("\n".join([summary(plan), *plan["notes"]])), file=sys.stderr)
+                    case {"loaded": fraction}:
+                        progress(f"Loading {name}", round(1000 * fraction), 1000)
+                    case {"error": reason}:
+                        raise BatonError(reason)
+
+        yield show

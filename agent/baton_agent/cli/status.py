@@ -1,0 +1,50 @@
+"""`baton status`."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from baton_agent.cli import client
+from baton_agent.cli.options import AsJson
+from baton_agent.cli.rollout import summary
+from baton_agent.cli.terminal import columns, layers, printable
+from baton_agent.node.folder import StateFolder
+from baton_agent.sizes import format_bytes
+
+_FIELDS = ("node", "pid", "compute", "sequences", "steps", "restarts")
+
+
+def status(as_json: AsJson = False) -> None:
+    """Show the node, its deployments and its workers, with the reason for any worker's last exit."""
+    report = client.status(StateFolder.locate())
+    print(json.dumps(report, indent=2) if as_json else printable("\n".join(_lines(report))))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    for node in report["nodes"]:
+        yield f"Node {node['name']}: {node['state']}"
+    yield f"API: {report['url']}/v1"
+    if not report["deployments"]:
+        yield "Nothing is deployed. `baton deploy NAME` serves a model."
+    for deployment in report["deployments"]:
+        yield ""
+        yield f"{deployment['name']} is {deployment['state']}."
+        yield textwrap.indent("\n".join(_details(deployment)), "  ")
+
+
+def _details(deployment: dict[str, Any]) -> Iterator[str]:
+    reason, slices = deployment["reason"] or "", deployment["slices"]
+    if reason:
+        yield reason
+    if not slices:
+        return
+    yield summary(deployment)
+    rows = [["LAYERS", "MEMORY", *(field.upper() for field in _FIELDS)]]
+    for part in slices:
+        memory = format_bytes(part["estimated_bytes"], round_up=True)
+        rows.append([layers(part), memory, *("-" if part[field] is None else str(part[field]) for field in _FIELDS)])
+    yield from columns(rows)
+    for part in slices:
+        if part["last_exit"] and part["last_exit"] not in reason:
+            yield f"Last exit, at {part['last_exit_at']}: {part['last_exit']}"

@@ -1,0 +1,113 @@
+"""Keeps one slice's worker running."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton_agent.errors import BatonError
+from baton_agent.node import runtime
+from baton_agent.node.folder import PRIVATE, StateFolder
+from baton_agent.node.hangs import HangLimits
+from baton_agent.node.worker import End, Worker, WorkerEnded, timestamp
+from baton_contract.worker_pb2 import LoadRequest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a node runs its workers."""
+
+    program: Sequence[str] = field(default_factory=runtime.command)
+    hangs: HangLimits = field(default_factory=HangLimits)
+    tries: int = 3  # starts in a row that may end before the model has answered
+    first_delay_s: float = 0.5
+    longest_delay_s: float = 30.0
+    steady_s: float = 60.0  # a worker that served this long is restarted after the first delay again
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The slice that a worker is to run."""
+
+    deployment: str
+    load: LoadRequest
+    cards: Sequence[str]
+    weights_bytes: int
+
+
+class Supervisor:
+    def __init__(self, assignment: Assignment, state: StateFolder, policy: Policy) -> None:
+        self.worker: Worker | None = None
+        self.restarts = 0
+        self.last_exit: str | None = None
+        self.last_exit_at: str | None = None
+        self._assignment = assignment
+        self._state = state
+        self._policy = policy
+        self._loaded = asyncio.Event()
+        self._serving_since_s: float | None = None
+        self._layers = f"{assignment.load.first_layer}-{assignment.load.end_layer - 1}"
+        self._title = f"The worker for layers {self._layers} of {assignment.deployment}"
+
+    async def run(self) -> None:
+        """Runs until it is cancelled, or gives up with a `BatonError`."""
+        policy = self._policy
+        self._state.workers.mkdir(PRIVATE, exist_ok=True)
+        # One folder for all the starts, since a disk that has filled in the meantime may refuse another.
+        with tempfile.TemporaryDirectory(dir=self._state.workers, ignore_cleanup_errors=True) as folder:
+            failed_starts, delay_s = 0, policy.first_delay_s
+            while True:
+                end = await self._live(Path(folder))
+                self.last_exit, self.last_exit_at = end.tell(self._title), timestamp()
+                since_s, self._serving_since_s = self._serving_since_s, None
+                failed_starts = failed_starts + 1 if since_s is None else 0
+                if end.hopeless:
+                    raise BatonError(self.last_exit)
+                if failed_starts == policy.tries:
+                    raise BatonError(f"Gave up after {failed_starts} tries. {self.last_exit}")
+                if since_s is not None and time.monotonic() - since_s >= policy.steady_s:
+                    delay_s = policy.first_delay_s
+                log.warning("%s\nIt starts again in %g s.", self.last_exit, delay_s)
+                await asyncio.sleep(delay_s)
+                delay_s = min(2 * delay_s, policy.longest_delay_s)
+                self.restarts += 1
+
+    async def loaded(self) -> Worker:
+        """Waits for a worker that has loaded the slice."""
+        while self.worker is None or self.worker.compute is None or self.worker.ended.done():
+            self._loaded.clear()
+            await self._loaded.wait()
+        return self.worker
+
+    def note_answer(self) -> None:
+        """The model has answered through this worker, so its start succeeded."""
+        if self._serving_since_s is None:
+            self._serving_since_s = time.monotonic()
+
+    async def _live(self, folder: Path) -> End:
+        assignment = self._assignment
+        command = [*self._policy.program, "serve", "--parent", str(os.getpid())]
+        log_file = self._state.logs / f"{assignment.deployment}.layers-{self._layers}.log"
+        try:
+            environment = runtime.environment(self._state, assignment.cards)
+            async with Worker.running(self._title, command, folder, environment, log_file) as worker:
+                self.worker = worker
+                watchdog = asyncio.create_task(worker.watch(self._policy.hangs, assignment.weights_bytes))
+                try:
+                    with contextlib.suppress(WorkerEnded):
+                        await worker.load(assignment.load)
+                        self._loaded.set()
+                    return await asyncio.shield(worker.ended)
+                finally:
+                    watchdog.cancel()
+        except OSError as error:
+            return End(f"could not be started: {error}")
+        finally:
+            self.worker = None
