@@ -1,0 +1,56 @@
+"""Stage: freeze the agent with PyInstaller, into a folder that needs no Python."""
+
+import os
+from pathlib import Path
+
+from baton_build.cache import cached, code_digest, digest, scratch_folder, tree_digest
+from baton_build.recipe import Recipe
+from baton_build.shell import run, say
+from baton_build.source import metadata_name
+
+OPTIONS = (
+    "--name=baton",
+    "--onedir",  # a single file would unpack itself at every start
+    "--strip",
+    "--noupx",
+    "--copy-metadata=baton",
+    # Both import by name at run time, which PyInstaller cannot follow.
+    "--collect-all=baton_agent",
+    "--collect-submodules=huggingface_hub",
+    # Optional imports of our libraries that would bring in the build's own tools.
+    *(f"--exclude-module={name}" for name in ("setuptools", "tkinter", "pydantic.mypy", "pydantic.v1.mypy")),
+    # The host's locale must not decide whether a path or an answer can be written.
+    "--python-option=X utf8",
+)
+
+# PyInstaller only warns of a module that it cannot find.
+IMPORT_EVERY_MODULE = """
+import importlib, pkgutil, baton_agent
+for module in pkgutil.walk_packages(baton_agent.__path__, "baton_agent."):
+    if module.name != "baton_agent.__main__":
+        importlib.import_module(module.name)
+"""
+
+
+def freeze_agent(recipe: Recipe, environment: Path, toolchain: Path, source: Path) -> Path:
+    """Return the folder that holds `baton` and its libraries."""
+    code = [tree_digest(source / name) for name in ("baton_agent", "baton_contract", metadata_name(recipe))]
+    key = digest(environment.name, toolchain.name, code, code_digest("freeze"))
+    return cached("frozen", key, lambda folder: _freeze(environment, toolchain, source, folder)) / "baton"
+
+
+def _freeze(environment: Path, toolchain: Path, source: Path, folder: Path) -> None:
+    say("Freezing the agent")
+    python = (environment / "bin/python", "-s", "-B")
+    with scratch_folder() as work:
+        env = {
+            "PATH": f"{toolchain / 'bin'}:{os.defpath}",
+            "HOME": str(work),
+            "PYTHONPATH": str(source),
+            "PYTHONHASHSEED": "0",
+            # Otherwise PyInstaller collects the builder's libstdc++, which needs the builder's glibc.
+            "LD_LIBRARY_PATH": str(environment / "lib"),
+        }
+        run(*python, "-c", IMPORT_EVERY_MODULE, cwd=work, env=env)
+        entry = source / "baton_agent/__main__.py"
+        run(*python, "-m", "PyInstaller", *OPTIONS, f"--distpath={folder}", entry, cwd=work, env=env)

@@ -1,0 +1,40 @@
+"""Stage: turn an environment into a small tree that runs from any path, with no file changed at install."""
+
+from pathlib import Path
+
+from baton_build.recipe import Flavour
+from baton_build.shell import BuildError, run
+
+# conda-pack adds these whatever its filters say. conda-unpack is never run: the runtime works without it, and it
+# would rewrite hundreds of files for each prefix.
+ADDED_SCRIPTS = ("activate*", "deactivate*", "conda-unpack*", "conda_unpack*")
+
+
+def pack_environment(flavour: Flavour, environment: Path, output: Path, packer: Path, toolchain: Path) -> None:
+    filters = [f"--include={rule[1:]}" if rule.startswith("!") else f"--exclude={rule}" for rule in flavour.prune]
+    output.mkdir()
+    options = (f"--prefix={environment}", f"--output={output}", "--format=no-archive", "--force", "--quiet")
+    run(packer / "bin/python", "-I", "-m", "conda_pack.cli", *options, *filters)
+    for pattern in ADDED_SCRIPTS:
+        for script in (output / "bin").glob(pattern):
+            script.unlink()
+    for pattern in flavour.strip:
+        _strip(output, pattern, toolchain)
+    compile_bytecode(environment / "bin/python", output)
+
+
+def compile_bytecode(python: Path, runtime: Path) -> None:
+    """An installed tree may be read-only, and a copy may lose its times, so bytecode is not checked for age."""
+    options = ("-q", "-f", "--workers=0", "--invalidation-mode=unchecked-hash", "-s", runtime.parent)
+    run(python, "-I", "-B", "-m", "compileall", *options, runtime)
+
+
+def _strip(runtime: Path, pattern: str, toolchain: Path) -> None:
+    files = [path for path in runtime.glob(pattern) if not path.is_symlink()]
+    if not files:
+        raise BuildError(f"Nothing in the runtime matches {pattern!r}. Correct `strip` in recipe.yaml.")
+    for path in files:
+        # Not in place: the file is a hard link into the package cache.
+        stripped = path.with_name(f"{path.name}.stripped")
+        run(toolchain / "bin/strip", "--strip-unneeded", "-o", stripped, path)
+        stripped.replace(path)

@@ -1,0 +1,73 @@
+"""Stage: make the runtime's two layers. Libraries change seldom and are slow to pack, so Baton's code has its own."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton_build.archive import write_layer
+from baton_build.cache import cached, code_digest, digest, scratch_folder
+from baton_build.environment import create_environment
+from baton_build.llama import install_llama, llama_key
+from baton_build.lockfile import read_lock
+from baton_build.pack import compile_bytecode, pack_environment
+from baton_build.recipe import Flavour, Recipe
+from baton_build.shell import say
+from baton_build.source import metadata_name
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A folder of the build's own, with one compressed part of the runtime and a note of its size."""
+
+    folder: Path
+    name: str
+
+    @property
+    def archive(self) -> Path:
+        return self.folder / f"{self.name}.tar.zst"
+
+    @property
+    def unpacked_bytes(self) -> int:
+        return int((self.folder / "bytes").read_text())
+
+    def write(self, toolchain: Path, runtime: Path) -> None:
+        write_layer(toolchain, runtime, self.archive)
+        (self.folder / "bytes").write_text(str(tree_bytes(runtime)))
+
+
+def tree_bytes(folder: Path) -> int:
+    """About what a folder takes on disk, where a file fills whole blocks."""
+    block = 4096
+    return sum(-(-path.lstat().st_size // block) * block for path in folder.rglob("*"))
+
+
+def libraries_layer(recipe: Recipe, flavour: Flavour, agent_environment: Path, toolchain: Path) -> Layer:
+    lock = read_lock(recipe, flavour.name)
+
+    def fill(folder: Path) -> None:
+        with scratch_folder() as work:
+            create_environment(lock, work / "environment", shipped=True)
+            install_llama(recipe, flavour, lock, work / "environment")
+            say("Packing the runtime")
+            pack_environment(flavour, work / "environment", work / "runtime", agent_environment, toolchain)
+            say("Compressing the runtime")
+            Layer(folder, "libraries").write(toolchain, work / "runtime")
+
+    code = code_digest("archive", "environment", "pack", "runtime")
+    key = digest(lock, llama_key(recipe, flavour, lock), flavour, agent_environment.name, code)
+    return Layer(cached("runtime", key, fill), "libraries")
+
+
+def worker_layer(recipe: Recipe, source: Path, agent_environment: Path, toolchain: Path, folder: Path) -> Layer:
+    """The worker, the contract, the gates and the parity tests."""
+    runtime = folder / "runtime"
+    site_packages = runtime / recipe.site_packages
+    trees = {name: source / name for name in ("baton_worker", "baton_contract", metadata_name(recipe))}
+    trees |= {"baton_gates": recipe.root / "runtime/baton_gates", "tests/parity": recipe.root / "tests/parity"}
+    for name, tree in trees.items():
+        shutil.copytree(tree, site_packages / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    shutil.copy(recipe.root / "tests/__init__.py", site_packages / "tests")
+    compile_bytecode(agent_environment / "bin/python", runtime)
+    layer = Layer(folder, "worker")
+    layer.write(toolchain, runtime)
+    return layer

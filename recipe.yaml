@@ -1,0 +1,128 @@
+# What a package holds. Libraries are picked here by name; their versions are in pyproject.toml.
+# After changing `glibc` or `environments`, run `make lock`.
+
+# The oldest C library that a host may have. Everything is chosen or compiled for it, and the gates run on it.
+glibc: "2.28"
+
+# Built from source, since no portable wheel exists.
+compiled: [llama-cpp-python]
+
+# Each has a lock in runtime/locks/. Each holds the Python that pyproject.toml requires.
+environments:
+  # The runtime of the cpu flavour: what workers run in.
+  cpu:
+    libraries: [gguf, grpcio, jinja2, llama-cpp-python, numba, protobuf, sentencepiece, torch, transformers]
+    groups: [gates]
+    from_conda:
+      torch: pytorch {version} cpu_mkl*
+      numba: numba {version}
+
+  # What the agent is frozen from. It has no model library, so none can slip into the agent.
+  agent:
+    libraries:
+      - backports-zstd
+      - fastapi
+      - grpcio
+      - httpx
+      - huggingface-hub
+      - nvidia-ml-py
+      - platformdirs
+      - protobuf
+      - psutil
+      - pydantic
+      - rich
+      - typer
+      - uvicorn
+    groups: [package]
+    # grpcio needs a C++ library, and the builder's own may need a newer glibc.
+    tools: [libstdcxx]
+
+  # Compiles llama.cpp, strips and compresses the runtime, and isolates the gates.
+  toolchain:
+    tools:
+      - binutils
+      - bubblewrap
+      - cmake
+      - gxx_linux-64 14.*
+      - ninja
+      - patchelf
+      - scikit-build-core
+      - sysroot_linux-64 {glibc}.*
+      - wheel
+      - zstd
+
+  # .venv
+  development:
+    extends: [cpu, agent]
+    groups: [bootstrap, development]
+
+flavours:
+  cpu:
+    # One library for each kind of CPU; the best that the host supports is picked at run time.
+    llama_options: [GGML_NATIVE=OFF, GGML_BACKEND_DL=ON, GGML_CPU_ALL_VARIANTS=ON, GGML_CCACHE=OFF, LLAVA_BUILD=OFF]
+    # Left out of the runtime, in order. `*` also matches `/`, and `!` takes files back.
+    prune:
+      - bin/*
+      - "!bin/python"
+      - "!bin/python3.??"
+      - "!bin/torch_shm_manager"
+      - compiler_compat/*
+      - conda-meta/*
+      - include/*
+      - man/*
+      - sbin/*
+      - x86_64-conda*
+      - share/*
+      - "!share/baton/*"
+      - "!share/licenses/*"
+      - "!share/zoneinfo/*"
+      - lib/cmake/*
+      - lib/pkgconfig/*
+      - lib/terminfo
+      - lib/python3.1
+      - lib/libpython3* # bin/python is linked statically
+      - lib/libprotoc.*
+      - lib/libompd.*
+      - lib/libarcher*
+      # Tcl/Tk, and the parts of the standard library that only a developer uses.
+      - lib/libtcl*
+      - lib/itcl*
+      - lib/tcl*
+      - lib/libtk*
+      - lib/tk*
+      - lib/tdbc*
+      - lib/thread*
+      - lib/sqlite*
+      - lib/python*/lib-dynload/_tkinter*
+      - lib/python*/tkinter/*
+      - lib/python*/turtledemo/*
+      - lib/python*/idlelib/*
+      - lib/python*/lib2to3/*
+      - lib/python*/ensurepip/*
+      - "*/site-packages/*/tests/*"
+      - "*/site-packages/torch/include*"
+      - "*/site-packages/torch/share*"
+      - "*/site-packages/torch/bin/*"
+      - "!*/site-packages/torch/bin/torch_shm_manager"
+      - "*.pyc" # compiled afresh, in a form that stays valid
+      - "*.a"
+      - "*/direct_url.json"
+      # MKL's other interfaces and threading layers. Every CPU kernel stays: AMD's processors load `def`.
+      - lib/libmkl_blacs*
+      - lib/libmkl_cdft*
+      - lib/libmkl_gf_*
+      - lib/libmkl_intel_ilp64*
+      - lib/libmkl_scalapack*
+      - lib/libmkl_sequential*
+      - lib/libmkl_tbb_thread*
+    # Only large files that the gates load, since stripping can damage a library.
+    strip:
+      - bin/python3.??
+      - lib/libdnnl.so.*
+      - lib/libstdc++.so.*
+      - lib/libtorch_cpu.so
+      - lib/libtorch_python.so
+      - lib/python*/site-packages/llvmlite/binding/libllvmlite.so
+
+# The import gate loads these, and every module of the worker and the contract.
+imports: [gguf, google.protobuf, grpc, jinja2, llama_cpp, numba, numpy, safetensors, sentencepiece, tokenizers, torch, transformers]
