@@ -10,12 +10,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-BLOCK_ELEMENTS = 1 << 20
+from baton_worker.reference.kernels import machine, products
+from baton_worker.reference.kernels.tiles import WEIGHT_TYPES
+
+BLOCK_ELEMENTS = 4 << 20
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [..., in] times weight [out, in], as a new float32 tensor [..., out]. Only `x` can take a gradient."""
-    return _Product.apply(x, weight, bias)
+    """x [..., in] times weight [out, in], as a new float32 tensor [..., out]. The weight takes no gradient."""
+    y: Tensor
+    if x.requires_grad and torch.is_grad_enabled():
+        y = _Product.apply(x, weight)  # type: ignore[no-untyped-call]
+        return y if bias is None else y + bias
+    y = _product(x, weight)
+    return y if bias is None else y.add_(bias)
 
 
 def transposed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,14 +47,36 @@ class WideningLinear(nn.Linear):
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        y = x.new_empty(*x.shape[:-1], weight.shape[0])
-        height = max(1, BLOCK_ELEMENTS // weight.shape[1])
-        for first in range(0, weight.shape[0], height):
-            y[..., first : first + height] = nn.functional.linear(x, weight[first : first + height].float())
-        return y if bias is None else y.add_(bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _product(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return transposed_linear(gradient, ctx.weight), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return transposed_linear(gradient, *ctx.saved_tensors), None
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    shape, (height, width) = x.shape, weight.shape
+    # The kernels see only addresses, so a mismatch here would give wrong numbers instead of an error.
+    if shape[-1] != width or x.dtype != torch.float32 or weight.dtype not in WEIGHT_TYPES:
+        raise ValueError(f"Cannot multiply {x.dtype} {list(shape)} by a weight of {weight.dtype} {[height, width]}.")
+    x = x.contiguous()
+    y = x.new_empty((*shape[:-1], height))
+    tuned_height = tuned_width = 0
+    if machine.TARGET and x.is_cpu and weight.is_cpu:
+        tuned_height, tuned_width = products.multiply(machine.TARGET, y, x, weight)
+    if tuned_height < height or tuned_width < width:
+        flat_x, flat_y = x.view(-1, width), y.view(-1, height)
+        flat_y[:, tuned_height:] = 0
+        _add_in_blocks(flat_y[:, tuned_height:], flat_x, weight.detach()[tuned_height:])
+        _add_in_blocks(flat_y[:, :tuned_height], flat_x[:, tuned_width:], weight.detach()[:tuned_height, tuned_width:])
+    return y
+
+
+def _add_in_blocks(y: Tensor, x: Tensor, weight: Tensor) -> None:
+    """Plain torch: all of a product on a card or an old CPU, and otherwise the edge that is narrower than a tile."""
+    if weight.numel():
+        rows = max(1, BLOCK_ELEMENTS // weight.shape[1])
+        for first in range(0, weight.shape[0], rows):
+            y[:, first : first + rows].addmm_(x, weight[first : first + rows].float().t())

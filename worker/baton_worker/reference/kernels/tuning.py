@@ -4,19 +4,30 @@ from collections.abc import Iterable
 
 import torch
 
-# The most that one product allocates beside its result and one copy of its input.
-SCRATCH_BYTES = 16 << 20
+from baton_worker.reference.kernels import machine, paged, products
+from baton_worker.reference.kernels.compiling import Kernel
+from baton_worker.reference.kernels.tiles import WEIGHT_TYPES
+
+# The most that the kernels need beside a product's result, one copy of its input, and `attention_scratch_bytes`: a
+# widened block of 16 MiB and the buffers of BLAS, or 210 KiB of stack for each of up to 128 threads.
+SCRATCH_BYTES = 32 << 20
 
 
 def set_threads(count: int) -> None:
-    """Set how many threads torch and the kernels use. Call it from the thread that computes."""
+    """Size the one team of threads that torch and the kernels share. Call it from the thread that computes."""
     torch.set_num_threads(count)
 
 
-def warm_up(dtypes: Iterable[torch.dtype]) -> None:
+def warm_up(dtypes: Iterable[torch.dtype]) -> list[Kernel]:
     """Compile or load every CPU kernel that weights of these types could need, so that no request compiles."""
+    if machine.TARGET is None:
+        return []
+    kernels = [paged.store_kernel(), paged.attention_kernel(machine.TARGET)]
+    for dtype in WEIGHT_TYPES.intersection(dtypes):
+        kernels += products.compile_products(machine.TARGET, dtype)
+    return kernels
 
 
 def describe() -> str:
     """What computes on this CPU, for the operator."""
-    return "torch"
+    return f"{machine.TARGET.name} kernels" if machine.TARGET else "plain torch: this CPU has no AVX2"
