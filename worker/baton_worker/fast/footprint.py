@@ -7,7 +7,7 @@ from typing import Any
 
 import llama_cpp
 
-from baton_contract.worker_pb2 import Footprint
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Footprint
 from baton_worker.fast.library import native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
 
@@ -19,7 +19,7 @@ _BYTES_PER_TENSOR = 48 * 1024
 # llama.cpp's record of a cell's position and sequences. Some models keep two caches or three.
 _BYTES_PER_CELL = 640
 # llama.cpp's tables of tokens and merges, over their size in the file.
-_TOKENIZER_FACTOR = 14
+_TOKENIZER_FACTOR = 12
 # llama.cpp rounds a step up to a multiple of the sequences, which can nearly double its compute buffer, and leaves
 # out of its account the copy in which it quantises a product's input.
 _COMPUTE_FACTOR = 3
@@ -88,6 +88,8 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
         cuda.head_bytes += tensor_bytes.get("token_embd.weight", 0)
     # A long step borrows the card for the CPU's layers too, one at a time.
     cuda.scratch_bytes += _CUDA_CARD_BYTES + max(cpu.layer_bytes)
+    # On a card, logits cost memory once they are reserved.
+    cuda.scratch_bytes += 4 * outline.token_count * MAX_STEP_TOKENS
     cuda.scratch_bytes_per_cache_token *= _CUDA_MASK_COPIES
     # Each tensor passes through the host on its way to the card.
     cuda.runtime_bytes += _CUDA_HOST_BYTES + cpu.embedding_bytes + max(tensor_bytes.values())
@@ -95,7 +97,8 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
 
 
 def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:
-    context = Context(outline, cache_tokens=cache_tokens, parallel=parallel, threads=1)
+    # A worker reserves logits for every token of a step, but touches only those of one token for each sequence.
+    context = Context(outline, cache_tokens=cache_tokens, parallel=parallel, outputs=parallel)
     buffers = list(_entries(native.llama_get_memory_breakdown(context.handle).root))
     return _Account(
         weights_bytes=sum(buffer.weights_bytes for buffer in buffers),
@@ -113,7 +116,7 @@ def _entries(node: Any) -> Iterator[Any]:
 
 def _cache_by_layer(outline: Model) -> list[int]:
     """How the cache is divided: some layers have none, or borrow another's. A step writes to a view of each tensor."""
-    context = Context(outline, cache_tokens=_LARGE_POOL_TOKENS, parallel=1, threads=1)
+    context = Context(outline, cache_tokens=_LARGE_POOL_TOKENS)
     graph = native.llama_graph_reserve(context.handle, 1, 1, 1)
     sizes: dict[tuple[int, bytes], int] = {}
     for index in range(native.ggml_graph_n_nodes(graph) if graph else 0):

@@ -54,7 +54,7 @@ def _other_purpose(outline: Model) -> str | None:
         return "a diffusion model"
     if llama_cpp.llama_model_has_encoder(outline.handle):
         return "a model with an encoder"
-    context = Context(outline, cache_tokens=POOL_GRAIN_TOKENS, parallel=1, threads=1)
+    context = Context(outline, cache_tokens=POOL_GRAIN_TOKENS)
     if llama_cpp.llama_pooling_type(context.handle) != llama_cpp.LLAMA_POOLING_TYPE_NONE:
         return "an embedding or reranking model"
     if not llama_cpp.llama_get_memory(context.handle) or not llama_cpp.llama_get_causal_attn(context.handle):

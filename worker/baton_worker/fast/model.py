@@ -29,7 +29,7 @@ class Model:
         self.path = header.paths[0]
         log.begin(self.path)
         paths = (ctypes.c_char_p * len(header.paths))(*map(os.fsencode, header.paths))
-        handle = llama_cpp.llama_model_load_from_splits(paths, len(paths), parameters)  # type: ignore[arg-type]
+        handle = llama_cpp.llama_model_load_from_splits(paths, len(paths), parameters)
         if not handle:
             raise _failure(f"llama.cpp cannot load {self.path}")
         self.handle = handle
@@ -44,11 +44,14 @@ class Model:
 class Context:
     """One cache pool that all sequences share, and the scratch memory of a step."""
 
-    def __init__(self, model: Model, *, cache_tokens: int, parallel: int, threads: int) -> None:
+    def __init__(
+        self, model: Model, *, cache_tokens: int, parallel: int = 1, threads: int = 1, outputs: int = MAX_STEP_TOKENS
+    ) -> None:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = padded_pool(cache_tokens)
         parameters.n_batch = parameters.n_ubatch = MAX_STEP_TOKENS
-        parameters.n_seq_max = parameters.n_outputs_max = parallel
+        parameters.n_seq_max = parallel
+        parameters.n_outputs_max = outputs
         parameters.n_threads = parameters.n_threads_batch = threads
         # A token takes any free cell of a unified pool, so the pool cannot fragment. With swa_full, sliding-window
         # layers have as many cells as the rest, and the scheduler's one count holds for all.
@@ -86,13 +89,13 @@ def load_model(header: Header, offload: Offload, context_tokens: int, cache_toke
         overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
         overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
         overrides[0].key = key.encode()
-        overrides[0].value.val_i64 = padded_pool(cache_tokens)
+        overrides[0].value.val_i64 = padded_pool(cache_tokens)  # type: ignore[union-attr]
         parameters.kv_overrides = overrides
     return Model(header, parameters)
 
 
 def _parameters(offload: Offload) -> llama_cpp.llama_model_params:
-    parameters = llama_cpp.llama_model_default_params()
+    parameters: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
     # Read, not mapped: llama.cpp repacks most quantised weights for the CPU, and a mapping would hold them a second
     # time. It would also fault the whole file in with no sign of progress.
     parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE

@@ -15,7 +15,7 @@ from baton_worker.fast.model import Context
 # A step of this many multiplications takes about a tenth of a second on two cores. From there up, a call into Python
 # after each operation is too small a part to measure.
 _LONG_STEP_PRODUCTS = 10**10
-_NO_CALLBACK = ctypes.cast(None, llama_cpp.ggml_abort_callback)
+_NO_CALLBACK = ctypes.cast(0, llama_cpp.ggml_abort_callback)
 _NO_DATA = ctypes.c_void_p()
 _POOL_FULL = 1
 

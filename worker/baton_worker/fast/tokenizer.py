@@ -1,6 +1,8 @@
 """The tokenizer that a GGUF model carries."""
 
 import ctypes
+import re
+from itertools import pairwise
 
 import llama_cpp
 
@@ -16,6 +18,29 @@ _NAMED = {
     "sep_token": llama_cpp.llama_vocab_sep,
 }
 
+_MAX_RUN_CHARACTERS = 2048
+# What one repeat in a pre-tokenizer's pattern can match. Only Python counts the four separators as white space.
+_RUN_CLASSES = (r"\s", r"[\S\x1c-\x1f]", r"[\r\n/]")
+_LONG_RUNS = [re.compile(f"(?<!{kind}){kind}{{{_MAX_RUN_CHARACTERS},}}") for kind in _RUN_CLASSES]
+_UP_TO_LAST_WORD_END = re.compile(r'.*[^\W_](?=[,."+，。])', re.DOTALL)
+
+
+def cut_long_runs(text: str) -> list[str]:
+    """The text in pieces, none with a long unbroken run of white space, or of anything else.
+
+    Many of llama.cpp's pre-tokenizers use std::regex, which recurses for each character of a match: a long one
+    overflows the stack and ends the process. Where it can, a cut goes between a word and its punctuation, which they
+    would part anyway. Elsewhere it may change the tokens beside it, but not what they spell.
+    """
+    cuts = {0}
+    for run in (run for pattern in _LONG_RUNS for run in pattern.finditer(text)):
+        cut = run.start()
+        while (limit := cut + _MAX_RUN_CHARACTERS) < run.end():
+            word = _UP_TO_LAST_WORD_END.match(text, cut, limit)
+            cut = word.end() if word else limit
+            cuts.add(cut)
+    return [text[start:end] for start, end in pairwise([*sorted(cuts), len(text)])]
+
 
 class GgufTokenizer:
     """llama.cpp's vocabulary never changes once loaded, and each call has its own buffer, so threads may share this."""
@@ -26,7 +51,7 @@ class GgufTokenizer:
         special = [token for token in tokens if llama_cpp.llama_vocab_get_attr(model.vocabulary, token) & _SPECIAL]
         named = {name: token_of(model.vocabulary) for name, token_of in _NAMED.items()}
         # Decoding takes away the space that encoding puts in front.
-        probe = b"".join(map(self.spelling, self.encode("a", parse_special=False, add_special=False)))
+        probe = b"".join(map(self.spelling, self._tokenize("a", parse_special=False, add_special=False)))
         self.vocabulary = Vocabulary(
             size=model.token_count,
             stop_ids=frozenset(token for token in tokens if llama_cpp.llama_vocab_is_eog(model.vocabulary, token)),
@@ -37,6 +62,19 @@ class GgufTokenizer:
         )
 
     def encode(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:
+        # SentencePiece has no pre-tokenizer, and would put a space in front of each piece.
+        uses_patterns = llama_cpp.llama_vocab_type(self._model.vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        pieces = cut_long_runs(text) if uses_patterns and not self.vocabulary.strips_leading_space else [text]
+        if len(pieces) == 1:
+            return self._tokenize(text, parse_special=parse_special, add_special=add_special)
+        tokens = self._tokenize("", parse_special=False, add_special=add_special)
+        middle = int(llama_cpp.llama_vocab_get_add_bos(self._model.vocabulary))
+        tokens[middle:middle] = (
+            token for piece in pieces for token in self._tokenize(piece, parse_special=parse_special, add_special=False)
+        )
+        return tokens
+
+    def _tokenize(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:
         data = text.encode()
         room = len(data) + 8
         while True:

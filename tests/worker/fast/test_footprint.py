@@ -1,0 +1,58 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from baton_worker.fast.files import read_model
+from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
+from baton_worker.fast.inspection import inspect
+from baton_worker.fast.model import outline_model
+from tests.gguf_models import smol_gguf
+from tests.parity.fast_models import HEAD_WIDTH, KEY_HEADS, LAYERS, TOKENS, WIDTH, write_model
+from tests.worker.fast.families import INNER, KERNEL, STATE, hybrid, recurrent, sliding
+
+# A key and a value, in float16.
+LAYER_CACHE_BYTES = 2 * 2 * KEY_HEADS * HEAD_WIDTH
+
+
+def estimate(footprint, cache_tokens, parallel):
+    weights = sum(footprint.layer_bytes) + footprint.embedding_bytes + footprint.head_bytes
+    per_token = sum(footprint.cache_bytes_per_token) + footprint.scratch_bytes_per_cache_token
+    fixed = footprint.scratch_bytes + footprint.runtime_bytes + footprint.tokenizer_bytes
+    return weights + per_token * cache_tokens + footprint.logits_bytes_per_sequence * parallel + fixed
+
+
+def test_a_full_cache_stays_within_the_estimate_and_torch_stays_out():
+    cache_tokens, parallel = 528, 6
+    footprint = inspect(smol_gguf()).cpu
+    arguments = map(str, [smol_gguf(), len(footprint.layer_bytes), cache_tokens, parallel])
+    command = [sys.executable, "-m", "tests.worker.fast.peak", *arguments]
+    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
+    assert report["peak_bytes"] <= estimate(footprint, cache_tokens, parallel) <= 1.5 * report["peak_bytes"]
+    assert "baton_worker.fast.inspection" in report["modules"]
+    assert not {"torch", "transformers"} & set(report["modules"])
+
+
+@pytest.mark.parametrize(
+    ("family", "attends"),
+    [(write_model, [1, 1, 1, 1]), (sliding, [1, 1, 1, 1]), (hybrid, [0, 1, 0, 1]), (recurrent, [0, 0, 0, 0])],
+)
+def test_cache_is_charged_to_the_layers_that_attend(tmp_path, family, attends):
+    per_token = inspect(family(tmp_path / "tiny.gguf")).cpu.cache_bytes_per_token
+    assert per_token == pytest.approx([LAYER_CACHE_BYTES * layer for layer in attends], abs=2)
+
+
+def test_recurrent_state_is_charged_to_each_sequence(tmp_path):
+    state_bytes = 4 * LAYERS * INNER * (STATE + KERNEL - 1)
+    assert inspect(recurrent(tmp_path / "tiny.gguf")).cpu.logits_bytes_per_sequence > state_bytes
+
+
+def test_a_tied_head_is_free_on_the_cpu_and_a_copy_on_a_card(tmp_path):
+    outline = outline_model(read_model(write_model(tmp_path / "tiny.gguf", tensors={"output.weight": None})))
+    cpu = cpu_footprint(outline)
+    cuda = cuda_footprint(outline, cpu)
+    embedding_bytes, norm_bytes = 4 * len(TOKENS) * WIDTH, 4 * WIDTH
+    assert (cpu.embedding_bytes, cpu.head_bytes) == (embedding_bytes, norm_bytes)
+    assert (cuda.embedding_bytes, cuda.head_bytes) == (0, embedding_bytes + norm_bytes)

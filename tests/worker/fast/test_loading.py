@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from baton_worker.engine.backend import ModelError
+from baton_worker.fast.inspection import inspect
+from tests.parity.fast_models import WIDTH, generate, load_whole, write_model
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_model(tmp_path / "tiny.gguf")
+
+
+@pytest.mark.parametrize("part", [{"first_layer": 1}, {"end_layer": 3}])
+def test_a_slice_is_refused_with_the_remedy(path, part):
+    with pytest.raises(ModelError, match=r"one slice.*safetensors"):
+        load_whole(path, **part)
+
+
+def test_a_plan_for_another_model_is_refused(path):
+    with pytest.raises(ModelError, match="has 4 layers, but the plan is for 5"):
+        load_whole(path, layers=5)
+
+
+def test_a_plan_for_cards_that_are_not_there_is_refused(path):
+    with pytest.raises(ModelError, match=r"The plan uses (a card|16 cards)"):
+        load_whole(path, card_layers=[0] * 15 + [4])
+
+
+def test_corrupt_weights_fail_the_load_and_are_named(path):
+    write_model(path, tensors={"blk.3.attn_q.weight": np.full((WIDTH, WIDTH), np.nan, np.float32)})
+    with pytest.raises(ModelError, match=r"tiny\.gguf.*blk\.3\.attn_q\.weight"):
+        load_whole(path)
+
+
+def test_a_sound_model_is_inspected_loaded_and_run_in_silence(path, capfd):
+    inspect(path)
+    generate(load_whole(path, cache_tokens=8192).slice, [1, 2, 3], 3)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_assertion_inside_llama_cpp_leaves_the_files_name_and_the_cause(path):
+    write_model(path, settings={"block_count": 0})
+    program = "import pathlib, sys; from baton_worker.fast.inspection import *; inspect(pathlib.Path(sys.argv[1]))"
+    job = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True, check=False)
+    assert job.returncode
+    assert f"gave up on {path}" in job.stderr
+    assert "n_layer" in job.stderr
+
+
+def test_idle_threads_stop_spinning(path):
+    program = (
+        "import pathlib, sys, time; from tests.parity.fast_models import *;"
+        "generate(load_whole(pathlib.Path(sys.argv[1]), threads=2).slice, [1], 2);"
+        "before = time.process_time(); time.sleep(0.25); print(time.process_time() - before)"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", program, path])) < 0.05
