@@ -1,0 +1,205 @@
+"""The routes, through the official SDK, against a real node that serves a small random model in three slices."""
+
+import contextlib
+import http.client
+import json
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+import pytest
+
+from baton_agent.api.openai import MAX_BODY_BYTES, MAX_WAITING
+from tests.harness import serving, wait_for
+from tests.oracle import Oracle
+from tests.parity.tiny import save_model
+
+# The SDK marks text completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+CONTEXT, PARALLEL = 4096, 2
+HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello there 🙂"}]
+GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 24}
+ENDLESS = {"model": "tiny", "prompt": "Once", "max_tokens": CONTEXT, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model("granite", tmp_path_factory.mktemp("api") / "tiny", max_position_embeddings=CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return Oracle(folder)
+
+
+@pytest.fixture(scope="module")
+def node(folder):
+    with serving(folder, "--slices", 3, "--parallel", PARALLEL) as node:
+        yield node
+
+
+@pytest.fixture
+def client(node):
+    with node.client() as client:
+        yield client
+
+
+@pytest.fixture
+def web(node):
+    with httpx.Client(base_url=node.url, headers={"Authorization": f"Bearer {node.key}"}, trust_env=False) as web:
+        yield web
+
+
+def begin(node, body):
+    """A request that has been sent, on a connection of its own."""
+    connection = http.client.HTTPConnection(urlsplit(node.url).netloc)
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {node.key}"})
+    return contextlib.closing(connection)
+
+
+def sequences(node):
+    return [part["sequences"] for part in node.deployment()["slices"]]
+
+
+def test_a_chat_answer_and_its_usage_are_those_of_transformers(client, oracle):
+    prompt = oracle.prompt(HELLO)
+    answer = oracle.greedy(prompt, 24)
+    reply = client.chat.completions.create(messages=HELLO, **GREEDY)
+    assert reply.choices[0].message.content == oracle.text(answer)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), len(answer))
+    assert reply.usage.total_tokens == len(prompt) + len(answer)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_stream_helper_rebuilds_the_unstreamed_answer(client, seed):
+    options = {"model": "tiny", "messages": HELLO, "seed": seed, "max_tokens": 40, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**options)
+    with client.chat.completions.stream(stream_options={"include_usage": True}, **options) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert streamed.usage == whole.usage
+    assert streamed.choices[0].message.role == "assistant"
+    assert streamed.choices[0].message.content == whole.choices[0].message.content
+    assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason
+    assert streamed.choices[0].logprobs.content == whole.choices[0].logprobs.content
+
+
+def test_a_returned_message_can_be_sent_back(client):
+    first = client.chat.completions.create(messages=HELLO, **GREEDY)
+    messages = [*HELLO, first.choices[0].message.model_dump(), {"role": "user", "content": "More"}]
+    assert client.chat.completions.create(messages=messages, **GREEDY).usage.prompt_tokens > first.usage.prompt_tokens
+
+
+def test_a_token_id_prompt_gives_the_logprobs_of_transformers(client, oracle):
+    prompt = [40, 41, 99, 200]
+    answer = oracle.greedy(prompt, 24)
+    expected = oracle.logprobs(prompt, answer).topk(3).values
+    choice = client.completions.create(prompt=prompt, logprobs=3, **GREEDY).choices[0]
+    assert choice.text == oracle.text(answer)
+    assert choice.logprobs.token_logprobs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+    for top, values in zip(choice.logprobs.top_logprobs, expected.tolist(), strict=True):
+        assert list(top.values()) == pytest.approx(values, abs=1e-4)
+    assert len(choice.logprobs.tokens) == len(choice.logprobs.text_offset) == len(answer)
+
+
+def test_the_repetition_penalty_gives_the_text_of_transformers(client, oracle):
+    prompt = [40, 41, 99, 200]
+    expected = oracle.greedy(prompt, 24, repetition_penalty=3.0)
+    assert expected != oracle.greedy(prompt, 24)
+    reply = client.completions.create(prompt=prompt, extra_body={"repetition_penalty": 3}, **GREEDY)
+    assert reply.choices[0].text == oracle.text(expected)
+
+
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_each_filter_at_its_narrowest_is_greedy(client, narrow):
+    greedy = client.completions.create(prompt="Hi", **GREEDY)
+    hot = client.completions.create(prompt="Hi", extra_body=narrow, **GREEDY | {"temperature": 2})
+    assert hot.choices[0].text == greedy.choices[0].text
+
+
+def test_a_seed_replays_and_another_seed_differs(client):
+    def sample(seed):
+        return client.completions.create(model="tiny", prompt="Hi", seed=seed).choices[0].text
+
+    assert sample(-5) == sample(-5) != sample(6)
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_a_negative_penalty_makes_the_answer_repeat_itself(web, penalty):
+    def distinct(value):
+        body = ENDLESS | {"max_tokens": 60, "seed": 1, "logprobs": 0, penalty: value}
+        return len(set(web.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["tokens"]))
+
+    assert distinct(-2) < distinct(2)
+
+
+def test_a_stop_string_ends_the_answer_before_it(client):
+    options = {"model": "tiny", "prompt": "Hi", "seed": 3, "max_tokens": 40, "extra_body": {"ignore_eos": True}}
+    text = client.completions.create(**options).choices[0].text
+    stop = text[20:23]
+    chunks = list(client.completions.create(stop=stop, stream=True, **options))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text[: text.index(stop)]
+    assert chunks[-1].choices[0].finish_reason == "stop"
+
+
+def test_an_answer_ends_with_length_when_the_context_is_full(web):
+    reply = web.post("/v1/completions", json=ENDLESS | {"prompt": [9] * (CONTEXT - 3)}).json()
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", CONTEXT)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_beyond_the_context_is_a_400_with_both_numbers(client, stream):
+    with pytest.raises(openai.BadRequestError, match=f"5000 tokens.* {CONTEXT} tokens") as refusal:
+        client.completions.create(model="tiny", prompt=[9] * 5000, stream=stream)
+    assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt")
+
+
+def test_models_are_listed_and_an_unknown_one_is_named(client):
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
+    with pytest.raises(openai.NotFoundError, match=r"gpt-4.*Deployed: tiny"):
+        client.chat.completions.create(model="gpt-4", messages=HELLO)
+
+
+@pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer wrong", "Bearer é".encode()])
+def test_every_route_but_health_requires_the_key(web, authorization):
+    headers = {"Authorization": authorization}
+    assert web.get("/health", headers=headers).status_code == 200
+    for method, path in [("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/health"), ("GET", "/nothing")]:
+        reply = web.request(method, path, headers=headers)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_every_error_has_the_shape_of_openai(web):
+    for status, reply in [
+        (404, web.get("/v1/nothing")),
+        (405, web.get("/v1/completions")),
+        (400, web.post("/v1/completions", content=b"{")),
+        (413, web.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1))),
+    ]:
+        assert (reply.status_code, set(reply.json()["error"])) == (status, {"message", "type", "param", "code"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_is_freed_on_every_slice(node, stream):
+    wait_for(lambda: sequences(node) == [0, 0, 0])
+    steps = node.deployment()["slices"][0]["steps"]
+    with begin(node, ENDLESS | {"stream": stream}):
+        wait_for(lambda: sequences(node) == [1, 1, 1])
+    wait_for(lambda: sequences(node) == [0, 0, 0])
+    assert node.deployment()["slices"][0]["steps"] - steps < CONTEXT - 10, "it ran to its end"
+
+
+def test_waiting_streams_get_keep_alives_and_a_full_queue_answers_429(node, client):
+    with contextlib.ExitStack() as connections:
+        replies = []
+        while not replies or replies[-1].status == 200:
+            assert len(replies) < 2 * MAX_WAITING
+            replies.append(connections.enter_context(begin(node, ENDLESS | {"stream": True})).getresponse())
+            connections.callback(replies[-1].close)
+        *accepted, refused = replies
+        assert len(accepted) >= PARALLEL + MAX_WAITING
+        assert (refused.status, json.load(refused)["error"]["code"]) == (429, "queue_full")
+        assert int(refused.getheader("Retry-After")) > 0
+        assert accepted[-1].readline() == b": keep-alive\n"
+    wait_for(lambda: sequences(node) == [0, 0, 0])
+    assert client.completions.create(prompt="Hi", **GREEDY).usage.completion_tokens
