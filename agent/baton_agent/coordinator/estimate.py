@@ -76,9 +76,9 @@ def estimate_slice(manifest: Manifest, capacity: Capacity, spans: Sequence[Span]
     host = Usage(overhead_bytes=footprint.runtime_bytes + (footprint.tokenizer_bytes if first_layer == 0 else 0))
     if spans[0].card is None:
         host += device_usage(manifest, capacity, spans[0].layers, on_card=False)
-    elif manifest.format == FORMAT_GGUF and first_layer == 0:
-        # llama.cpp looks tokens up on the CPU, wherever the layers are.
-        host += Usage(manifest.cpu.embedding_bytes, 0, _scratch_bytes(manifest.cpu, capacity))
+    elif manifest.format == FORMAT_GGUF:
+        # llama.cpp builds a step's inputs and masks on the host, wherever the layers are.
+        host += Usage(overhead_bytes=_scratch_bytes(manifest.cpu, capacity))
     if on_cards and end_layer == layer_count(manifest):
         host += Usage(overhead_bytes=footprint.logits_bytes_per_sequence * capacity.parallel)
     return SlicePlan(
@@ -94,7 +94,7 @@ def estimate_slice(manifest: Manifest, capacity: Capacity, spans: Sequence[Span]
 def device_usage(manifest: Manifest, capacity: Capacity, layers: range, *, on_card: bool, workers: int = 1) -> Usage:
     """What `layers` need on the device that computes them, when `workers` slices share them out."""
     footprint = manifest.cuda if on_card else manifest.cpu
-    embeds = layers.start == 0 and not (on_card and manifest.format == FORMAT_GGUF)
+    embeds = layers.start == 0
     has_head = layers.stop == layer_count(manifest)
     weights_bytes = sum(footprint.layer_bytes[layers.start : layers.stop])
     weights_bytes += embeds * footprint.embedding_bytes + has_head * footprint.head_bytes

@@ -75,16 +75,7 @@ def pull_model(
 
 def _pull(arrival: Arrival, repository: str, gguf: str | None, source: str) -> None:
     downloads = arrival.store.downloads(arrival.name)
-    arrival.progress(f"Looking up {repository}", 0, 0)
-    try:
-        with _hub_errors(repository):
-            listing = hub.model_info(repository, timeout=TIMEOUT_S)
-        commit, files = listing.sha or "main", [file.rfilename for file in listing.siblings or ()]
-    except _Unreachable:
-        if (snapshot := _cached_snapshot(repository)) is None:
-            raise
-        arrival.progress(f"The hub cannot be reached, so the model comes from {snapshot}", 0, 0)
-        commit, files = snapshot.name, [str(file.relative_to(snapshot)) for file in snapshot.rglob("*")]
+    commit, files = _look_up(repository, gguf, arrival.progress)
     wanted = selection.select(repository, files, gguf)
     # Parts of two revisions must never be joined.
     folder = downloads / hashlib.sha256(f"{repository} {commit}".encode()).hexdigest()[:16]
@@ -102,11 +93,23 @@ def _pull(arrival: Arrival, repository: str, gguf: str | None, source: str) -> N
         raise ModelRefused(str(refusal).replace(str(folder), repository)) from refusal
 
 
-def _cached_snapshot(repository: str) -> Path | None:
-    with contextlib.suppress(errors.LocalEntryNotFoundError):
-        # With a pattern that matches nothing, a snapshot need not hold the whole repository.
-        return Path(hub.snapshot_download(repository, local_files_only=True, allow_patterns=[]))
-    return None
+def _look_up(repository: str, gguf: str | None, progress: Progress) -> tuple[str, list[str]]:
+    """The latest commit and its files. With no hub to ask, those of a whole copy in the Hugging Face cache."""
+    progress(f"Looking up {repository}", 0, 0)
+    try:
+        with _hub_errors(repository):
+            listing = hub.HfApi().model_info(repository, timeout=TIMEOUT_S)
+        return listing.sha or "main", [file.rfilename for file in listing.siblings or ()]
+    except _Unreachable:
+        with contextlib.suppress(errors.LocalEntryNotFoundError, BatonError):
+            # The library refuses a snapshot that it knows to lack any of these.
+            required = [] if gguf else [*selection.BESIDE_THE_WEIGHTS, "model*.safetensors"]
+            snapshot = Path(hub.snapshot_download(repository, local_files_only=True, allow_patterns=required))
+            files = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*")]
+            selection.select(repository, files, gguf)
+            progress(f"The hub cannot be reached, so the model comes from {snapshot}", 0, 0)
+            return snapshot.name, files
+        raise
 
 
 def _gather(arrival: Arrival, repository: str, commit: str, files: Sequence[str], folder: Path) -> None:
@@ -219,7 +222,8 @@ def _hub_errors(repository: str) -> Iterator[None]:
             f"HF_HUB_OFFLINE is set, and the Hugging Face cache lacks {repository}. Unset it, or bring the model's "
             "files here and use `baton import PATH`."
         ) from error
-    except httpx.RequestError as error:
+    # The others come from a proxy that is set wrongly, or that answers in the hub's place.
+    except (httpx.RequestError, httpx.InvalidURL, ValueError, ImportError) as error:
         raise _Unreachable(
             f"Cannot reach {constants.ENDPOINT}: {str(error).rstrip('.') or type(error).__name__}. Check the network "
             "(and HTTPS_PROXY or SSL_CERT_FILE) and pull again, which resumes. On a host with no network, bring the "

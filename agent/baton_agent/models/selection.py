@@ -10,7 +10,7 @@ from baton_agent.models.names import GGUF_ENDING
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
-_BESIDE_THE_WEIGHTS = (
+BESIDE_THE_WEIGHTS = (
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -29,7 +29,7 @@ def select(repository: str, files: Sequence[str], gguf: str | None) -> list[str]
     files = [file for file in files if not file.startswith("/") and ".." not in PurePosixPath(file).parts]
     weights = next((file for file in (INDEX, WEIGHTS) if file in files), None)
     if gguf is None and weights and CONFIG in files:
-        return [weights, *(file for file in _BESIDE_THE_WEIGHTS if file in files)]
+        return [weights, *(file for file in BESIDE_THE_WEIGHTS if file in files)]
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         # An mmproj file is a vision model's image encoder.

@@ -1,0 +1,16 @@
+"""Follows the contract's `inspect` in a tenth of the runtime's time. It takes files by their endings."""
+
+import sys
+from pathlib import Path
+
+from baton_contract.worker_pb2 import Footprint, Inspection, Manifest
+
+if __name__ == "__main__":
+    path = Path(sys.argv[-1])
+    folder, endings = (path, (".json", ".safetensors", ".jinja")) if path.is_dir() else (path.parent, (".gguf",))
+    files = sorted(file.name for file in folder.iterdir() if file.suffix in endings)
+    if "config.json" in files and "unheard-of" in (folder / "config.json").read_text():
+        inspection = Inspection(refusal=f"{path} has an unknown architecture.")
+    else:
+        inspection = Inspection(manifest=Manifest(architecture="light", files=files, cpu=Footprint(layer_bytes=[1])))
+    sys.stdout.buffer.write(inspection.SerializeToString())
