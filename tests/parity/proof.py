@@ -29,7 +29,7 @@ def load_request(folder, layers, layer_count, device="cpu", context_tokens=48, p
         context_tokens=context_tokens,
         parallel=4,
         cache_tokens=pages * PAGE_TOKENS,
-        threads=1,
+        threads=torch.get_num_threads(),
     )
 
 

@@ -1,17 +1,43 @@
 """An upper bound on a slice's memory, as the terms of a Footprint."""
 
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from baton_contract.worker_pb2 import Footprint
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Footprint
+from baton_worker.reference.architectures import Config
+from baton_worker.reference.kernels.attention import attention_scratch_bytes
 from baton_worker.reference.kernels.tuning import SCRATCH_BYTES
+from baton_worker.reference.modules import Experts, TransposedLinear
 from baton_worker.reference.skeleton import Place, Skeleton
 
 _MIB = 1 << 20
 _FLOAT_BYTES = 4
+
+# Measured, with a margin: the interpreter, gRPC, torch, transformers and numba, at the peak of a first compilation.
+_RUNTIME_BYTES = 560 * _MIB
+# Every slice builds the whole model's empty modules, and parses every header.
+_BYTES_PER_TENSOR = 4096
+# The sampler's working arrays, for one row at a time.
+_SAMPLER_BYTES_PER_LOGIT = 64
+# At the peak of building a tokenizer, when its file is held as text, as Python objects and as tables.
+_TOKENIZER_BYTES = 24 * _MIB
+_TOKENIZER_BYTES_PER_ENTRY = 480
+# Encoding takes up to 540 bytes a token, and the engine encodes up to twice the context before refusing a prompt.
+_ENCODING_BYTES_PER_TOKEN = 1200
+# Token ids in the scheduler and the sampler, and the page tables.
+_BOOKKEEPING_BYTES_PER_TOKEN = 64
+
+# On the host: what importing a CUDA build of torch adds, and then what opening a card does.
+_CUDA_LIBRARY_BYTES = 512 * _MIB
+_CUDA_DRIVER_BYTES = 1536 * _MIB
+# On the card: the context, with the kernels and workspace of cuBLAS, and the allocator's rounding of a layer's cache.
+_CUDA_CONTEXT_BYTES = 1024 * _MIB
+_CUDA_ROUNDING_BYTES_PER_LAYER = 8 * _MIB
 
 
 @dataclass(frozen=True)
@@ -22,31 +48,69 @@ class _Heads:
     value_width: int
 
 
-def estimate(model: Skeleton, vocabulary_file_bytes: int, *, on_card: bool) -> Footprint:
+def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footprint:
     config = model.settings.config
-    heads = [_heads(layer, config.num_attention_heads) for layer in model.layers]
+    heads = [_heads(layer, config) for layer in model.layers]
     embedded = {place.stored for place in model.embedding_places}
-    return Footprint(
-        layer_bytes=[_weight_bytes(places) for places in model.layer_places],
+    step_bytes = max(_step_bytes(layer, each, config) for layer, each in zip(model.layers, heads, strict=True))
+    footprint = Footprint(
+        layer_bytes=[_weight_bytes(places) + on_card * _CUDA_ROUNDING_BYTES_PER_LAYER for places in model.layer_places],
         cache_bytes_per_token=[_FLOAT_BYTES * each.keys * (each.key_width + each.value_width) for each in heads],
         embedding_bytes=_weight_bytes(model.embedding_places),
         head_bytes=_weight_bytes(model.head_places),
         tied_bytes=_weight_bytes(place for place in model.head_places if place.stored in embedded),
-        scratch_bytes=SCRATCH_BYTES + 64 * _MIB,
+        scratch_bytes=step_bytes,
+        scratch_bytes_per_cache_token=_BOOKKEEPING_BYTES_PER_TOKEN,
+        # The product, and a copy of it while it is assembled or moved.
         logits_bytes_per_sequence=2 * _FLOAT_BYTES * config.vocab_size,
-        runtime_bytes=600 * _MIB,
-        tokenizer_bytes=30 * vocabulary_file_bytes,
+        runtime_bytes=_RUNTIME_BYTES
+        + (_CUDA_LIBRARY_BYTES if torch.version.cuda else 0)
+        + _BYTES_PER_TENSOR * sum(map(len, model.layer_places))
+        + _SAMPLER_BYTES_PER_LOGIT * config.vocab_size,
+        tokenizer_bytes=_TOKENIZER_BYTES + _TOKENIZER_BYTES_PER_ENTRY * tokenizer_entries,
     )
+    if on_card:
+        # CUDA's allocator keeps freed blocks that later requests may not fit.
+        footprint.scratch_bytes += step_bytes + _CUDA_CONTEXT_BYTES
+        footprint.runtime_bytes += _CUDA_DRIVER_BYTES
+        # No term on the host follows the deployment's context, so the largest is assumed.
+        footprint.tokenizer_bytes += _ENCODING_BYTES_PER_TOKEN * min(model.settings.max_context_tokens, 1 << 20)
+    else:
+        footprint.scratch_bytes_per_context_token = _ENCODING_BYTES_PER_TOKEN
+    return footprint
 
 
 def _weight_bytes(places: Iterable[Place]) -> int:
-    return sum(p.stored.size_bytes * (1 if p.as_stored else 2) for p in places)
+    """A mapped tensor can start and end inside a page."""
+    return sum(place.size_bytes + 2 * mmap.PAGESIZE for place in places)
 
 
-def _heads(layer: nn.Module, queries: int) -> _Heads:
+def _heads(layer: nn.Module, config: Config) -> _Heads:
+    """Read from the module, since a config can hold settings such as `head_dim` that its architecture ignores."""
     attention: Any = next(child for child in layer.children() if hasattr(child, "scaling"))
-    key_width = next(
-        getattr(attention, name) for name in ("qk_head_dim", "head_dim", "head_size") if hasattr(attention, name)
+    queries = config.num_attention_heads
+    if hasattr(attention, "qk_head_dim"):  # DeepSeek expands its latent keys for every head
+        return _Heads(queries, queries, attention.qk_head_dim, attention.v_head_dim)
+    width = getattr(attention, "head_dim", None) or attention.head_size
+    return _Heads(queries, queries // max(1, getattr(attention, "num_key_value_groups", 1)), width, width)
+
+
+def _step_bytes(layer: nn.Module, heads: _Heads, config: Config) -> int:
+    """What a layer allocates in the largest step. Its stages are added up, since malloc may keep what one frees."""
+    modules = list(layer.modules())
+    widest = max(max(each.weight.shape) for each in modules if isinstance(each, nn.Linear | TransposedLinear))
+    floats_per_token = (
+        # The residual stream, the norms' intermediates, and the frames that carry the step in and out.
+        16 * config.hidden_size
+        # Queries, keys and values, and the intermediates of rotating them.
+        + 6 * heads.queries * heads.key_width
+        # GPT-2's GELU, the hungriest activation, holds four results of the widest product at once.
+        + 4 * widest
     )
-    keys = queries // getattr(attention, "num_key_value_groups", 1)
-    return _Heads(queries, keys, key_width, getattr(attention, "v_head_dim", key_width))
+    for experts in modules:
+        if isinstance(experts, Experts):
+            # Each token is copied for each of its experts, going in and coming out, and one expert may get them all.
+            routed = 4 * config.num_experts_per_tok * config.hidden_size
+            floats_per_token += routed + 6 * experts.inner_width + 8 * experts.count
+    attention_bytes = attention_scratch_bytes(heads.queries, heads.keys, heads.key_width, heads.value_width)
+    return int(MAX_STEP_TOKENS * floats_per_token * _FLOAT_BYTES + attention_bytes + SCRATCH_BYTES)

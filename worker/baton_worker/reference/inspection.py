@@ -10,7 +10,7 @@ from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoin
 from baton_worker.reference.footprint import estimate
 from baton_worker.reference.settings import CONFIG_FILE, read_settings
 from baton_worker.reference.skeleton import build_skeleton
-from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files, vocabulary_files
+from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files
 
 
 def inspect(path: Path) -> Manifest:
@@ -19,16 +19,16 @@ def inspect(path: Path) -> Manifest:
     settings = read_settings(folder)
     checkpoint = read_checkpoint(folder, chosen)
     model = build_skeleton(settings, checkpoint)
-    vocabulary = ReferenceTokenizer(folder, settings.config).vocabulary
-    vocabulary_bytes = sum((folder / name).stat().st_size for name in vocabulary_files(folder))
+    tokenizer = ReferenceTokenizer(folder, settings.config)
+    entries = tokenizer.count_entries()
     return Manifest(
         format=FORMAT_SAFETENSORS,
         architecture=settings.config.model_type,
         files=sorted([CONFIG_FILE, *checkpoint.files, *tokenizer_files(folder)]),
         max_context_tokens=settings.max_context_tokens,
-        has_chat_template=vocabulary.chat_template is not None,
-        cpu=estimate(model, vocabulary_bytes, on_card=False),
-        cuda=estimate(model, vocabulary_bytes, on_card=True) if torch.version.cuda else None,
+        has_chat_template=tokenizer.vocabulary.chat_template is not None,
+        cpu=estimate(model, entries, on_card=False),
+        cuda=estimate(model, entries, on_card=True) if torch.version.cuda else None,
         max_parallel=MAX_STEP_TOKENS,
     )
 

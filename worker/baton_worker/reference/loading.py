@@ -4,17 +4,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from baton_contract.worker_pb2 import PAGE_TOKENS, LoadRequest, Row
 from baton_worker.engine.backend import Loaded, ModelError, Progress
-from baton_worker.reference.checkpoint import StoredTensor, read_checkpoint
+from baton_worker.reference.checkpoint import read_checkpoint
+from baton_worker.reference.files import one_line
 from baton_worker.reference.kernels import tuning
-from baton_worker.reference.settings import Settings, read_settings
+from baton_worker.reference.settings import CONFIG_FILE, Settings, read_settings
 from baton_worker.reference.skeleton import Place, Skeleton, build_skeleton
 from baton_worker.reference.slice import ReferenceSlice
 from baton_worker.reference.tokenizer import ReferenceTokenizer
-from baton_worker.reference.weights import DTYPES, WeightReader
+from baton_worker.reference.weights import WeightReader
+
+_ALIGNMENT_BYTES = 256
 
 
 def load(request: LoadRequest, progress: Progress) -> Loaded:
@@ -30,15 +33,12 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
     tokenizer = ReferenceTokenizer(folder, settings.config) if layers.start == 0 else None
     progress.tick()
     if device.type == "cpu":
-        tuning.warm_up({DTYPES[place.stored.dtype] for place in places if place.as_stored})
+        tuning.warm_up({place.dtype for place in places if place.as_stored})
     _fill(places, device, progress)
     if model.rotary is not None:
         model.rotary.to(device)
     loaded = ReferenceSlice(model, layers, request.cache_tokens // PAGE_TOKENS, device, progress)
-    # One trial token makes the caches, and shows a model that cannot run now rather than at the first request.
-    hidden = np.zeros((1, settings.config.hidden_size), np.float32) if layers.start else None
-    loaded.forward([Row(sequence=0, tokens=[0], outputs=1)], hidden)
-    loaded.free(0)
+    _try_one_token(loaded, settings.config.hidden_size)
     compute = tuning.describe() if device.type == "cpu" else f"cuda: {torch.cuda.get_device_name(device)}"
     return Loaded(loaded, tokenizer, compute)
 
@@ -83,13 +83,31 @@ def _own_places(model: Skeleton, layers: range) -> list[Place]:
 
 def _fill(places: list[Place], device: torch.device, progress: Progress) -> None:
     # A tied head and embedding are two places for one tensor.
-    wanted = {place.stored: place.as_stored for place in places}
-    reader = WeightReader(sum(stored.size_bytes for stored in wanted), progress)
-    tensors: dict[StoredTensor, Tensor] = {}
-    for stored in sorted(wanted, key=lambda each: (each.path, each.offset)):
-        if wanted[stored] and device.type == "cpu":
-            tensors[stored] = reader.map(stored)
-        else:
-            tensors[stored] = reader.copy(stored, DTYPES[stored.dtype] if wanted[stored] else torch.float32, device)
+    distinct = {place.stored: place for place in places}
+    in_file_order = sorted(distinct.values(), key=lambda place: (place.stored.path, place.stored.offset))
+    reader = WeightReader(sum(stored.size_bytes for stored in distinct), progress)
+    tensors = {
+        place.stored: reader.map(place.stored) for place in in_file_order if place.as_stored and device.type == "cpu"
+    }
+    # The copies share one allocation, because CUDA's allocator rounds each up by as much as megabytes.
+    copied = [place for place in in_file_order if place.stored not in tensors]
+    sizes = [place.size_bytes + -place.size_bytes % _ALIGNMENT_BYTES for place in copied]
+    rooms = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split_with_sizes(sizes)
+    for place, room in zip(copied, rooms, strict=True):
+        tensors[place.stored] = reader.copy(place.stored, room[: place.size_bytes].view(place.dtype))
     for place in places:
         setattr(place.module, place.attribute, nn.Parameter(tensors[place.stored], requires_grad=False))
+
+
+def _try_one_token(loaded: ReferenceSlice, width: int) -> None:
+    """This makes the caches, and shows settings that contradict each other now rather than in the first request."""
+    try:
+        loaded.forward([Row(sequence=0, tokens=[0], outputs=1)], np.zeros((1, width), np.float32))
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise ModelError(
+            f"The model failed on its first token ({one_line(error)}). "
+            f"Check that {CONFIG_FILE} is the one that was published with these weights."
+        ) from error
+    loaded.free(0)

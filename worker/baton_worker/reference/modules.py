@@ -23,6 +23,10 @@ class TransposedLinear(nn.Module):
 class Experts(nn.Module):
     """Runs each chosen expert once, on all its tokens. A subclass knows one way in which files hold the matrices."""
 
+    def __init__(self, count: int, inner_width: int) -> None:
+        super().__init__()
+        self.count, self.inner_width = count, inner_width
+
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """`hidden` is [tokens, width]. `chosen` and `shares` are [tokens, experts per token]."""
         ranked, order = chosen.flatten().sort(stable=True)
@@ -40,8 +44,8 @@ class SeparateExperts(Experts):
     """Three tensors for each expert. transformers would stack them, which copies them out of the mapped file."""
 
     def __init__(self, original: Any) -> None:
-        super().__init__()
         count, width, inner = original.down_proj.shape
+        super().__init__(count, inner)
         self.activation = original.act_fn
         self.gate_proj, self.up_proj, self.down_proj = (
             nn.ParameterList(torch.empty(shape, device="meta") for _ in range(count))
@@ -57,7 +61,7 @@ class StackedExperts(Experts):
     """Two tensors for all the experts: [experts, 2 * inner, width] and [experts, width, inner]."""
 
     def __init__(self, original: Any) -> None:
-        super().__init__()
+        super().__init__(original.num_experts, original.intermediate_dim)
         self.activation = original.act_fn
         self.gate_up_proj, self.down_proj = original.gate_up_proj, original.down_proj
 
@@ -70,7 +74,7 @@ class TransposedExperts(Experts):
     """gpt-oss: stacked as [experts, in, out], with biases and a clamped gate."""
 
     def __init__(self, original: Any) -> None:
-        super().__init__()
+        super().__init__(original.num_experts, original.intermediate_size)
         self.gate = original._apply_gate
         self.gate_up_proj, self.gate_up_proj_bias = original.gate_up_proj, original.gate_up_proj_bias
         self.down_proj, self.down_proj_bias = original.down_proj, original.down_proj_bias

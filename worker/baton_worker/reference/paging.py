@@ -76,6 +76,8 @@ def _paged_attention(
     """
     cache, layout = attention_mask
     if cache.store is None:
+        if q.shape[1] % k.shape[1]:
+            raise ValueError(f"{q.shape[1]} attention heads cannot share {k.shape[1]} key heads evenly")
         cache.store = PagedCache(cache.pages, k.shape[1], k.shape[3], v.shape[3], q.device)
     return attend(cache.store, layout, q, k, v, scale=scaling, window=cache.window, softcap=softcap, sinks=s_aux), None
 

@@ -68,10 +68,7 @@ def _supported_type(written: dict[str, Any]) -> str:
     code = written.get("auto_map") or {}
     named_class = code.get("AutoModelForCausalLM") or code.get("AutoModel") or code.get("AutoConfig")
     if named_class and named_class.rpartition(".")[2] != own_class:
-        raise ModelError(
-            f"{CONFIG_FILE} asks through auto_map for remote code ({named_class!r}), and Baton never runs code "
-            f"that comes with a model. {_USE_GGUF}"
-        )
+        raise remote_code(CONFIG_FILE, named_class)
     if not isinstance(model_type, str):
         raise ModelError(f"{CONFIG_FILE} has no model_type. Use a copy of the model in Hugging Face's format.")
     if model_type not in ARCHITECTURES:
@@ -99,6 +96,13 @@ def _refuse_settings(written: dict[str, Any]) -> None:
         raise ModelError(f"{CONFIG_FILE} turns is_causal off, so tokens see later ones. Use a causal model.")
     for key in ("num_hidden_layers", "n_layer"):
         _require_count(key, written.get(key, 1), MAX_LAYERS)
+
+
+def remote_code(file_name: str, class_name: object) -> ModelError:
+    return ModelError(
+        f"{file_name} asks through auto_map for remote code ({class_name!r}), and Baton never runs code that comes "
+        f"with a model. {_USE_GGUF}"
+    )
 
 
 def quantised(evidence: str) -> ModelError:

@@ -1,5 +1,6 @@
 """A model's modules without their weights, each empty place matched to the stored tensor that fills it."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +30,14 @@ class Place:
     attribute: str
     stored: StoredTensor
     as_stored: bool  # otherwise it is widened to float32 on load
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.stored.dtype] if self.as_stored else torch.float32
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.stored.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ type Rotation = tuple[Tensor, Tensor]  # cosines and sines
 
 
 class ReferenceSlice:
-    """Runs `layers` of a skeleton whose places for them are filled. All rows' tokens are packed as [1, tokens, width]."""
+    """Runs `layers` of a skeleton whose places for them are filled. The rows are packed as [1, tokens, width]."""
 
     def __init__(self, model: Skeleton, layers: range, pages: int, device: torch.device, progress: Progress) -> None:
         self._model = model

@@ -1,6 +1,7 @@
 """The engine's tokenizer, over the `tokenizers` object that transformers builds from a model's files."""
 
 import codecs
+import json
 import os
 import re
 import threading
@@ -9,15 +10,22 @@ from typing import Any
 
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from baton_worker.engine.backend import ModelError, Vocabulary
 from baton_worker.reference.architectures import Config
 from baton_worker.reference.files import COPY_AGAIN, one_line, opened, read_json
-from baton_worker.reference.settings import CONFIG_FILE
+from baton_worker.reference.settings import CONFIG_FILE, remote_code
 
 _GENERATION_FILE = "generation_config.json"
-_TEMPLATE_FILE = "chat_template.jinja"
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_SETTINGS_FILE = "tokenizer_config.json"
+_OPTIONAL_FILES = (
+    _SETTINGS_FILE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    _GENERATION_FILE,
+)
 # The first set that is complete is used.
 _VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 
@@ -25,17 +33,13 @@ _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def vocabulary_files(folder: Path) -> tuple[str, ...]:
-    for names in _VOCABULARY_FILES:
-        if all(os.path.lexists(folder / name) for name in names):
-            return names
-    raise ModelError(f"{folder} has no tokenizer: tokenizer.json is missing. {COPY_AGAIN}")
-
-
 def tokenizer_files(folder: Path) -> list[str]:
     """Every file beside the config that the tokenizer is made from. A broken link counts, so that it is reported."""
-    optional = (*_SETTINGS_FILES, _TEMPLATE_FILE, _GENERATION_FILE)
-    return [*vocabulary_files(folder), *(name for name in optional if os.path.lexists(folder / name))]
+    optional = [name for name in _OPTIONAL_FILES if os.path.lexists(folder / name)]
+    for names in _VOCABULARY_FILES:
+        if all(os.path.lexists(folder / name) for name in names):
+            return [*names, *optional]
+    raise ModelError(f"{folder} has no tokenizer: tokenizer.json is missing. {COPY_AGAIN}")
 
 
 class ReferenceTokenizer:
@@ -78,6 +82,11 @@ class ReferenceTokenizer:
         # Decoders treat a text's first token specially, so the second of two shows what it adds in the middle.
         return self._decode([token, token]).removeprefix(self._decode([token]))
 
+    def count_entries(self) -> int:
+        """Tokens and merges, which its memory is proportional to."""
+        merges = json.loads(self._backend.model.__getstate__()).get("merges", ())
+        return int(self._backend.get_vocab_size()) + len(merges)
+
     def _decode(self, tokens: list[int]) -> bytes:
         return str(self._backend.decode(tokens, skip_special_tokens=False)).encode()
 
@@ -90,17 +99,23 @@ class ReferenceTokenizer:
 
 def _load(folder: Path, config: Config) -> Any:
     names = tokenizer_files(folder)
-    for name in names:
+    marked = []
+    for name in (*names, CONFIG_FILE):
         with opened(folder / name) as file:
-            if name not in (_TEMPLATE_FILE, _GENERATION_FILE) and file.read(3) == codecs.BOM_UTF8:
-                raise ModelError(f"{name} begins with a byte-order mark. Save it as UTF-8 without one.")
-        if name in _SETTINGS_FILES:
-            read_json(folder / name)
-    # One text is encoded at a time, so a pool of threads would only take memory.
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+            if file.read(3) == codecs.BOM_UTF8 and name.endswith(".json") and name != _GENERATION_FILE:
+                marked.append(name)
+    written = read_json(folder / _SETTINGS_FILE) if _SETTINGS_FILE in names else {}
+    if written.get("auto_map") and not tokenizer_class_from_name(str(written.get("tokenizer_class"))):
+        raise remote_code(_SETTINGS_FILE, written.get("tokenizer_class"))
     try:
         wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:
+        # transformers opens these files itself, and its errors do not say which one was at fault.
+        if marked:
+            raise ModelError(f"{marked[0]} begins with a byte-order mark. Save it as UTF-8 without one.") from error
+        for name in names:
+            if name.endswith(".json"):
+                read_json(folder / name)
         raise ModelError(
             f"The tokenizer cannot be made from {', '.join(names)} ({one_line(error)}). {COPY_AGAIN}"
         ) from error

@@ -46,19 +46,19 @@ class WeightReader:
             )
         return flat.view(stored.shape)
 
-    def copy(self, stored: StoredTensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        result = torch.empty(stored.shape, dtype=dtype, device=device)
+    def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
+        """Fill `target`, which is flat and may be of a wider type or on a card, and return it in the stored shape."""
         stored_dtype = DTYPES[stored.dtype]
         with opened(stored.path) as file:
             file.seek(stored.offset)
-            for part in result.view(-1).split(CHUNK_BYTES // stored_dtype.itemsize):
+            for part in target.split(CHUNK_BYTES // stored_dtype.itemsize):
                 size_bytes = len(part) * stored_dtype.itemsize
                 chunk = bytearray(file.read(size_bytes))
                 if len(chunk) != size_bytes:
                     raise ModelError(f"{stored.path.name} was cut short while it was being read. {COPY_AGAIN}")
                 part.copy_(torch.frombuffer(chunk, dtype=stored_dtype))
                 self._advance(size_bytes)
-        return result
+        return target.view(stored.shape)
 
     def _advance(self, size_bytes: int) -> None:
         self._done_bytes += size_bytes
