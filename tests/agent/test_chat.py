@@ -53,7 +53,8 @@ def server(node):
 
 def test_an_answer_goes_to_standard_output_and_a_cut_to_standard_error(node, server):
     server.replies = [(200, ": keep-alive\n\n" + says("🙂\u2028") + says("猫", "length") + DONE)]
-    result = node.run("chat", "m", "Hi", "--system", "Be brief.", "--temperature", 0, "--max-tokens", 2, "--seed", 0)
+    (node.state / "models/m").mkdir(parents=True)
+    result = node.run("chat", "M", "Hi", "--system", "Be brief.", "--temperature", 0, "--max-tokens", 2, "--seed", 0)
     assert result.stdout == "🙂\u2028猫\n"
     assert "cut short by --max-tokens" in result.stderr
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

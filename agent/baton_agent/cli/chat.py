@@ -15,6 +15,7 @@ import typer
 from baton_agent.cli.client import QUICK_S, checked, connect
 from baton_agent.cli.terminal import printable
 from baton_agent.errors import BatonError
+from baton_agent.models.store import Store
 from baton_agent.node.folder import StateFolder
 
 # Far beyond any context. It only stops an endless pipe.
@@ -34,10 +35,12 @@ def chat(
     """Talk to a deployed model. With no PROMPT, read one from a pipe, or start a conversation on a terminal."""
     if temperature is not None and not math.isfinite(temperature):
         raise BatonError(f"--temperature cannot be {temperature}. Give a number from 0 to 2.")
+    state = StateFolder.locate()
+    name = Store(state.models).find(name) or name
     settings = {"model": name, "stream": True, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     request = {key: value for key, value in settings.items() if value is not None}
     opening = [] if system is None else [_message("system", system)]
-    with connect(StateFolder.locate()) as client:
+    with connect(state) as client:
         if prompt is None and sys.stdin.isatty():
             _converse(client, request, opening)
         else:

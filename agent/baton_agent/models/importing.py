@@ -20,7 +20,7 @@ from baton_contract import RELEASE
 def import_model(store: Store, path: Path, name: str | None = None, progress: Progress = quietly) -> StoredModel:
     """Copies the model at `path`, or repairs the stored copy of it. Blocks until it is safely on disk."""
     # Links stay unresolved: in a Hugging Face cache, a file's neighbours are those of the link.
-    path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+    path = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
     if not path.exists():
         raise BatonError(f"{path} does not exist. Give a folder of safetensors files, or a GGUF file.")
     name = names.default_name(path) if name is None else names.checked(name)
