@@ -99,7 +99,7 @@ def test_a_weight_may_be_an_unaligned_view_of_a_read_only_file(target, dtype, tm
 
 
 def peak_allocation(call):
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

@@ -21,7 +21,10 @@ PANEL_ROWS = 96
 # A dot tile's activations stay in the first-level cache while a group of the weight's rows goes past.
 DOT_ACTIVATION_BYTES = 16 << 10
 DOT_GROUP_TILES = 4
-DOT_TASKS_PER_THREAD = 16
+DOT_TASKS_PER_THREAD = 4
+# If one tile holds every token, and they stay in the second-level cache, whole rows are simply read in order.
+STREAMING_ACTIVATION_BYTES = 256 << 10
+STREAMING_AHEAD_BYTES = 512
 # The column kernel beats the panel kernel up to this many tokens, and reads this many stored rows side by side.
 COLUMN_TOKENS = 16
 COLUMN_DEPTH = 16
@@ -91,7 +94,7 @@ def _plan(
         return _panel_packer(target), _panel_kernel(target, dtype), task_rows, _round_up(tokens, target.lanes)
     if transposed:
         return None, _column_kernel(target, dtype), _round_up(-(-height // threads), granule(target)), 0
-    task_rows = _round_up(-(-height // (DOT_TASKS_PER_THREAD * threads)), target.dot_weights * DOT_GROUP_TILES)
+    task_rows = _round_up(-(-height // (DOT_TASKS_PER_THREAD * threads)), target.dot_weights)
     return _dot_packer(target, dtype), _dot_kernel(target, dtype), task_rows, tokens
 
 
@@ -127,35 +130,37 @@ def _dot_packer(target: Target, dtype: torch.dtype) -> Kernel:
 def _dot_kernel(target: Target, dtype: torch.dtype) -> Kernel:
     tile_rows, tile_tokens, step, size = target.dot_weights, target.dot_tokens, granule(target), dtype.itemsize
     tile = tiles.dot_tile(dtype, target.lanes, tile_rows, tile_tokens)
-    group_rows = tile_rows * DOT_GROUP_TILES
 
     def dots(pointer: Any) -> None:
+        """A tile takes one row from each of several runs of rows, so memory sees a few long sequential streams."""
         job = pointer[0]
-        passes = -(-job.tokens // tile_tokens)
+        run, passes = job.task_rows // tile_rows, -(-job.tokens // tile_tokens)
         depth = DOT_ACTIVATION_BYTES // (4 * step * min(job.tokens, tile_tokens)) * step
-        # The next group is prefetched evenly over all the passes of this one, so memory and arithmetic overlap.
-        ahead_step = -(-tile_rows * step * size // passes)
-        first = claim(pointer) * job.task_rows
+        streaming = passes == 1 and 4 * job.tokens * job.width <= STREAMING_ACTIVATION_BYTES
+        depth = job.width if streaming else depth
+        ahead_step = -(-step * size // passes)
+        first = task = claim(pointer) * job.task_rows
         while first < job.height:
-            end = min(first + group_rows, job.height)
-            following = end if end % job.task_rows else claim(pointer) * job.task_rows
-            ahead = job.weight + following * job.stride
-            for token in range(job.tokens):
-                y = floats(job.y + token * job.y_stride)
-                for row in range(first, end):
-                    y[row] = 0
+            run_end, task_end = min(task + run, job.height), min(task + job.task_rows, job.height)
+            following = end = min(first + DOT_GROUP_TILES, run_end)
+            if end == run_end:
+                following = task = claim(pointer) * job.task_rows
+            # The next group is prefetched evenly over all the passes of this one, so memory and arithmetic overlap.
+            coming = following * job.stride
             for column in range(0, job.width, depth):
                 rounds = min(depth, job.width - column) // step
                 for token in range(0, job.tokens, tile_tokens):
                     count = min(tile_tokens, job.tokens - token)
                     x = job.packed + 4 * (token * job.width + column * count)
-                    for row in range(first, end, tile_rows):
-                        to, weight = (
-                            job.y + token * job.y_stride + 4 * row,
-                            job.weight + row * job.stride + column * size,
-                        )
-                        tile(to, job.y_stride, x, count, weight, job.stride, end - row, rounds, ahead, ahead_step)
-                        ahead += rounds * ahead_step
+                    for row in range(first, end):
+                        y, at = job.y + token * job.y_stride + 4 * row, row * job.stride + column * size
+                        rows = -(-(task_end - row) // run)
+                        ahead = STREAMING_AHEAD_BYTES if streaming else coming - at
+                        tile(
+                            y, job.y_stride, x, count, job.weight + at, job.stride, rows, run, rounds,
+                            ahead, ahead_step, column,
+                        )  # fmt: skip
+                        coming += rounds * ahead_step
             first = following
 
     return Kernel(dots, Product, target, dtype)
@@ -222,7 +227,7 @@ def _panel_kernel(target: Target, dtype: torch.dtype) -> Kernel:
         # The last tile may overhang the panel. Its extra sums are dropped, but denormal litter would slow it down.
         for at in range(PANEL_ROWS * row_stride // 4):
             floats(panel)[at] = 0
-        panel_strides = (4, 4 * PANEL_ROWS) if job.transposed else (row_stride, 4)
+        across, along = (4, 4 * PANEL_ROWS) if job.transposed else (row_stride, 4)
         weight_strides = (size, job.stride) if job.transposed else (job.stride, size)
         first = claim(pointer) * job.task_rows
         while first < job.height:
@@ -234,7 +239,7 @@ def _panel_kernel(target: Target, dtype: torch.dtype) -> Kernel:
                 weight = job.weight + first * weight_strides[0] + column * weight_strides[1]
                 for line in range(lines):
                     for at in range(0, length, step):
-                        widen(panel + line * max(panel_strides) + 4 * at, weight + line * job.stride + size * at)
+                        widen(panel + line * max(across, along) + 4 * at, weight + line * job.stride + size * at)
                 # Each tile prefetches its share of the next panel.
                 ahead, share, fetched = weight + depth * weight_strides[1], -(-lines // tile_count), 0
                 for token in range(0, job.tokens, tile_tokens):
@@ -246,19 +251,8 @@ def _panel_kernel(target: Target, dtype: torch.dtype) -> Kernel:
                             for at in range(0, size * length + CACHE_LINE_BYTES - 1, CACHE_LINE_BYTES):
                                 prefetch(ahead + line * job.stride + at)
                         fetched += share
-                        to, widened = sums + row * sums_stride + 4 * token, panel + row * panel_strides[0]
-                        tile(
-                            vectors,
-                            to,
-                            sums_stride,
-                            widened,
-                            panel_strides[0],
-                            panel_strides[1],
-                            x,
-                            x_stride,
-                            depth,
-                            column,
-                        )
+                        to, widened = sums + row * sums_stride + 4 * token, panel + row * across
+                        tile(vectors, to, sums_stride, widened, across, along, x, x_stride, depth, column)
             for token in range(job.tokens):
                 y = floats(job.y + token * job.y_stride + 4 * first)
                 for row in range(rows):

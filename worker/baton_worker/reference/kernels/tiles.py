@@ -1,12 +1,13 @@
 """The kernels' innermost loops, written as LLVM vector code so that their sums stay in registers.
 
-Each public name is, or makes, a function that only a kernel can call. Addresses and strides are in bytes, and no
+Each public function is, or makes, one that only a kernel can call. Addresses and strides are in bytes, and no
 address need be aligned.
 """
 
 # numba's helpers for writing LLVM have no annotations.
 # mypy: allow-untyped-calls
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -89,6 +90,11 @@ def _add_product(builder: Any, total: Value, left: Value, right: Value) -> None:
     builder.store(_fma(builder, left, right, builder.load(total)), total)
 
 
+def _plus(builder: Any, value: Value, add: Value, held: Value) -> Value:
+    """Unless `add` is set, `held` is uninitialised memory."""
+    return builder.fadd(value, builder.select(builder.icmp_signed("!=", add, _INT64(0)), held, held.type(None)))
+
+
 def _lane_sums(builder: Any, vectors: list[Value]) -> list[Value]:
     """Each vector's sum. Folding two vectors into one at every level shares the shuffles between them."""
     count, lanes = len(vectors), vectors[0].type.count
@@ -128,9 +134,10 @@ def _exp(builder: Any, x: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", x, every(-60.0)), every(0.0), builder.fmul(series, power))
 
 
-def _prefetch(builder: Any, address: Value) -> None:
+def _prefetch(builder: Any, address: Value, offset: Value | int = 0) -> None:
     # To be read, into the second-level cache, as data. An address outside any mapping is ignored.
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _FLOAT), *map(_INT32, (0, 2, 1)))
+    line = _pointer(builder, address, _FLOAT, offset)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *map(_INT32, (0, 2, 1)))
 
 
 def _cases(builder: Any, count: Value, most: int) -> Iterator[int]:
@@ -219,26 +226,28 @@ def dot_packer(dtype: torch.dtype, lanes: int) -> Any:
 
 
 def dot_tile(dtype: torch.dtype, lanes: int, height: int, most_tokens: int) -> Any:
-    """`tile(...)` adds the dot products of `tokens` rows of x with `rows` rows of a weight to y [tokens, rows].
+    """`tile(...)` sets y to the dot products of `tokens` rows of x with `rows` rows of a weight, plus y if `add`.
 
-    x is packed as [rounds, tokens, 2 * lanes]. Each round prefetches from `ahead`, and moves it on by `ahead_step`.
+    The rows lie `spacing` rows apart, and x is packed as [rounds, tokens, 2 * lanes]. Each round prefetches, for each
+    row, what lies `ahead` of the row's start, and moves that on by `ahead_step`.
     """
     vector, round_bytes = ir.VectorType(_FLOAT, lanes), 2 * lanes * dtype.itemsize
-    prefetches = -(-height * round_bytes // CACHE_LINE_BYTES)
 
     @_primitive(types.void)
     def tile(builder: Any, *arguments: Value) -> None:
-        y, y_stride, x, tokens, weight, weight_stride, rows, rounds, ahead, ahead_step = arguments
+        y, y_stride, x, tokens, weight, weight_stride, rows, spacing, rounds, ahead, ahead_step, add = arguments
         # A short tile repeats its last row, and so stores that row's result more than once.
         last = builder.sub(rows, _INT64(1))
-        picked = [_call(builder, "llvm.smin.i64", _INT64, _INT64(row), last) for row in range(height)]
+        picked = [
+            builder.mul(spacing, _call(builder, "llvm.smin.i64", _INT64, _INT64(at), last)) for at in range(height)
+        ]
         starts = [builder.add(weight, builder.mul(row, weight_stride)) for row in picked]
         for count in _cases(builder, tokens, most_tokens):
             sums = [[cgutils.alloca_once_value(builder, vector(None)) for _ in starts] for _ in range(count)]
             with _rounds(builder, rounds) as index:
                 coming = builder.add(ahead, builder.mul(index, ahead_step))
-                for line in range(prefetches):
-                    _prefetch(builder, builder.add(coming, _INT64(line * CACHE_LINE_BYTES)))
+                for start, line in itertools.product(starts, range(0, round_bytes, CACHE_LINE_BYTES)):
+                    _prefetch(builder, start, builder.add(coming, _INT64(line)))
                 offset = builder.mul(index, _INT64(round_bytes))
                 packed = builder.add(x, builder.mul(index, _INT64(count * 8 * lanes)))
                 for half in range(2):
@@ -252,7 +261,7 @@ def dot_tile(dtype: torch.dtype, lanes: int, height: int, most_tokens: int) -> A
             outputs = [builder.add(y, builder.mul(_INT64(token), y_stride)) for token in range(count)]
             places = [_pointer(builder, to, _FLOAT, builder.mul(row, _INT64(4))) for to in outputs for row in picked]
             products = _lane_sums(builder, [builder.load(total) for totals in sums for total in totals])
-            results = [builder.fadd(builder.load(to), value) for to, value in zip(places, products, strict=True)]
+            results = [_plus(builder, value, add, builder.load(to)) for to, value in zip(places, products, strict=True)]
             for to, result in zip(places, results, strict=True):
                 builder.store(result, to)
 
@@ -277,18 +286,15 @@ def outer_tile(dtype: torch.dtype, lanes: int, shapes: Sequence[tuple[int, int]]
                 b_row = builder.add(b, builder.mul(index, b_stride))
                 columns = [_load(builder, dtype, lanes, b_row, at * lanes * dtype.itemsize) for at in vectors]
                 for start, totals in zip(starts, sums, strict=True):
-                    number = _load(builder, torch.float32, 1, start, builder.mul(index, a_depth_stride))
-                    repeated = _shuffle(builder, number, number, [0] * lanes)
+                    number = builder.load(_pointer(builder, start, _FLOAT, builder.mul(index, a_depth_stride)), align=1)
+                    repeated = _repeat(builder, number, lanes)
                     for total, column in zip(totals, columns, strict=True):
                         _add_product(builder, total, repeated, column)
-            adding = builder.icmp_signed("!=", add, _INT64(0))
             for row, totals in enumerate(sums):
                 c_row = builder.add(c, builder.mul(_INT64(row), c_stride))
                 for at, total in enumerate(totals):
-                    held = builder.select(
-                        adding, _load(builder, torch.float32, lanes, c_row, at * 4 * lanes), vector(None)
-                    )
-                    _store(builder, builder.fadd(builder.load(total), held), c_row, at * 4 * lanes)
+                    held = _load(builder, torch.float32, lanes, c_row, at * 4 * lanes)
+                    _store(builder, _plus(builder, builder.load(total), add, held), c_row, at * 4 * lanes)
 
     return tile
 
