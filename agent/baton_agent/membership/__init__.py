@@ -1,0 +1,1 @@
+"""Who is alive, and the table of names: a pure protocol, and the simulator that tests it."""
