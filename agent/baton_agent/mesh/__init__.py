@@ -1,0 +1,1 @@
+"""Identity, invites, the roster and the links between nodes. `mesh.Mesh` is the way in."""

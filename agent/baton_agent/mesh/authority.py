@@ -1,0 +1,158 @@
+"""The coordinator's decisions. Each takes its credentials and returns the next ones, for the caller to store."""
+
+import itertools
+from datetime import UTC, datetime
+from typing import Any
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh import certificates
+from baton_agent.mesh.addresses import MOST_ENDPOINTS, Address
+from baton_agent.mesh.credentials import Authority, Credentials, Listener, Ticket
+from baton_agent.mesh.invites import Invite
+from baton_agent.mesh.keys import Key, node_id
+from baton_agent.mesh.notices import PROTOCOL, Claim, Grant, Join, Renewal, mismatch
+from baton_agent.mesh.roster import Node, Revocation, Role, Roster
+
+DAY_S = 24 * 3600
+API_CERTIFICATE_S = 365 * DAY_S
+CLOCK_TOLERANCE_S = 300
+GUEST = "guest"
+REVOKED = "This node was revoked from its cluster. To bring it back, start it with --join and a new invite."
+_ANOTHER = "Run `baton invite` on a member for a new one."
+
+
+def moment(clock_s: float) -> str:
+    return datetime.fromtimestamp(clock_s, UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def held(state: Credentials) -> Authority:
+    if state.authority is None:
+        coordinator = state.roster.get(state.roster.coordinator)
+        raise BatonError(f"Only the coordinator, {coordinator and coordinator.name}, can do that.")
+    return state.authority
+
+
+def found(key: Key, request: Renewal, listener: Listener | None, advertise: Address | None) -> Credentials:
+    authority = Key.generate()
+    node = Node(key=key.public, name=request.claim.name, role=Role.MEMBER, endpoints=request.claim.endpoints)
+    roster = Roster(version=1, coordinator=key.id, nodes=(node,)).signed(authority)
+    return Credentials(
+        seed=key.seed,
+        link_authority=certificates.link_authority(authority),
+        claim=request.claim,
+        grant=_grant(authority, roster, node, request.claim, request.clock_s),
+        listener=listener,
+        advertise=advertise,
+        authority=Authority(seed=authority.seed),
+    )
+
+
+def invite(
+    state: Credentials, role: Role, relay: Address | None, expires_s: int, extra: tuple[Address, ...]
+) -> tuple[Credentials, Invite]:
+    roster, guest = state.roster, Key.generate()
+    others = [endpoint for node in roster.nodes for endpoint in node.endpoints]
+    endpoints = [*dict.fromkeys([*roster.relays, *extra, *state.node.endpoints, *others])]
+    made = Invite(
+        authority=state.link_authority,
+        coordinator=state.key.public,
+        seed=guest.seed,
+        certificate=certificates.for_link(Key(held(state).seed), GUEST, guest.public, [relay.host] if relay else []),
+        role=role,
+        expires_s=expires_s,
+        endpoints=tuple(endpoint for endpoint in endpoints if endpoint != relay)[:MOST_ENDPOINTS],
+        relay=relay,
+    )
+    state = _noted(state, guest.id, Ticket(role=role, expires_s=expires_s, relay=relay))
+    return (_amended(state, relays=tuple(sorted({*roster.relays, relay}))) if relay else state), made
+
+
+def admit(state: Credentials, key: bytes, join: Join, now_s: float) -> tuple[Credentials, Grant]:
+    """Raises `BatonError`, in words meant for the newcomer. A refusal does not use the invite up."""
+    if join.protocol != PROTOCOL:
+        raise BatonError(mismatch("This machine", join.protocol, "the cluster", PROTOCOL))
+    identifier, ticket_id = node_id(key), Key(join.seed).id
+    ticket = held(state).tickets.get(ticket_id)
+    if state.roster.revocation(identifier):
+        raise BatonError(REVOKED)
+    if ticket is None:
+        raise BatonError(f"This cluster's coordinator did not make that invite. {_ANOTHER}")
+    if ticket.used_by not in (None, identifier):
+        raise BatonError(f"The invite was already used, and each works once. {_ANOTHER}")
+    if ticket.used_by is None and now_s > ticket.expires_s:
+        clocks = (
+            f" The coordinator's clock reads {moment(now_s)} and this machine's {moment(join.clock_s)}: one is wrong."
+            if abs(now_s - join.clock_s) > CLOCK_TOLERANCE_S
+            else ""
+        )
+        raise BatonError(f"The invite expired at {moment(ticket.expires_s)}.{clocks} {_ANOTHER}")
+    name = join.claim.name
+    if join.any_name:
+        numbered = itertools.chain([name], (f"{name[:56]}-{number}" for number in itertools.count(2)))
+        name = next(name for name in numbered if _is_free(state.roster, name, key))
+    request = Renewal(claim=join.claim.but(name=name), clock_s=join.clock_s)
+    return certify(_noted(state, ticket_id, ticket.but(used_by=identifier)), key, ticket.role, request, now_s)
+
+
+def certify(state: Credentials, key: bytes, role: Role, request: Renewal, now_s: float) -> tuple[Credentials, Grant]:
+    claim = request.claim
+    if not _is_free(state.roster, claim.name, key):
+        raise BatonError(
+            f"The cluster already has a node named {claim.name}. Give another --name, or revoke that node."
+        )
+    node = Node(key=key, name=claim.name, role=role, endpoints=claim.endpoints)
+    state = _amended(state, nodes=tuple(({each.key: each for each in state.roster.nodes} | {key: node}).values()))
+    # Nobody knows which clock is right, and the later one gives a certificate that is good by both.
+    return state, _grant(Key(held(state).seed), state.grant.roster, node, claim, max(now_s, request.clock_s))
+
+
+def revoke(state: Credentials, name: str, now_s: float) -> Credentials:
+    authority, roster = Key(held(state).seed), state.roster
+    node = roster.named(name) or roster.get(name)
+    if node is None:
+        raise BatonError(f"No node is named {name!r}. The nodes are {', '.join(each.name for each in roster.nodes)}.")
+    if node.id == roster.coordinator:
+        raise BatonError(f"{node.name} is the coordinator, and cannot revoke itself.")
+    revocation = Revocation(node=node.but(endpoints=()), proof=authority.sign("revoked", node.key))
+    remaining = tuple(each for each in roster.nodes if each.id != node.id)
+    return with_current_relays(_amended(state, nodes=remaining, revoked=(*roster.revoked, revocation)), now_s)
+
+
+def with_current_relays(state: Credentials, now_s: float) -> Credentials:
+    """Lists the relays that have joined, and those whose invites are still good."""
+    joined = {endpoint for node in state.roster.nodes if node.role is Role.RELAY for endpoint in node.endpoints}
+    tickets = held(state).tickets.values()
+    awaited = {each.relay for each in tickets if each.relay and each.used_by is None and now_s <= each.expires_s}
+    return _amended(state, relays=tuple(sorted(joined | awaited)))
+
+
+def _is_free(roster: Roster, name: str, key: bytes) -> bool:
+    holder = roster.named(name)
+    return holder is None or holder.key == key
+
+
+def _noted(state: Credentials, ticket_id: str, ticket: Ticket) -> Credentials:
+    authority = held(state)
+    return state.but(authority=authority.but(tickets=authority.tickets | {ticket_id: ticket}))
+
+
+def _amended(state: Credentials, **changes: Any) -> Credentials:
+    if all(getattr(state.roster, name) == value for name, value in changes.items()):
+        return state
+    return state.with_roster(
+        state.roster.but(version=state.roster.version + 1, **changes).signed(Key(held(state).seed))
+    )
+
+
+def _grant(authority: Key, roster: bytes, node: Node, claim: Claim, now_s: float) -> Grant:
+    until_s = now_s + API_CERTIFICATE_S
+    return Grant(
+        roster=roster,
+        link_certificate=certificates.for_link(authority, node.id, node.key, claim.hosts),
+        api_authority=certificates.api_authority(authority),
+        api_certificate=(
+            certificates.for_api(authority, node.name, claim.api_point, claim.hosts, until_s)
+            if node.role is Role.MEMBER
+            else None
+        ),
+    )

@@ -1,0 +1,113 @@
+"""What a node keeps on disk. It is one file, so that a crash leaves all of a change or none."""
+
+import json
+import os
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh import certificates
+from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.keys import Key
+from baton_agent.mesh.notices import Claim, Grant
+from baton_agent.mesh.roster import Node, Record, Role, Roster
+
+FORMAT = 1
+_FILE = "credentials.json"
+
+
+class Ticket(Record):
+    """The coordinator's note of an invite."""
+
+    role: Role
+    expires_s: int
+    relay: Address | None
+    used_by: str | None = None
+
+
+class Authority(Record):
+    seed: bytes
+    tickets: dict[str, Ticket] = {}  # noqa: RUF012 (pydantic copies it)
+    """By the id of the invite's key."""
+
+
+class Listener(Record):
+    address: Address
+    chosen: bool
+    """By the operator, so that Baton may not move it to another port."""
+
+
+class Credentials(Record):
+    format: int = FORMAT
+    seed: bytes
+    link_authority: bytes
+    claim: Claim
+    grant: Grant
+    listener: Listener | None
+    advertise: Address | None
+    revoked: bool = False
+    authority: Authority | None = None
+    """Only the coordinator has it."""
+
+    @cached_property
+    def key(self) -> Key:
+        return Key(self.seed)
+
+    @cached_property
+    def authority_key(self) -> bytes:
+        return certificates.public_key(self.link_authority)
+
+    @cached_property
+    def roster(self) -> Roster:
+        roster = Roster.verified(self.grant.roster, self.authority_key)
+        if roster is None:
+            raise ValueError("the roster's signature is wrong")
+        return roster
+
+    @cached_property
+    def node(self) -> Node:
+        node = self.roster.get(self.key.id)
+        if node is None:
+            raise ValueError("the roster does not list this node")
+        return node
+
+    def with_roster(self, signed: bytes) -> "Credentials":
+        return self.but(grant=self.grant.but(roster=signed))
+
+
+def write_private(path: Path, content: bytes) -> None:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+        Path(draft.name).replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def save(folder: Path, credentials: Credentials) -> None:
+    write_private(folder / _FILE, credentials.encode())
+
+
+def load(folder: Path) -> Credentials | None:
+    path = folder / _FILE
+    if not path.exists():
+        return None
+    try:
+        text = path.read_text("utf-8-sig")
+        if (found := json.loads(text)["format"]) != FORMAT:
+            raise BatonError(
+                f"{path} is in format {found}, and this Baton reads format {FORMAT}. Run the release that wrote it."
+            )
+        credentials = Credentials.model_validate_json(text)
+        _ = credentials.node
+    except (ValueError, KeyError, TypeError):
+        raise BatonError(
+            f"{path} is damaged. Restore it from a backup, or delete {folder} and join again with a new invite."
+        ) from None
+    return credentials
