@@ -52,8 +52,10 @@ def test_an_assertion_inside_llama_cpp_leaves_the_files_name_and_the_cause(path)
 
 
 def test_idle_threads_stop_spinning(path):
+    """Left to itself, ggml has them spin for 200 ms."""
     program = (
-        "import pathlib, sys, time; from tests.parity.fast_models import *;"
+        "import pathlib, sys, time; from baton_worker import tuning; tuning.apply();"
+        "from tests.parity.fast_models import *;"
         "generate(load_whole(pathlib.Path(sys.argv[1]), threads=2).slice, [1], 2);"
         "before = time.process_time(); time.sleep(0.25); print(time.process_time() - before)"
     )

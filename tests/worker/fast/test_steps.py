@@ -5,14 +5,15 @@ import pytest
 
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Row
 from baton_worker.engine.backend import ModelError, Progress
-from tests.gguf_models import smol_gguf
+from tests.gguf_models import convert, smol_gguf
+from tests.models import SMOL
 from tests.parity.fast_models import HEAD_WIDTH, TOKENS, generate, generate_with_binding, load_whole, write_model
 from tests.worker.fast.families import FAMILIES, hybrid, recurrent, sliding
 
 # llama.cpp picks its kernels by the shape of a step, and some of them add up in float16.
 TINY_TOLERANCE = 0.02
 # With 8-bit weights it also rounds each product's input to 8 bits, which magnifies any difference.
-SMOL_PROBABILITY_TOLERANCE = 0.1
+SMOL_PROBABILITY_TOLERANCES = {"f16": 0.005, "q8_0": 0.2}
 SMOL_LAYERS = 30
 QUESTIONS = ["What is the capital of France?", "Count to ten.", "Write a Python function that adds two numbers."]
 
@@ -35,7 +36,9 @@ def smol():
 
 
 def ask(loaded, question):
-    text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    # Three of these make a step long enough for llama.cpp to change kernels.
+    text = "<|im_start|>system\nYou are a helpful assistant who answers briefly and truthfully.<|im_end|>\n"
+    text += f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
     return loaded.tokenizer.encode(text, parse_special=True, add_special=False)
 
 
@@ -49,21 +52,20 @@ def test_a_real_model_generates_what_the_binding_does(smol):
     np.testing.assert_allclose(logits, expected_logits, atol=1e-4)
 
 
-def test_a_real_models_sequences_agree_together_and_alone(smol):
-    loaded, _ = smol
+@pytest.mark.parametrize(("quantisation", "tolerance"), SMOL_PROBABILITY_TOLERANCES.items())
+def test_a_real_models_sequences_agree_together_and_alone(quantisation, tolerance):
+    loaded = load_whole(convert(SMOL, quantisation), layers=SMOL_LAYERS)
     prompts = [ask(loaded, question) for question in QUESTIONS]
     singles = [generate(loaded.slice, prompt, 10) for prompt in prompts]
     rows = [Row(sequence=index, tokens=prompt, outputs=1) for index, prompt in enumerate(prompts)]
     for step in range(10):
         together = loaded.slice.forward(rows, None)
         apart = np.array([logits[step] for _, logits in singles])
-        np.testing.assert_allclose(softmax(together), softmax(apart), atol=SMOL_PROBABILITY_TOLERANCE)
+        np.testing.assert_allclose(softmax(together), softmax(apart), atol=tolerance)
         rows = [
             Row(sequence=row.sequence, start=row.start + len(row.tokens), tokens=[tokens[step]], outputs=1)
             for row, (tokens, _) in zip(rows, singles, strict=True)
         ]
-    for row in rows:
-        loaded.slice.free(row.sequence)
 
 
 def softmax(logits):

@@ -13,6 +13,7 @@ from baton_worker.fast.library import HeaderOptions, log, native, start
 _MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_ACCESSORIES = {"mmproj": "a multimodal projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
 # By gguf_type. Of the numbers, only counts are needed.
 _STRING = 8
 _COUNTS = {2: ctypes.c_uint16, 4: ctypes.c_uint32}
@@ -41,9 +42,7 @@ class Header:
     def accessory(self) -> str | None:
         """What the file is, if it only goes with a model."""
         kind = "mmproj" if self.architecture == "clip" else self.texts.get("general.type", "")
-        return {"mmproj": "a multimodal projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}.get(
-            kind
-        )
+        return _ACCESSORIES.get(kind)
 
 
 def read_model(path: Path) -> Header:

@@ -139,8 +139,6 @@ _on_abort = _AbortHandler(log.last_words)
 @functools.cache
 def start() -> None:
     """Load the best CPU variant that this machine can run, and CUDA if the build has it."""
-    # In milliseconds. Left unset, ggml makes idle OpenMP threads spin for 200.
-    os.environ.setdefault("KMP_BLOCKTIME", "1")
     llama_cpp.llama_log_set(_on_log, c_void_p())
     native.ggml_set_abort_callback(_on_abort)
     # An ordinary build has its backends linked in. A portable one has them as plug-ins, in one of these.
