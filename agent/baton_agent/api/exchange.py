@@ -41,7 +41,7 @@ class Exchange(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events), aclosing(_raising_failures(self._events)) as events:
             try:
-                prompt_tokens = (await anext(events)).accepted.prompt_tokens
+                prompt_tokens = len((await anext(events)).accepted.prompt)
                 if self._keep_alive_s is not None:
                     await self._stream(events, prompt_tokens, send, self._keep_alive_s)
                     return
@@ -73,7 +73,8 @@ class Exchange(Response):
         try:
             await write(_data(self._reply.first_chunks()))
             while (event := await anext(events)).HasField("delta"):
-                await write(_data([self._reply.chunk(event.delta)]))
+                if event.delta.text or event.delta.tokens:
+                    await write(_data([self._reply.chunk(event.delta)]))
             ending = _data(self._reply.last_chunks(prompt_tokens, event.finished)) + b"data: [DONE]\n\n"
         except ApiError as error:
             ending = _data([error.body])

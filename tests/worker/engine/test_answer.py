@@ -34,7 +34,7 @@ def play(pieces, *, strips_leading_space=False, **request):
         events += answer.take(Sample(token=token))
         if answer.done:
             break
-    return [event.delta.text for event in events[:-1]], events[-1].finished
+    return [event.delta.text for event in events if event.delta.text], events[-1].finished
 
 
 @pytest.mark.parametrize(

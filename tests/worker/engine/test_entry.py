@@ -72,6 +72,20 @@ def test_sampled_answers_are_the_same_alone_batched_and_evicted_from_a_full_pool
     assert sum(row.start == 0 for step in ring.steps for row in step.rows) > len(requests), "none was evicted"
 
 
+@pytest.mark.parametrize("delivered", [0, 1, 7, 19, 20])
+def test_a_replay_gives_exactly_the_events_that_were_still_to_come(ring, delivered):
+    wanted = request(30, 20, seed=4, temperature=1, presence_penalty=2)
+    wanted.stop.append("never said")
+
+    async def scene():
+        accepted, *events = [event async for event in ring.entry.generate(wanted)]
+        wanted.replay.prompt[:] = accepted.accepted.prompt
+        wanted.replay.answer[:] = [event.delta.token for event in events[:delivered]]
+        assert [event async for event in ring.entry.generate(wanted)] == [accepted, *events[delivered:]]
+
+    ring.play(scene)
+
+
 @pytest.mark.parametrize("steps_before", [1, 6], ids=["in prefill", "in decoding"])
 def test_every_slice_frees_a_request_within_two_steps_of_its_client_leaving(ring, steps_before):
     async def scene():

@@ -43,6 +43,11 @@ class Answer:
         self._tokens = 0
         self.done = False
 
+    def replay(self, tokens: Sequence[int]) -> list[GenerateEvent]:
+        """Catches up with tokens whose deltas the client already has. The end is all that it may still lack."""
+        events = [event for token in tokens if not self.done for event in self.take(Sample(token=token))]
+        return [event for event in events if not event.HasField("delta")]
+
     def take(self, sample: Sample) -> list[GenerateEvent]:
         if sample.failure:
             self.done = True
@@ -54,11 +59,11 @@ class Answer:
         spelling = b"" if sample.token in self._silent_ids else self._tokenizer.spelling(sample.token)
         if self._strip_space and spelling:
             spelling, self._strip_space = spelling.removeprefix(b" "), False
-        delta = Delta(text=self._text.feed(spelling, final=last))
+        delta = Delta(token=sample.token, text=self._text.feed(spelling, final=last))
         if self._scored and not (ended and self._is_chat):
             delta.tokens.append(self._score(sample))
 
-        events = [GenerateEvent(delta=delta)] if delta.text or delta.tokens else []
+        events = [GenerateEvent(delta=delta)]
         self.done = last or self._text.stopped
         if self.done:
             reason = Finished.REASON_STOP if ended or self._text.stopped else Finished.REASON_LENGTH

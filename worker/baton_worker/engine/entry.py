@@ -72,13 +72,16 @@ class Entry:
         if self._over:
             raise ConnectionError(_EPOCH_OVER)
 
-        sequence = Sequence(next(self._ids), tokens, len(tokens), wanted.sampling)
+        sequence = Sequence(next(self._ids), [*tokens, *wanted.replay.answer], len(tokens), wanted.sampling)
         request = _Request(sequence, Answer(wanted, self._prompts.tokenizer, self._context_tokens - len(tokens)))
-        self._requests[sequence.id] = request
-        self._scheduler.add(sequence)
-        self._changed.set()
+        for ending in request.answer.replay(wanted.replay.answer):
+            request.events.put_nowait(ending)
+        if not request.answer.done:
+            self._requests[sequence.id] = request
+            self._scheduler.add(sequence)
+            self._changed.set()
         try:
-            yield GenerateEvent(accepted=Accepted(prompt_tokens=sequence.prompt_tokens))
+            yield GenerateEvent(accepted=Accepted(prompt=tokens))
             while not (request.answer.done and request.events.empty()):
                 if (event := await request.events.get()) is None:
                     raise ConnectionError(_EPOCH_OVER)

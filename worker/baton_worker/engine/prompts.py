@@ -25,7 +25,9 @@ class Prompts:
         self._context_tokens = context_tokens
 
     def encode(self, request: GenerateRequest) -> list[int]:
-        if request.HasField("conversation"):
+        if request.HasField("replay"):
+            param, tokens = "prompt", list(request.replay.prompt)
+        elif request.HasField("conversation"):
             param, tokens = "messages", self._encode_conversation(request.conversation.messages)
         elif request.HasField("token_ids"):
             param, tokens = "prompt", list(request.token_ids.ids)
