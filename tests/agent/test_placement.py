@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from baton_agent.coordinator import placement
 from baton_agent.coordinator.estimate import Usage
-from baton_agent.coordinator.placement import DoesNotFit, Wishes, place, remaining
+from baton_agent.coordinator.placement import DoesNotFit, Host, Wishes, remaining
 from baton_agent.errors import BatonError
 from baton_agent.node.resources import Card, Resources
 from baton_contract.worker_pb2 import FORMAT_GGUF, FORMAT_SAFETENSORS, PAGE_TOKENS, Footprint, Manifest
@@ -38,6 +39,10 @@ def model(layers=32, layer_bytes=400 * MB, ends_bytes=GB, *, cuda=False, gguf=Fa
 def host(memory_gb, *cards_gb):
     cards = tuple(Card(f"GPU-{index}", f"card {index}", int(free * GB)) for index, free in enumerate(cards_gb))
     return Resources(int(memory_gb * GB), 8, cards)
+
+
+def place(manifest, resources, wishes):
+    return placement.place(manifest, [Host("id", "alone", resources, True, {})], wishes)
 
 
 def layer_counts(plan):
@@ -76,7 +81,7 @@ def test_slices_are_balanced_by_bytes(manifest, slices, counts):
 def test_a_roomy_host_gets_one_slice_and_eight_full_contexts():
     plan = place(model(), host(512), Wishes())
     assert (len(plan.slices), plan.context_tokens, plan.parallel, plan.cache_tokens) == (1, 32_768, 8, 8 * 32_768)
-    assert plan.notes == ()
+    assert plan.notes == plan.reasons == ()
 
 
 def test_a_default_pool_leaves_half_of_what_the_weights_leave():
@@ -158,7 +163,7 @@ def test_cards_are_left_alone_by_a_runtime_without_cuda():
 def test_a_second_model_goes_on_the_card_that_the_first_left():
     resources, manifest = host(64, 40, 40), model(cuda=True)
     first = place(manifest, resources, Wishes())
-    left = remaining(resources, [first])
+    left = remaining(resources, first.slices)
     assert left.memory_bytes == 64 * GB - first.host.estimated_bytes
     assert (first.slices[0].cards, place(manifest, left, Wishes()).slices[0].cards) == (("GPU-0",), ("GPU-1",))
 

@@ -128,9 +128,14 @@ def test_an_unreadable_card_does_not_shift_the_others(monkeypatch):
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(free=5),
         "nvmlDeviceGetUUID": lambda handle: "GPU-1",
         "nvmlDeviceGetName": lambda handle: "B",
+        "nvmlDeviceGetMemoryBusWidth": lambda handle: 5120,
+        "nvmlDeviceGetMaxClockInfo": lambda handle, clock: {pynvml.NVML_CLOCK_MEM: 1215}[clock],
     }
     for name, function in driver.items():
         monkeypatch.setattr(pynvml, name, function)
+    # The figures of an A100, whose data sheet gives 1,555 GB/s.
+    assert visible_cards(installed_cards(), "1") == (Card("GPU-1", "B", 5, 1555.2e9),)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryBusWidth", lambda handle: fail(pynvml.NVML_ERROR_NOT_SUPPORTED))
     assert visible_cards(installed_cards(), "1") == (Card("GPU-1", "B", 5),)
 
 
@@ -140,3 +145,4 @@ def test_this_host_is_measured(monkeypatch):
     assert 0 < found.memory_bytes <= psutil.virtual_memory().total
     assert 1 <= found.cores <= len(os.sched_getaffinity(0))
     assert found.cards == ()
+    assert 1e7 < found.bytes_per_s == measure().bytes_per_s < 1e13

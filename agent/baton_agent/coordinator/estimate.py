@@ -40,6 +40,7 @@ class Usage:
 class SlicePlan:
     """Layers [first_layer, end_layer). The last three fields have an entry for each of the slice's cards."""
 
+    node: str  # A host's id.
     first_layer: int
     end_layer: int
     host: Usage  # Bounds the worker's peak resident memory.
@@ -48,12 +49,19 @@ class SlicePlan:
     card_usage: tuple[Usage, ...] = ()
 
     @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.end_layer)
+
+    @property
     def total(self) -> Usage:
         return sum(self.card_usage, self.host)
 
     @property
     def estimated_bytes(self) -> int:
         return self.total.estimated_bytes
+
+    def card_bytes(self, uuid: str) -> int:
+        return self.card_usage[self.cards.index(uuid)].estimated_bytes if uuid in self.cards else 0
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ def layer_count(manifest: Manifest) -> int:
     return len(manifest.cpu.layer_bytes)
 
 
-def estimate_slice(manifest: Manifest, capacity: Capacity, spans: Sequence[Span]) -> SlicePlan:
+def estimate_slice(manifest: Manifest, capacity: Capacity, node: str, spans: Sequence[Span]) -> SlicePlan:
     """One worker that runs `spans`, which are consecutive, with any span on the CPU first."""
     first_layer, end_layer = spans[0].layers.start, spans[-1].layers.stop
     on_cards = [(span.card, span.layers) for span in spans if span.card]
@@ -82,6 +90,7 @@ def estimate_slice(manifest: Manifest, capacity: Capacity, spans: Sequence[Span]
     if on_cards and end_layer == layer_count(manifest):
         host += Usage(overhead_bytes=footprint.logits_bytes_per_sequence * capacity.parallel)
     return SlicePlan(
+        node,
         first_layer,
         end_layer,
         host,

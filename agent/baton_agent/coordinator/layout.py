@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from baton_agent.coordinator.estimate import Capacity, SlicePlan, Span, device_usage, estimate_slice, layer_count
+from baton_agent.coordinator.estimate import Capacity, SlicePlan, Span, device_usage, estimate_slice
+from baton_agent.coordinator.plan import Host
 from baton_agent.node.resources import Card
 from baton_contract.worker_pb2 import FORMAT_GGUF, Manifest
 
@@ -17,28 +18,32 @@ class _Device:
 
 
 def layouts(
-    manifest: Manifest, capacity: Capacity, cards: Sequence[Card], slices: int | None
+    manifest: Manifest, capacity: Capacity, host: Host, layers: range, slices: int | None
 ) -> Iterator[tuple[SlicePlan, ...]]:
-    """Every way to run the model within the cards' memory, best first. The last uses no card.
+    """Every way to run `layers` within the memory of the host's cards, best first. The last uses no card.
 
     Whether the host has the memory for one is the caller's question.
     """
-    usable = sorted(cards, key=lambda card: -card.free_bytes) if manifest.HasField("cuda") else []
+    usable = sorted(usable_cards(manifest, host), key=lambda card: -card.free_bytes)
     # One llama.cpp worker can use several devices. Any other worker uses one.
     one_worker = manifest.format == FORMAT_GGUF and (slices or 1) == 1
     if not one_worker and manifest.why_not_sliceable:
         slices = 1
     for devices in _device_choices(usable, None if one_worker else slices):
-        ranges = _share_out(manifest, capacity, devices)
+        ranges = _share_out(manifest, capacity, layers, devices)
         if ranges is None:
             continue
         spans = [
             Span(device.card, piece)
-            for device, layers in zip(devices, ranges, strict=True)
-            for piece in _balanced_cut(manifest, layers, [1] * device.workers)
+            for device, share in zip(devices, ranges, strict=True)
+            for piece in balanced_cut(manifest, share, [1] * device.workers)
         ]
         workers = [spans] if one_worker else [[span] for span in spans]
-        yield tuple(estimate_slice(manifest, capacity, worker) for worker in workers)
+        yield tuple(estimate_slice(manifest, capacity, host.id, worker) for worker in workers)
+
+
+def usable_cards(manifest: Manifest, host: Host) -> tuple[Card, ...]:
+    return host.resources.cards if manifest.HasField("cuda") else ()
 
 
 def _device_choices(cards: Sequence[Card], slices: int | None) -> Iterator[list[_Device]]:
@@ -62,7 +67,7 @@ def _deal(cards: Sequence[Card], workers: int) -> list[_Device]:
     return [_Device(card, count) for card, count in reversed(counts.items())]
 
 
-def _share_out(manifest: Manifest, capacity: Capacity, devices: Sequence[_Device]) -> list[range] | None:
+def _share_out(manifest: Manifest, capacity: Capacity, whole: range, devices: Sequence[_Device]) -> list[range] | None:
     """Each device's layers, or None if the cards cannot hold their part."""
 
     def holds(device: _Device, layers: range) -> bool:
@@ -77,15 +82,15 @@ def _share_out(manifest: Manifest, capacity: Capacity, devices: Sequence[_Device
 
     def fill(index: int, end: int) -> range:
         """The most layers up to `end` that a device holds, leaving one for each earlier worker."""
-        starts = range(sum(device.workers for device in devices[:index]), end)
+        starts = range(whole.start + sum(device.workers for device in devices[:index]), end)
         first = bisect_left(starts, True, key=lambda start: holds(devices[index], range(start, end)))
         return range(starts.start + first, end)
 
-    end = layer_count(manifest)
-    if sum(device.workers for device in devices) > end:
+    end = whole.stop
+    if sum(device.workers for device in devices) > len(whole):
         return None
     if devices[0].card:
-        even = _balanced_cut(manifest, range(end), [device.card.free_bytes + 1 for device in devices if device.card])
+        even = balanced_cut(manifest, whole, [device.card.free_bytes + 1 for device in devices if device.card])
         if all_hold(even):
             return even
     # Cards are faster than the CPU, so they are filled first.
@@ -93,11 +98,11 @@ def _share_out(manifest: Manifest, capacity: Capacity, devices: Sequence[_Device
     for index in range(len(devices) - 1, 0, -1):
         filled.insert(0, fill(index, end))
         end = filled[0].start
-    filled.insert(0, range(end))
+    filled.insert(0, range(whole.start, end))
     return filled if all_hold(filled) else None
 
 
-def _balanced_cut(manifest: Manifest, layers: range, shares: Sequence[int]) -> list[range]:
+def balanced_cut(manifest: Manifest, layers: range, shares: Sequence[int]) -> list[range]:
     """Cuts `layers` into pieces whose weights follow `shares`, counting the embedding and the head."""
     weights = list(manifest.cpu.layer_bytes)
     weights[0] += manifest.cpu.embedding_bytes

@@ -1,14 +1,17 @@
 """Turns a manifest, free memory and the operator's wishes into a plan, or says what would fit. Pure."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 
-from baton_agent.coordinator.estimate import Capacity, SlicePlan, Usage, layer_count
+from baton_agent.coordinator.estimate import Capacity, Usage, layer_count
 from baton_agent.coordinator.layout import layouts
+from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
 from baton_agent.errors import BatonError
 from baton_agent.node.resources import Resources
 from baton_agent.sizes import format_bytes
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Manifest
+
+__all__ = ["DoesNotFit", "Host", "Plan", "Wishes", "fits", "mend", "place", "remaining"]
 
 DEFAULT_PARALLEL = 8
 LARGEST_DEFAULT_CONTEXT_TOKENS = 32_768
@@ -21,50 +24,17 @@ CONTEXT_SHARE = 0.9
 POOL_SHARE = 0.5
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """None leaves the choice to the planner."""
-
-    slices: int | None = None
-    context: int | None = None
-    parallel: int | None = None
+def place(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> Plan:
+    host = max((host for host in hosts if host.may_enter), key=lambda host: (host.resources.memory_bytes, host.id))
+    plan = _place(manifest, host.resources, wishes)
+    return replace(plan, slices=tuple(replace(part, node=host.id) for part in plan.slices))
 
 
-@dataclass(frozen=True)
-class Plan:
-    context_tokens: int
-    parallel: int
-    cache_tokens: int
-    slices: tuple[SlicePlan, ...]
-    notes: tuple[str, ...] = ()  # Sentences for the operator, where memory forced a choice.
-
-    @property
-    def host(self) -> Usage:
-        return sum((part.host for part in self.slices), Usage())
-
-    @property
-    def total(self) -> Usage:
-        return sum((part.total for part in self.slices), Usage())
-
-    @property
-    def cpu_layers(self) -> int:
-        return sum(part.end_layer - part.first_layer - sum(part.card_layers) for part in self.slices)
-
-    def card_bytes(self, uuid: str) -> int:
-        uses = (use for part in self.slices for use in zip(part.cards, part.card_usage, strict=True))
-        return sum(usage.estimated_bytes for card, usage in uses if card == uuid)
+def mend(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: Plan, lost: Collection[int]) -> Plan:
+    return place(manifest, hosts, replace(wishes, context=plan.context_tokens)) if lost else plan
 
 
-class DoesNotFit(BatonError):
-    """The wishes would fit with `needed_bytes` of host memory, and each of `alternatives` fits as things are."""
-
-    def __init__(self, message: str, needed_bytes: int, alternatives: Sequence[Wishes]) -> None:
-        super().__init__(message)
-        self.needed_bytes = needed_bytes
-        self.alternatives = alternatives
-
-
-def place(manifest: Manifest, resources: Resources, wishes: Wishes) -> Plan:
+def _place(manifest: Manifest, resources: Resources, wishes: Wishes) -> Plan:
     _check(manifest, wishes)
     plan = _modest_plan(manifest, resources, wishes)
     if plan is None:
@@ -74,15 +44,6 @@ def place(manifest: Manifest, resources: Resources, wishes: Wishes) -> Plan:
     if wishes.parallel is None:
         plan = _grow_pool(manifest, resources, plan)
     return replace(plan, notes=_notes(manifest, resources, wishes, plan))
-
-
-def remaining(resources: Resources, plans: Iterable[Plan]) -> Resources:
-    """What is left of `resources` once `plans` have all that they may use."""
-    for plan in plans:
-        cards = (replace(c, free_bytes=max(0, c.free_bytes - plan.card_bytes(c.uuid))) for c in resources.cards)
-        memory_bytes = max(0, resources.memory_bytes - plan.host.estimated_bytes)
-        resources = replace(resources, memory_bytes=memory_bytes, cards=tuple(cards))
-    return resources
 
 
 def _check(manifest: Manifest, wishes: Wishes) -> None:
@@ -121,7 +82,7 @@ def _least_capacity(manifest: Manifest, wishes: Wishes) -> Capacity:
 
 
 def _plans(manifest: Manifest, resources: Resources, slices: int | None, capacity: Capacity) -> Iterable[Plan]:
-    for layout in layouts(manifest, capacity, resources.cards, slices):
+    for layout in layouts(manifest, capacity, Host("", "", resources, True, {}), range(layer_count(manifest)), slices):
         yield Plan(capacity.context_tokens, capacity.parallel, capacity.cache_tokens, layout)
 
 

@@ -10,7 +10,12 @@ from pathlib import Path, PurePosixPath
 
 import pynvml
 
+from baton_agent.node import speed
+
 _log = logging.getLogger(__name__)
+
+# For a card whose driver does not say: that of a modest one.
+UNKNOWN_CARD_BYTES_PER_S = 200e9
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Card:
     uuid: str  # A worker is given this in CUDA_VISIBLE_DEVICES: unlike an index, it means the same card everywhere.
     name: str
     free_bytes: int
+    bytes_per_s: float = UNKNOWN_CARD_BYTES_PER_S  # Memory bandwidth.
 
 
 @dataclass(frozen=True)
@@ -25,13 +31,15 @@ class Resources:
     memory_bytes: int
     cores: int
     cards: tuple[Card, ...] = ()
+    bytes_per_s: float = 10e9  # Memory bandwidth, with all of `cores` at work.
 
 
 def measure() -> Resources:
     """What is free now. Weights that a running worker maps from disk are file cache, so they may count as free."""
     root = Path("/")
     cards = visible_cards(installed_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return Resources(free_memory_bytes(root), usable_cores(root, os.sched_getaffinity(0)), cards)
+    cores = usable_cores(root, os.sched_getaffinity(0))
+    return Resources(free_memory_bytes(root), cores, cards, speed.memory_bytes_per_s(cores))
 
 
 def free_memory_bytes(root: Path) -> int:
@@ -113,11 +121,21 @@ def _card(index: int) -> Card:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         free_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).free
-        return Card(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), free_bytes)
+        return Card(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), free_bytes, _speed(handle))
     except pynvml.NVMLError as error:
         _log.warning("Card %d will not be used, because the NVIDIA driver reports: %s.", index, error)
         # It keeps its place, so that the cards after it keep their indices.
         return Card("", f"card {index} (unreadable)", 0)
+
+
+def _speed(handle: object) -> float:
+    try:
+        width_bits: int = pynvml.nvmlDeviceGetMemoryBusWidth(handle)
+        clock_mhz: int = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+    except pynvml.NVMLError:
+        return UNKNOWN_CARD_BYTES_PER_S
+    # NVML's memory clock is half the rate of transfers, for GDDR and HBM alike.
+    return width_bits / 8 * clock_mhz * 2e6 or UNKNOWN_CARD_BYTES_PER_S
 
 
 def visible_cards(cards: Sequence[Card], setting: str | None) -> tuple[Card, ...]:
