@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+LISTEN ?=
 FLAVOUR ?= cpu
 # Recipes read it from the environment, so that the shell takes any path as one word.
 export MODEL
@@ -15,8 +16,8 @@ BIN := .venv/bin
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 18
 
-run: $(BOOTSTRAP) ## Serve a model (MODEL: a path, a stored name or a hub repository)
-	@$(BUILD) run -- "$$MODEL"
+run: $(BOOTSTRAP) ## Serve a model (MODEL: a path, a stored name or a hub repository; LISTEN: HOST:PORT)
+	@$(BUILD) run --listen="$(LISTEN)" -- "$$MODEL"
 
 test: env ## Run the tests
 	$(BIN)/python -m pytest

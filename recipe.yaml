@@ -21,6 +21,8 @@ environments:
   agent:
     libraries:
       - backports-zstd
+      - cryptography
+      - eclipse-zenoh
       - fastapi
       - grpcio
       - httpx
@@ -30,6 +32,7 @@ environments:
       - protobuf
       - psutil
       - pydantic
+      - pynacl
       - rich
       - typer
       - uvicorn
@@ -66,8 +69,10 @@ flavours:
       - "!bin/python"
       - "!bin/python3.??"
       - "!bin/torch_shm_manager"
+      - CACHEDIR.TAG # or backups would pass over the installed runtime
       - compiler_compat/*
       - conda-meta/*
+      - etc/*
       - include/*
       - man/*
       - sbin/*
@@ -100,6 +105,7 @@ flavours:
       - lib/python*/lib2to3/*
       - lib/python*/ensurepip/*
       - "*/site-packages/*/tests/*"
+      - "*/site-packages/hf_xet/*" # downloads, and a worker has no network
       - "*/site-packages/torch/include*"
       - "*/site-packages/torch/share*"
       - "*/site-packages/torch/bin/*"
@@ -107,22 +113,40 @@ flavours:
       - "*.pyc" # compiled afresh, in a form that stays valid
       - "*.a"
       - "*/direct_url.json"
-      # MKL's other interfaces and threading layers. Every CPU kernel stays: AMD's processors load `def`.
+      # MKL's other interfaces, and the threading layers that baton_worker.tuning does not choose.
+      # Every CPU kernel stays: AMD's processors load `def`.
       - lib/libmkl_blacs*
       - lib/libmkl_cdft*
       - lib/libmkl_gf_*
       - lib/libmkl_intel_ilp64*
+      - lib/libmkl_intel_thread*
       - lib/libmkl_scalapack*
       - lib/libmkl_sequential*
       - lib/libmkl_tbb_thread*
     # Only large files that the gates load, since stripping can damage a library.
     strip:
       - bin/python3.??
+      - lib/libcrypto.so.*
       - lib/libdnnl.so.*
+      - lib/libprotobuf.so.*
       - lib/libstdc++.so.*
       - lib/libtorch_cpu.so
       - lib/libtorch_python.so
       - lib/python*/site-packages/llvmlite/binding/libllvmlite.so
+      - lib/python*/site-packages/numpy/_core/_multiarray_umath.*.so
+      - lib/python*/site-packages/tokenizers/*.so
 
 # The import gate loads these, and every module of the worker and the contract.
-imports: [gguf, google.protobuf, grpc, jinja2, llama_cpp, numba, numpy, safetensors, sentencepiece, tokenizers, torch, transformers]
+imports:
+  - gguf
+  - google.protobuf
+  - grpc
+  - jinja2
+  - llama_cpp
+  - numba
+  - numpy
+  - safetensors
+  - sentencepiece
+  - tokenizers
+  - torch
+  - transformers

@@ -17,7 +17,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("lock", help="resolve recipe.yaml into runtime/locks")
     commands.add_parser("env", help="set up .venv").add_argument("--without-fast-backend", action="store_true")
-    commands.add_parser("run", help="set up, and serve a model").add_argument("model")
+    serving = commands.add_parser("run", help="set up, and serve a model")
+    serving.add_argument("model")
+    serving.add_argument("--listen")
     commands.add_parser("package", help="build a package, and prove it").add_argument("flavour")
     return parser
 
@@ -30,7 +32,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
     elif arguments.command == "env":
         develop(read_recipe(), fast_backend=not arguments.without_fast_backend)
     elif arguments.command == "run":
-        sys.exit(demonstrate(read_recipe(), arguments.model))
+        sys.exit(demonstrate(read_recipe(), arguments.model, arguments.listen))
     else:
         artifact = package(CHECKOUT, arguments.flavour)
         say(f"Every gate passed: {artifact.stat().st_size / 1e6:.0f} MB")

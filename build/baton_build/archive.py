@@ -3,6 +3,7 @@
 import subprocess
 import tarfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -10,7 +11,7 @@ from baton_build.shell import BuildError, run
 
 # 2026-01-01. GNU tar warns about a time near zero.
 MODIFIED_AT_S = 1767225600
-# Level 19 saves about 15% more and takes several times as long. A window of 2**27 is the most that decoders accept
+# Level 18 saves a tenth more and takes 16 times as long. A window of 2**27 is the most that decoders accept
 # without being asked.
 COMPRESSION = ("-9", "--long=27", "--threads=0", "--check", "--quiet")
 
@@ -22,13 +23,36 @@ def write_tar(members: Mapping[str, Path], output: IO[bytes]) -> None:
             archive.add(path, name, filter=_anonymous)
 
 
-def write_layer(toolchain: Path, runtime: Path, output: Path) -> None:
-    """Compress a folder into a part of the runtime, which `baton install` unpacks."""
-    with subprocess.Popen([toolchain / "bin/zstd", *COMPRESSION, "-o", output], stdin=subprocess.PIPE) as compressor:
-        assert compressor.stdin is not None
-        write_tar({"runtime": runtime}, compressor.stdin)
-    if compressor.returncode != 0:
-        raise BuildError(f"zstd could not write {output}. Its reason is above.")
+@dataclass(frozen=True)
+class Layer:
+    """One compressed part of a release, which `baton install` unpacks. `folder` holds it and a note of its size."""
+
+    folder: Path
+    name: str
+
+    @property
+    def archive(self) -> Path:
+        return self.folder / f"{self.name}.tar.zst"
+
+    @property
+    def unpacked_bytes(self) -> int:
+        return int((self.folder / "bytes").read_text())
+
+    def write(self, toolchain: Path, tree: Path) -> None:
+        """The tree keeps its own name, which is `agent` or `runtime`."""
+        command = (toolchain / "bin/zstd", *COMPRESSION, "-o", self.archive)
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as compressor:
+            assert compressor.stdin is not None
+            write_tar({tree.name: tree}, compressor.stdin)
+        if compressor.returncode != 0:
+            raise BuildError(f"zstd could not write {self.archive}. Its reason is above.")
+        (self.folder / "bytes").write_text(str(tree_bytes(tree)))
+
+
+def tree_bytes(folder: Path) -> int:
+    """About what a folder takes on disk, where a file fills whole blocks."""
+    block = 4096
+    return sum(-(-path.lstat().st_size // block) * block for path in folder.rglob("*"))
 
 
 def extract(toolchain: Path, archive: Path, destination: Path) -> None:

@@ -17,7 +17,7 @@ REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 POLL_S = 0.5
 
 
-def demonstrate(recipe: Recipe, model: str) -> int:
+def demonstrate(recipe: Recipe, model: str, listen: str | None) -> int:
     """Serve until Ctrl-C, and return the node's exit status."""
     baton = develop(recipe, fast_backend=looks_like_gguf(model)) / "bin/baton"
     if _status(baton) is not None:
@@ -26,7 +26,8 @@ def demonstrate(recipe: Recipe, model: str) -> int:
     is_gguf = stored["format"] == "gguf"
     if is_gguf:
         develop(recipe, fast_backend=True)
-    with subprocess.Popen([baton, "serve", stored["name"], "--slices", "1" if is_gguf else "2"]) as node:
+    options = [f"--slices={1 if is_gguf else 2}", *([f"--listen={listen}"] if listen else [])]
+    with subprocess.Popen([baton, "serve", stored["name"], *options]) as node:
         # A terminal's Ctrl-C reaches the node too, but a signal sent to this process alone must also stop it.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
@@ -98,5 +99,5 @@ def _introduce(baton: Path, stored: Any, url: str) -> None:
     if stored["has_chat_template"]:
         print(f"\n> {PROMPT}", flush=True)
         print(_shown(baton, "chat", stored["name"], PROMPT, "--temperature=0", "--max-tokens=128"))
-    print(f"\nModel: {stored['name']}\nURL:   {url}\nKey:   {_shown(baton, 'key')}\n", flush=True)
+    print(f"\nModel: {stored['name']}\nURL:   {url}/v1\nKey:   {_shown(baton, 'key')}\n", flush=True)
     say("Serving until Ctrl-C")

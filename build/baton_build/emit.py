@@ -5,10 +5,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from baton_build.archive import write_tar
+from baton_build.archive import Layer, tree_bytes, write_tar
 from baton_build.cache import digest, file_sha256, tree_digest
 from baton_build.recipe import Flavour, Recipe, read_pyproject
-from baton_build.runtime import Layer, tree_bytes
 
 TOP_FOLDER = "baton-node-agent"
 # The version of package.json and of the tar's layout, which baton_agent.install reads.

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from baton_build.archive import Layer
 from baton_build.cache import cached, code_digest, digest, scratch_folder, tree_digest
 from baton_build.recipe import Recipe
 from baton_build.shell import run, say
@@ -14,6 +15,7 @@ OPTIONS = (
     "--strip",
     "--noupx",
     "--copy-metadata=baton",
+    f"--runtime-hook={Path(__file__).with_name('install_first.py')}",
     # Both import by name at run time, which PyInstaller cannot follow.
     "--collect-all=baton_agent",
     "--collect-submodules=huggingface_hub",
@@ -22,6 +24,9 @@ OPTIONS = (
     # The host's locale must not decide whether a path or an answer can be written.
     "--python-option=X utf8",
 )
+
+# Large, and not needed by `baton install`, so they travel compressed.
+DEFERRED_LIBRARIES = ("cryptography", "grpc", "hf_xet", "nacl", "pydantic_core", "zenoh")
 
 # PyInstaller only warns of a module that it cannot find.
 IMPORT_EVERY_MODULE = """
@@ -32,11 +37,12 @@ for module in pkgutil.walk_packages(baton_agent.__path__, "baton_agent."):
 """
 
 
-def freeze_agent(recipe: Recipe, environment: Path, toolchain: Path, source: Path) -> Path:
-    """Return the folder that holds `baton` and its libraries."""
+def freeze_agent(recipe: Recipe, environment: Path, toolchain: Path, source: Path) -> tuple[Path, Layer]:
+    """Return the folder in which `baton install` can run, and the layer that completes it."""
     code = [tree_digest(source / name) for name in ("baton_agent", "baton_contract", metadata_name(recipe))]
-    key = digest(environment.name, toolchain.name, code, code_digest("freeze"))
-    return cached("frozen", key, lambda folder: _freeze(environment, toolchain, source, folder)) / "baton"
+    key = digest(environment.name, toolchain.name, code, code_digest("archive", "freeze", "install_first"))
+    folder = cached("frozen", key, lambda folder: _freeze(environment, toolchain, source, folder))
+    return folder / "baton", Layer(folder, "agent")
 
 
 def _freeze(environment: Path, toolchain: Path, source: Path, folder: Path) -> None:
@@ -54,3 +60,11 @@ def _freeze(environment: Path, toolchain: Path, source: Path, folder: Path) -> N
         run(*python, "-c", IMPORT_EVERY_MODULE, cwd=work, env=env)
         entry = source / "baton_agent/__main__.py"
         run(*python, "-m", "PyInstaller", *OPTIONS, f"--distpath={folder}", entry, cwd=work, env=env)
+    # PyInstaller's launcher needs zlib before it has set a library path, and a bare host has none of its own.
+    run(toolchain / "bin/patchelf", "--set-rpath", "$ORIGIN/_internal", folder / "baton/baton")
+    with scratch_folder() as work:
+        (work / "agent/_internal").mkdir(parents=True)
+        for library in (folder / "baton/_internal").iterdir():
+            if library.name in DEFERRED_LIBRARIES:
+                library.rename(work / "agent/_internal" / library.name)
+        Layer(folder, "agent").write(toolchain, work / "agent")

@@ -44,7 +44,7 @@ def _resolve(name: str, request: Request, held_to: Lock | None) -> Lock:
         prefix = scratch / "environment"
         install_conda(conda, prefix)
         constraints = scratch / "constraints.txt"
-        constraints.write_text("".join(f"{pin.name}=={pin.version}\n" for pin in (held_to.wheels if held_to else ())))
+        constraints.write_text("".join(f"{pin.name}=={pin.version}\n" for pin in _python_libraries(held_to)))
         sources = _dry_run(prefix, "--no-deps", *request.sources) if request.sources else []
         needed = [
             line for item in sources for line in item["metadata"]["requires_dist"] if not Requirement(line).marker
@@ -53,6 +53,11 @@ def _resolve(name: str, request: Request, held_to: Lock | None) -> Lock:
             prefix, *wheel_options(request.glibc), f"--constraint={constraints}", *request.wheels, *needed
         )
     return Lock(request, conda, tuple(sorted(map(_pypi_pin, wheels))), tuple(sorted(map(_pypi_pin, sources))))
+
+
+def _python_libraries(lock: Lock | None) -> list[Pin]:
+    """A library that one environment has from conda-forge, another may have as a wheel."""
+    return [*lock.wheels, *(pin for pin in lock.conda if pin.build.startswith("py"))] if lock else []
 
 
 def _solve_conda(request: Request, held_to: Sequence[Pin]) -> tuple[Pin, ...]:

@@ -45,7 +45,10 @@ def read_lock(recipe: Recipe, environment: str) -> Lock:
     """Read a lock, refusing one that was not made from today's recipe."""
     path = lock_path(recipe, environment)
     request = recipe.environments[environment]
-    document = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+    try:
+        document = dict(yaml.safe_load(path.read_bytes()))
+    except (FileNotFoundError, yaml.YAMLError, TypeError, ValueError) as error:
+        raise BuildError(f"{path} is missing or damaged. Run `make lock`.") from error
     if document.get("format") != FORMAT or document["request"] != yaml.safe_load(yaml.safe_dump(asdict(request))):
         raise BuildError(f"{path} does not match recipe.yaml and pyproject.toml. Run `make lock`.")
     return Lock(request, *(tuple(Pin(*row) for row in document[kind]) for kind in KINDS))

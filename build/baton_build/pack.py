@@ -7,7 +7,7 @@ from baton_build.shell import BuildError, run
 
 # conda-pack adds these whatever its filters say. conda-unpack is never run: the runtime works without it, and it
 # would rewrite hundreds of files for each prefix.
-ADDED_SCRIPTS = ("activate*", "deactivate*", "conda-unpack*", "conda_unpack*")
+LEFTOVERS = ("bin/activate*", "bin/deactivate*", "bin/conda?unpack*", "tmp*")
 
 
 def pack_environment(flavour: Flavour, environment: Path, output: Path, packer: Path, toolchain: Path) -> None:
@@ -15,9 +15,9 @@ def pack_environment(flavour: Flavour, environment: Path, output: Path, packer: 
     output.mkdir()
     options = (f"--prefix={environment}", f"--output={output}", "--format=no-archive", "--force", "--quiet")
     run(packer / "bin/python", "-I", "-m", "conda_pack.cli", *options, *filters)
-    for pattern in ADDED_SCRIPTS:
-        for script in (output / "bin").glob(pattern):
-            script.unlink()
+    for pattern in LEFTOVERS:
+        for leftover in output.glob(pattern):
+            leftover.unlink()
     for pattern in flavour.strip:
         _strip(output, pattern, toolchain)
     compile_bytecode(environment / "bin/python", output)

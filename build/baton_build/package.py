@@ -27,9 +27,9 @@ def package(root: Path, flavour_name: str) -> Path:
         agent_environment = tool_environment(recipe, "agent", shipped=True)
         source = unpack_source(recipe, agent_environment, work / "source")
         worker = worker_layer(recipe, source, agent_environment, toolchain, work / "worker")
-        agent = freeze_agent(recipe, agent_environment, toolchain, source)
+        installer, agent = freeze_agent(recipe, agent_environment, toolchain, source)
         libraries = libraries_layer(recipe, flavour, agent_environment, toolchain)
-        candidate = assemble(recipe, flavour, agent, [libraries, worker], work)
+        candidate = assemble(recipe, flavour, installer, [agent, libraries, worker], work)
         verify(recipe, candidate, host, work)
         publish(candidate, artifact)
     return artifact

@@ -18,6 +18,7 @@ else:
     import tomli as tomllib
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+ENVIRONMENT_KEYS = {"extends", "libraries", "groups", "from_conda", "tools"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ def read_recipe(root: Path = CHECKOUT) -> Recipe:
 def _request(name: str, recipe: Any, pyproject: Any, python: str) -> Request:
     environments = recipe["environments"]
     parts = [environments[part] for part in (*environments[name].get("extends", ()), name)]
+    if misspelt := environments[name].keys() - ENVIRONMENT_KEYS:
+        raise KeyError(*misspelt)
     declared = _declared_versions(pyproject)
     conda = {f"python {python}.*", *(spec.format(**recipe) for part in parts for spec in part.get("tools", ()))}
     from_conda = {library: spec for part in parts for library, spec in part.get("from_conda", {}).items()}

@@ -1,10 +1,9 @@
 """Stage: make the runtime's two layers. Libraries change seldom and are slow to pack, so Baton's code has its own."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from baton_build.archive import write_layer
+from baton_build.archive import Layer
 from baton_build.cache import cached, code_digest, digest, scratch_folder
 from baton_build.environment import create_environment
 from baton_build.llama import install_llama, llama_key
@@ -13,32 +12,6 @@ from baton_build.pack import compile_bytecode, pack_environment
 from baton_build.recipe import Flavour, Recipe
 from baton_build.shell import say
 from baton_build.source import metadata_name
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A folder of the build's own, with one compressed part of the runtime and a note of its size."""
-
-    folder: Path
-    name: str
-
-    @property
-    def archive(self) -> Path:
-        return self.folder / f"{self.name}.tar.zst"
-
-    @property
-    def unpacked_bytes(self) -> int:
-        return int((self.folder / "bytes").read_text())
-
-    def write(self, toolchain: Path, runtime: Path) -> None:
-        write_layer(toolchain, runtime, self.archive)
-        (self.folder / "bytes").write_text(str(tree_bytes(runtime)))
-
-
-def tree_bytes(folder: Path) -> int:
-    """About what a folder takes on disk, where a file fills whole blocks."""
-    block = 4096
-    return sum(-(-path.lstat().st_size // block) * block for path in folder.rglob("*"))
 
 
 def libraries_layer(recipe: Recipe, flavour: Flavour, agent_environment: Path, toolchain: Path) -> Layer:
@@ -54,7 +27,8 @@ def libraries_layer(recipe: Recipe, flavour: Flavour, agent_environment: Path, t
             Layer(folder, "libraries").write(toolchain, work / "runtime")
 
     code = code_digest("archive", "environment", "pack", "runtime")
-    key = digest(lock, llama_key(recipe, flavour, lock), flavour, agent_environment.name, code)
+    packer = [pin for pin in read_lock(recipe, "agent").wheels if pin.name == "conda-pack"]
+    key = digest(lock, llama_key(recipe, flavour, lock), flavour, packer, code)
     return Layer(cached("runtime", key, fill), "libraries")
 
 

@@ -60,7 +60,7 @@ def _wait_until_ready(baton: str, node: subprocess.Popen[bytes]) -> Any:
 def _ask(url: str, key: str, model: str) -> Any:
     body = {"model": model, "messages": MESSAGES, "temperature": 0, "max_tokens": ANSWER_TOKENS, "logprobs": True}
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode(), headers)
+    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as response:
         return json.load(response)["choices"][0]
 
