@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 
 import grpc
 
@@ -29,15 +29,11 @@ class Pipeline:
         with contextlib.ExitStack() as stack:
             links = [stack.enter_context(Link(worker, self._epoch)) for worker in self._workers]
             try:
-                async with asyncio.TaskGroup() as openings:
-                    for link in links:
-                        openings.create_task(link.open())
-                async with asyncio.TaskGroup() as carriers:
-                    for link, neighbour in zip(links, [*links[1:], links[0]], strict=True):
-                        carriers.create_task(link.carry(neighbour))
-                    await self._probe(on_answer)
-            except* WorkerEnded as ended:
-                self.close(str(ended.exceptions[0]), temporary=True)
+                await _together(*(link.open() for link in links))
+                carriers = map(Link.carry, links, [*links[1:], links[0]])
+                await _together(*carriers, self._probe(on_answer))
+            except WorkerEnded as ended:
+                self.close(str(ended), temporary=True)
         return str(self._closed.result())
 
     def close(self, reason: str, *, temporary: bool) -> None:
@@ -89,3 +85,19 @@ class Pipeline:
             self._workers[0].end(f"failed its first request. {error}")
         else:
             on_answer()
+
+
+async def _together(*work: Awaitable[None]) -> None:
+    """Ends all at the first failure.
+
+    A supervisor that gives up cancels us just as its worker's link fails. `gather` and Python 3.12's `TaskGroup` would
+    raise that failure and lose the cancellation.
+    """
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        for task in tasks:
+            task.cancel()  # also keeps asyncio from logging a second failure
+    for task in done:
+        task.result()
