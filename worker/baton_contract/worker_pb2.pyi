@@ -146,6 +146,8 @@ class Manifest(_message.Message):
     CPU_FIELD_NUMBER: _builtins.int
     CUDA_FIELD_NUMBER: _builtins.int
     MAX_PARALLEL_FIELD_NUMBER: _builtins.int
+    COMMON_PART_FIELD_NUMBER: _builtins.int
+    LAYER_PARTS_FIELD_NUMBER: _builtins.int
     format: Global___Format.ValueType
     architecture: _builtins.str
     max_context_tokens: _builtins.int
@@ -165,6 +167,15 @@ class Manifest(_message.Message):
     def cuda(self) -> Global___Footprint:
         """Absent if this runtime cannot run the model on a CUDA card."""
 
+    @_builtins.property
+    def common_part(self) -> Global___Part:
+        """A slice reads nothing but the common part and the parts of its layers, so only those are copied to its node.
+        The first layer's part has the tokenizer and the embedding, and the last layer's has the head. Parts may overlap.
+        With no layer parts, every slice needs every file whole.
+        """
+
+    @_builtins.property
+    def layer_parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     def __init__(
         self,
         *,
@@ -177,14 +188,63 @@ class Manifest(_message.Message):
         cpu: Global___Footprint | None = ...,
         cuda: Global___Footprint | None = ...,
         max_parallel: _builtins.int = ...,
+        common_part: Global___Part | None = ...,
+        layer_parts: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cuda", b"cuda"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cpu", b"cpu", "cuda", b"cuda", "files", b"files", "format", b"format", "has_chat_template", b"has_chat_template", "max_context_tokens", b"max_context_tokens", "max_parallel", b"max_parallel", "why_not_sliceable", b"why_not_sliceable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "files", b"files", "format", b"format", "has_chat_template", b"has_chat_template", "layer_parts", b"layer_parts", "max_context_tokens", b"max_context_tokens", "max_parallel", b"max_parallel", "why_not_sliceable", b"why_not_sliceable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXTENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def extents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Extent]: ...
+    def __init__(
+        self,
+        *,
+        extents: _abc.Iterable[Global___Extent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extents", b"extents"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Extent(_message.Message):
+    """Bytes [start, end) of one of the manifest's files."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    start: _builtins.int
+    end: _builtins.int
+    def __init__(
+        self,
+        *,
+        file: _builtins.str = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "file", b"file", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Extent: _TypeAlias = Extent  # noqa: Y015
 
 @_typing.final
 class Footprint(_message.Message):
@@ -265,7 +325,9 @@ class LoadRequest(_message.Message):
     CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """A folder that holds exactly the manifest's files."""
+    """A folder that holds exactly the manifest's files. In a copy from another node they are sparse, and beside them is
+    `.holes`, a serialised Part: those bytes are not the model's, and a load that would read any of them must fail.
+    """
     format: Global___Format.ValueType
     first_layer: _builtins.int
     """This slice runs layers [first_layer, end_layer) of layer_count."""
