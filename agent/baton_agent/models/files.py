@@ -46,21 +46,55 @@ def _chunks(path: Path, meter: Meter) -> Iterator[bytes]:
         raise BatonError(f"Cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
 
 
+def scan(path: Path, meter: Meter, take: Callable[[bytes], None]) -> None:
+    for chunk in _chunks(path, meter):
+        take(chunk)
+
+
 def sha256_of(path: Path, meter: Meter) -> str:
     digest = hashlib.sha256()
-    for chunk in _chunks(path, meter):
-        digest.update(chunk)
+    scan(path, meter, digest.update)
     return digest.hexdigest()
 
 
-def copy(source: Path, target: Path, meter: Meter) -> str:
-    """Returns the SHA-256 of what was written."""
-    digest = hashlib.sha256()
+def copy(source: Path, target: Path, meter: Meter, take: Callable[[bytes], None]) -> None:
+    """`take` sees all that is written."""
     with target.open("xb") as file:
         for chunk in _chunks(source, meter):
-            digest.update(chunk)
+            take(chunk)
             file.write(chunk)
-    return digest.hexdigest()
+
+
+def read_range(path: Path, start: int, end: int) -> bytes | None:
+    """None if the file is gone, too short or unreadable."""
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            content = file.read(end - start)
+    except OSError:
+        return None
+    return content if len(content) == end - start else None
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file does, even if its mtime is put back. It starts with the size, or is empty."""
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Whole or not at all, even across a power cut. The caller sees to it that nobody else is writing it."""
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
 
 
 def sync(path: Path) -> None:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from baton_agent.errors import BatonError
 from baton_agent.models import names
-from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, sha256_of, sync, writing_to
-from baton_agent.models.record import FileRecord, Record, UnreadableRecord, read_record, write_record
+from baton_agent.models.catalogue import Catalogue, Hasher, divide
+from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, scan, stamp, sync, writing_to
+from baton_agent.models.record import FileRecord, Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.models.store import FILES, Store, StoredModel
 from baton_contract import RELEASE
 
@@ -64,19 +65,23 @@ class Arrival:
     def take(self, path: Path, *, pulled: str | None = None) -> None:
         """Stores the model at `path`. If it was `pulled`, its plain files are ours, and are linked, not copied."""
         source = path if path.is_dir() else path.parent
-        before = {entry: _stamp(entry) for entry in _listing(source)}
+        before = {entry: stamp(entry) for entry in _listing(source)}
         manifest = self.store.inspect(path, self.name, self.progress)
         paths = {file: source / file for file in manifest.files}
         for file in paths.values():
             if not file.is_file():
                 raise BatonError(f"{file} is missing, or is not a regular file. Fetch the model again.")
-            before.setdefault(file, _stamp(file))
+            before.setdefault(file, stamp(file))
+        spans = divide(manifest, {file: path.stat().st_size for file, path in paths.items()})
+        hashers = {file: Hasher(spans[file]) for file in paths}
         held = self.held()
-        kept = self._still_good(held, paths) if held else {}
-        staged = self._stage({file: paths[file] for file in paths if file not in kept}, link=pulled is not None)
+        kept = self._still_good(held, paths, hashers) if held else {}
+        staged = self._stage(
+            {file: paths[file] for file in paths if file not in kept}, hashers, link=pulled is not None
+        )
         fingerprint = _fingerprint(path, paths)
         # Linking a file changes its stamp, and nobody else writes to a download.
-        if not pulled and (changed := [file for file in paths.values() if _stamp(file) != before[file]]):
+        if not pulled and (changed := [file for file in paths.values() if stamp(file) != before[file]]):
             raise BatonError(f"{changed[0]} changed during the import. Import it again once it has been written.")
         if held and (different := [file for file in staged if staged[file].sha256 != held.files[file].sha256]):
             raise self.conflict(f"{different[0]} differs")
@@ -85,8 +90,11 @@ class Arrival:
             source=pulled or fingerprint,
             entry=str(path.relative_to(source)) if path.name in paths and path != source else ".",
             files=kept | staged,
+            catalogue=Catalogue(
+                layer_count=len(manifest.cpu.layer_bytes), files={file: hashers[file].listing for file in paths}
+            ),
             release=RELEASE,
-            serialised_manifest=manifest.SerializeToString(),
+            serialised_manifest=without_parts(manifest),
         )
         with writing_to(self.store.folder):
             if held:
@@ -94,7 +102,7 @@ class Arrival:
             else:
                 self._publish(record)
 
-    def _still_good(self, held: Record, paths: dict[str, Path]) -> dict[str, FileRecord]:
+    def _still_good(self, held: Record, paths: dict[str, Path], hashers: dict[str, Hasher]) -> dict[str, FileRecord]:
         """The stored files that need no repair. Refuses a source that differs from them."""
         if odd := sorted(held.files.keys() ^ paths.keys()):
             raise self.conflict(f"only one of them has {odd[0]}")
@@ -105,11 +113,12 @@ class Arrival:
         kept = {file: facts for file, facts in held.files.items() if file not in damage}
         meter = Meter(self.progress, f"Comparing {self.name}", sum(facts.size_bytes for facts in kept.values()))
         for file, facts in kept.items():
-            if sha256_of(paths[file], meter) != facts.sha256:
+            scan(paths[file], meter, hashers[file].update)
+            if hashers[file].whole.hexdigest() != facts.sha256:
                 raise self.conflict(f"{file} differs")
         return kept
 
-    def _stage(self, paths: dict[str, Path], *, link: bool) -> dict[str, FileRecord]:
+    def _stage(self, paths: dict[str, Path], hashers: dict[str, Hasher], *, link: bool) -> dict[str, FileRecord]:
         targets = {file: self.staging / FILES / file for file in paths}
         staged = {}
         with writing_to(self.store.folder):
@@ -123,9 +132,12 @@ class Arrival:
             require_space(self.store.folder, sum(sizes[file] for file in paths if not targets[file].exists()))
             meter = Meter(self.progress, f"Storing {self.name}", sum(sizes.values()))
             for file, target in targets.items():
-                sha256 = sha256_of(target, meter) if target.exists() else copy(paths[file], target, meter)
+                if target.exists():
+                    scan(target, meter, hashers[file].update)
+                else:
+                    copy(paths[file], target, meter, hashers[file].update)
                 sync(target)
-                written = target.stat()
+                written, sha256 = target.stat(), hashers[file].whole.hexdigest()
                 staged[file] = FileRecord(size_bytes=written.st_size, mtime_ns=written.st_mtime_ns, sha256=sha256)
         return staged
 
@@ -155,19 +167,10 @@ def _listing(folder: Path) -> list[Path]:
         raise BatonError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file does, even if its mtime is put back."""
-    try:
-        found = path.stat()
-    except OSError:
-        return ()
-    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
 def _fingerprint(path: Path, files: Collection[str]) -> str:
     """For a folder it covers every entry, since a new file, such as a chat template, can change the model."""
     if path.is_dir():
         paths = {*(path / file for file in files), *(entry for entry in _listing(path) if os.path.isfile(entry))}  # noqa: PTH113
     else:
         paths = {path, *(path.parent / file for file in files)}
-    return hashlib.sha256(ascii([(str(file), _stamp(file)) for file in sorted(paths)]).encode()).hexdigest()
+    return hashlib.sha256(ascii([(str(file), stamp(file)) for file in sorted(paths)]).encode()).hexdigest()

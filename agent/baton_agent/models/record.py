@@ -7,7 +7,8 @@ import pydantic
 from google.protobuf.message import DecodeError
 
 from baton_agent.errors import BatonError
-from baton_agent.models.files import sync
+from baton_agent.models.catalogue import Catalogue
+from baton_agent.models.files import replace_file
 from baton_contract.worker_pb2 import Manifest
 
 VERSION = 1
@@ -32,6 +33,7 @@ class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_
     # What to inspect, relative to the stored files: "." or a file.
     entry: str
     files: dict[str, FileRecord]
+    catalogue: Catalogue
     # The release whose runtime made the manifest. Its estimates hold for no other.
     release: str
     serialised_manifest: bytes
@@ -41,8 +43,21 @@ class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_
         return Manifest.FromString(self.serialised_manifest)
 
     @property
+    def digest(self) -> str:
+        return self.catalogue.digest
+
+    @property
     def size_bytes(self) -> int:
         return sum(file.size_bytes for file in self.files.values())
+
+
+def without_parts(manifest: Manifest) -> bytes:
+    """Serialises what a record keeps. The parts can be large, and the catalogue says the same."""
+    brief = Manifest()
+    brief.CopyFrom(manifest)
+    brief.ClearField("common_part")
+    brief.ClearField("layer_parts")
+    return brief.SerializeToString()
 
 
 def read_record(folder: Path) -> Record:
@@ -64,11 +79,4 @@ def read_record(folder: Path) -> Record:
 
 def write_record(folder: Path, record: Record) -> None:
     """Replaces the record whole. The caller holds the model's lock."""
-    draft = folder / f"{RECORD}.new"
-    try:
-        draft.write_text(record.model_dump_json(indent=2) + "\n", "utf-8")
-        sync(draft)
-        draft.replace(folder / RECORD)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync(folder)
+    replace_file(folder / RECORD, f"{record.model_dump_json()}\n".encode())

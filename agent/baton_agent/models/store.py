@@ -1,6 +1,6 @@
 """The models that this host holds. Any number of commands and a node may use it at once.
 
-    NAME/record.json   the manifest, and each file's size and SHA-256
+    NAME/record.json   the manifest, each file's size and SHA-256, and the catalogue of their pieces
     NAME/files/        exactly the manifest's files
     .locks/name        held by whoever changes that model
     .staging/name/     a model on its way in or out, which means nothing once its lock is free
@@ -17,15 +17,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton_agent.errors import BatonError
-from baton_agent.models.files import Meter, Progress, quietly, sha256_of, sync, writing_to
+from baton_agent.models.catalogue import Catalogue, Hasher, divide
+from baton_agent.models.files import Meter, Progress, quietly, scan, sha256_of, sync, writing_to
 from baton_agent.models.inspection import inspect_model
 from baton_agent.models.names import is_valid
-from baton_agent.models.record import Record, UnreadableRecord, read_record, write_record
+from baton_agent.models.record import Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.node.folder import StateFolder
 from baton_contract import RELEASE
 from baton_contract.worker_pb2 import Manifest
 
 FILES = "files"
+_CHANGED = "has changed since it was stored"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class StoredModel:
     manifest: Manifest
     created: int  # Seconds since the epoch.
     size_bytes: int
+    digest: str  # Names the content and its pieces. It is equal on every node that imported the same files.
 
 
 class Store:
@@ -58,14 +61,13 @@ class Store:
         if damage:
             raise BatonError(self._in_words(name, damage))
         if record.release != RELEASE:
-            manifest = self.inspect(folder / FILES / record.entry, name, progress)
-            record = record.model_copy(update={"release": RELEASE, "serialised_manifest": manifest.SerializeToString()})
+            record = self._brought_up_to_date(name, record, progress)
         if record != before:
             # Saving only spares the next caller the same work, so a busy lock or a full disk is no reason to fail.
             with contextlib.suppress(OSError), self._lock(name, fcntl.LOCK_NB):
                 if read_record(folder) == before:
                     write_record(folder, record)
-        return StoredModel(name, folder / FILES, record.manifest, record.created, record.size_bytes)
+        return StoredModel(name, folder / FILES, record.manifest, record.created, record.size_bytes, record.digest)
 
     def remove(self, name: str, progress: Progress = quietly) -> None:
         """Deletes a model, and any unfinished download of it."""
@@ -95,7 +97,7 @@ class Store:
             if sha256_of(folder / file, meter) == files[file].sha256:
                 files[file] = files[file].model_copy(update={"mtime_ns": mtime_ns})
             else:
-                damage[file] = "has changed since it was stored"
+                damage[file] = _CHANGED
         return record.model_copy(update={"files": files}), damage
 
     def evident_damage(self, name: str, record: Record) -> str | None:
@@ -122,6 +124,25 @@ class Store:
                 self._sweep(staging.parent)
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
             yield staging
+
+    def _brought_up_to_date(self, name: str, record: Record, progress: Progress) -> Record:
+        """This release's workers may need other memory, and may read other bytes, than those that made the record."""
+        folder = self.folder / name / FILES
+        manifest = self.inspect(folder / record.entry, name, progress)
+        spans = divide(manifest, {file: facts.size_bytes for file, facts in record.files.items()})
+        listings = dict(record.catalogue.files)
+        stale = [file for file in spans if spans[file] != listings[file].spans]
+        meter = Meter(progress, f"Checking {name}", sum(record.files[file].size_bytes for file in stale))
+        for file in stale:
+            hasher = Hasher(spans[file])
+            scan(folder / file, meter, hasher.update)
+            if hasher.whole.hexdigest() != record.files[file].sha256:
+                raise BatonError(self._in_words(name, {file: _CHANGED}))
+            listings[file] = hasher.listing
+        catalogue = Catalogue(layer_count=len(manifest.cpu.layer_bytes), files=listings)
+        return record.model_copy(
+            update={"release": RELEASE, "serialised_manifest": without_parts(manifest), "catalogue": catalogue}
+        )
 
     def _sweep(self, staging_root: Path) -> None:
         """Deletes what killed commands left. The kernel has released their locks, and a live command holds its own."""

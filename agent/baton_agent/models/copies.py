@@ -1,0 +1,226 @@
+"""The parts of models that this node has fetched from others. Everything here blocks, and any thread may call it.
+
+    DIGEST/catalogue.json   which hashes to DIGEST
+    DIGEST/ledger.json      the pieces that are safely on disk, and how each file looked once they were
+    DIGEST/files/           the model's files at their full sizes, sparse, and the list of their holes for workers
+
+A piece is written in place, and only ever with its right bytes, so a worker that has the file mapped is not disturbed.
+A file that no longer looks as it was left, after a crash or a stranger's write, has its pieces hashed before any use.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+import pydantic
+
+from baton_agent.errors import BatonError
+from baton_agent.models.catalogue import Contents, runs_of
+from baton_agent.models.files import read_range, replace_file, require_space, stamp, sync, writing_to
+from baton_agent.models.store import FILES
+from baton_contract import HOLES_FILE
+from baton_contract.worker_pb2 import Extent, Part
+
+_CATALOGUE = "catalogue.json"
+_LEDGER = "ledger.json"
+
+
+class _Ledger(pydantic.BaseModel, frozen=True):
+    """The catalogue beside it gives the format's version."""
+
+    held: list[tuple[int, int]] = []  # Half-open runs of piece numbers.
+    # A file with pieces that are still in doubt has no stamp.
+    stamps: dict[str, tuple[int, ...]] = {}
+
+
+class Copy:
+    def __init__(self, folder: Path, contents: Contents) -> None:
+        self.contents = contents
+        self.files = folder / FILES
+        self._folder = folder
+        # The first guards the fields and the files' stamps. The second is taken before it, and held while syncing.
+        self._lock = threading.Lock()
+        self._saving = threading.Lock()
+        ledger = _Ledger()
+        with contextlib.suppress(OSError, ValueError):
+            ledger = _Ledger.model_validate_json((folder / _LEDGER).read_bytes())
+        numbers = range(len(contents.pieces))
+        self._held = {number for start, end in ledger.held for number in numbers[start:end]}
+        self._doubted: set[int] = set()  # These two are among the held.
+        self._unsynced: set[int] = set()
+        self._stamps = dict(ledger.stamps)
+        self._is_deleted = False
+
+    def survey(self) -> tuple[set[int], set[int]]:
+        """The pieces that are held, and those among them that are in doubt. It reads no file."""
+        with self._lock:
+            for file in self.contents.sizes:
+                self._notice(file)
+            return set(self._held), set(self._doubted)
+
+    def held(self) -> set[int]:
+        return self.survey()[0]
+
+    def read(self, number: int) -> bytes | None:
+        """A held piece. One that was in doubt is now either trusted or given up."""
+        piece = self.contents.pieces[number]
+        with self._lock:
+            self._notice(piece.file)
+            if number not in self._held:
+                return None
+            content = read_range(self.files / piece.file, piece.start, piece.end)
+            if content is None or (number in self._doubted and not piece.matches(content)):
+                self._give_up([number])
+                return None
+            self._doubted.discard(number)
+            return content
+
+    def prepare(self, missing: Iterable[int]) -> None:
+        """Makes the files ready to be written, if the disk has room for these pieces."""
+        with self._changing():
+            self.files.mkdir(parents=True, exist_ok=True)
+            require_space(self._folder.parent, self.contents.size_bytes(missing))
+        # The holes are declared before they exist.
+        self.publish()
+        with self._changing():
+            for file, size_bytes in self.contents.sizes.items():
+                self._notice(file)
+                if self._stamps[file][:1] != (size_bytes,):
+                    (self.files / file).parent.mkdir(parents=True, exist_ok=True)
+                    with self._opened(file, os.O_CREAT) as descriptor:
+                        os.ftruncate(descriptor, size_bytes)
+
+    def write(self, number: int, content: bytes | bytearray) -> bool:
+        """Whether the content was right, and so was written. It lasts once `save` has been called."""
+        piece = self.contents.pieces[number]
+        if not piece.matches(content):
+            return False
+        with self._changing():
+            self._notice(piece.file)
+            with self._opened(piece.file) as descriptor:
+                done_bytes = 0
+                while done_bytes < len(content):
+                    done_bytes += os.pwrite(descriptor, memoryview(content)[done_bytes:], piece.start + done_bytes)
+            self._held.add(number)
+            self._unsynced.add(number)
+        return True
+
+    def save(self) -> None:
+        with self._saving:
+            self._save()
+
+    def publish(self) -> set[int]:
+        """Saves, and tells workers which pieces they may read. Returns those."""
+        with self._saving:
+            self.survey()
+            trusted = self._save()
+            holes = _extents(self.contents, set(range(len(self.contents.pieces))) - trusted)
+            with writing_to(self._folder):
+                _keep(self._folder / _CATALOGUE, self.contents.serialised)
+                _keep(self.files / HOLES_FILE, Part(extents=holes).SerializeToString())
+            return trusted
+
+    def close(self) -> None:
+        """Returns once nothing more will be written."""
+        with self._saving, self._lock:
+            self._is_deleted = True
+
+    def _save(self) -> set[int]:
+        with self._changing():
+            self.files.mkdir(parents=True, exist_ok=True)
+            held, doubted, unsynced = set(self._held), set(self._doubted), set(self._unsynced)
+            in_doubt = {self.contents.pieces[number].file for number in doubted}
+            stamps = {file: found for file, found in self._stamps.items() if file not in in_doubt}
+        with writing_to(self._folder):
+            try:
+                for file in {self.contents.pieces[number].file for number in unsynced}:
+                    sync(self.files / file)
+            except OSError:
+                # The kernel reports a failed write once, and may go on showing the bytes that it never stored.
+                with self._lock:
+                    self._give_up(set(self._unsynced))
+                raise
+            with self._lock:
+                self._unsynced -= unsynced
+            ledger = _Ledger(held=[(run.start, run.stop) for run in runs_of(held)], stamps=stamps)
+            _keep(self._folder / _LEDGER, ledger.model_dump_json().encode())
+        return held - doubted
+
+    def _notice(self, file: str) -> None:
+        """Doubts the pieces of a file that has changed, and gives up those that it is now too short to hold."""
+        found = stamp(self.files / file)
+        if found != self._stamps.get(file):
+            held = self._held.intersection(self.contents.numbers[file])
+            self._doubted |= held
+            self._give_up([number for number in held if not found or self.contents.pieces[number].end > found[0]])
+            self._stamps[file] = found
+
+    def _give_up(self, numbers: Collection[int]) -> None:
+        for pieces in (self._held, self._doubted, self._unsynced):
+            pieces.difference_update(numbers)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock, writing_to(self._folder):
+            if self._is_deleted:
+                raise BatonError(f"The copy in {self._folder} was discarded while it was being made. Deploy again.")
+            yield
+
+    @contextlib.contextmanager
+    def _opened(self, file: str, flags: int = 0) -> Iterator[int]:
+        descriptor = os.open(self.files / file, os.O_WRONLY | flags, 0o666)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+            self._stamps[file] = stamp(self.files / file)
+
+
+class Copies:
+    """Gives everyone the same `Copy` of a model. Only one process may use the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._open: dict[str, Copy] = {}
+
+    def find(self, digest: str) -> Copy | None:
+        with self._lock:
+            if digest not in self._open:
+                with contextlib.suppress(OSError):
+                    serialised = (self._place(digest) / _CATALOGUE).read_bytes()
+                    if hashlib.sha256(serialised).hexdigest() == digest:
+                        self._open[digest] = Copy(self._place(digest), Contents(serialised))
+            return self._open.get(digest)
+
+    def begin(self, contents: Contents) -> Copy:
+        with self._lock:
+            return self._open.setdefault(contents.digest, Copy(self._place(contents.digest), contents))
+
+    def discard(self, digest: str) -> None:
+        with self._lock, writing_to(self._folder), contextlib.suppress(FileNotFoundError):
+            if copy := self._open.pop(digest, None):
+                copy.close()
+            shutil.rmtree(self._place(digest))
+
+    def _place(self, digest: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", digest):
+            raise BatonError(f"{digest[:100]!r} is not a model's digest.")
+        return self._folder / digest
+
+
+def _keep(path: Path, content: bytes) -> None:
+    """Writes only what differs, so that a finished copy can be used on a full disk."""
+    if not path.exists() or path.read_bytes() != content:
+        replace_file(path, content)
+
+
+def _extents(contents: Contents, numbers: set[int]) -> Iterator[Extent]:
+    for file, own in contents.numbers.items():
+        for run in runs_of(numbers.intersection(own)):
+            yield Extent(file=file, start=contents.pieces[run[0]].start, end=contents.pieces[run[-1]].end)

@@ -1,0 +1,239 @@
+"""Gathers the pieces of one slice from whichever nodes have them."""
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh.streams import Priority, Stream, StreamError
+from baton_agent.models.catalogue import Contents, layers_in_words
+from baton_agent.models.copies import Copies, Copy
+from baton_agent.models.transfer import SERVICE, Offer, PeerFailure, Reply, Request
+
+SAVE_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Peers:
+    alive: Callable[[], Sequence[str]]
+    open_stream: Callable[[str, str, Priority], Stream]
+
+    @contextlib.asynccontextmanager
+    async def ask(self, peer: str, request: Request) -> AsyncIterator[Reply]:
+        """Whatever is the peer's fault, or the link's, comes out as `PeerFailure`."""
+        try:
+            # An offer must not queue behind another copy.
+            stream = self.open_stream(peer, SERVICE, Priority.NORMAL if request.wants == "offer" else Priority.BULK)
+        except BatonError as error:
+            raise PeerFailure(str(error)) from error
+        try:
+            async with stream:
+                await stream.send(request.model_dump_json().encode())
+                yield Reply(stream, lambda: peer in self.alive())
+        except StreamError as error:
+            raise PeerFailure(str(error)) from error
+
+
+@dataclass
+class _Round:
+    """What came of asking every peer once."""
+
+    failures: list[str] = field(default_factory=list)
+    gained: bool = False
+
+
+class Fetch:
+    """One slice on its way here. `claimed` are the pieces that some fetch of this model is receiving now."""
+
+    def __init__(
+        self,
+        copies: Copies,
+        digest: str,
+        layers: range,
+        peers: Peers,
+        claimed: set[int],
+        progress: Callable[[int, int], None],
+    ) -> None:
+        self.digest, self.layers = digest, layers
+        self.waiting_for: str | None = None
+        self._copies, self._peers, self._claimed, self._progress = copies, peers, claimed, progress
+        self._copy: Copy | None = None
+        self._needed: set[int] = set()
+        self._missing: set[int] = set()
+        self._done_bytes = self._total_bytes = 0
+        # By peer: its name, and the pieces that it sent wrong. None stands for the catalogue.
+        self._names: dict[str, str] = {}
+        self._spoilt: dict[str, set[int | None]] = defaultdict(set)
+
+    async def attempt(self) -> Path | None:
+        """The folder, once it has the slice. Otherwise `waiting_for` says why not, and a later attempt may do."""
+        while True:
+            self._copy = self._copy or await asyncio.to_thread(self._copies.find, self.digest)
+            if self._copy:
+                await self._take_stock(self._copy)
+                if not self._missing:
+                    if self._needed <= await asyncio.to_thread(self._copy.publish):
+                        return self._copy.files
+                    continue
+                if self._missing <= self._claimed:
+                    self.waiting_for = "another slice on this node is copying the same tensors"
+                    return None
+            outcome = await self._ask_everyone()
+            if not outcome.gained:
+                self.waiting_for = self._explain(outcome.failures)
+                return None
+
+    async def _take_stock(self, copy: Copy) -> None:
+        contents = copy.contents
+        if not self._needed:
+            if not 0 <= self.layers.start < self.layers.stop <= contents.layer_count:
+                raise BatonError(
+                    f"A model of {contents.layer_count} layers has no slice {self.layers}. Deploy it again."
+                )
+            self._needed = await asyncio.to_thread(contents.needed, [self.layers])
+            self._total_bytes = contents.size_bytes(self._needed)
+        held, doubted = await asyncio.to_thread(copy.survey)
+        self._missing = self._needed - held
+        self._done_bytes = self._total_bytes - contents.size_bytes(self._missing | (self._needed & doubted))
+        self._report(0)
+        for number in sorted(self._needed & doubted):
+            if await asyncio.to_thread(copy.read, number) is None:
+                self._missing.add(number)
+            else:
+                self._count(contents, number)
+        await asyncio.to_thread(copy.prepare, self._missing - self._claimed)
+
+    async def _ask_everyone(self) -> _Round:
+        """Peers are used in the order that they answer, so a frozen one delays nothing that another can give."""
+        outcome = _Round()
+        asking = [asyncio.create_task(self._offer(peer)) for peer in self._peers.alive()]
+        try:
+            for answered in asyncio.as_completed(asking):
+                try:
+                    await self._take(*await answered, outcome)
+                except PeerFailure as failure:
+                    outcome.failures.append(str(failure).rstrip("."))
+                if self._copy and self._missing <= self._claimed:
+                    outcome.gained = True
+                    break
+        finally:
+            for task in asking:
+                task.cancel()
+            await asyncio.gather(*asking, return_exceptions=True)
+        return outcome
+
+    async def _offer(self, peer: str) -> tuple[str, Offer]:
+        async with self._peers.ask(peer, Request(wants="offer", digest=self.digest)) as reply:
+            self._names[peer] = reply.name
+            return peer, await reply.offer()
+
+    async def _take(self, peer: str, offer: Offer, outcome: _Round) -> None:
+        if not offer.runs or None in self._spoilt[peer]:
+            return
+        if self._copy is None:
+            async with self._peers.ask(peer, Request(wants="catalogue", digest=self.digest)) as reply:
+                serialised = await reply.message()
+            self._copy = await asyncio.to_thread(self._begin, serialised)
+            if self._copy is None:
+                self._spoilt[peer].add(None)
+                return
+            await self._take_stock(self._copy)
+        # Another fetch may have brought some since stock was taken.
+        for number in self._missing & await asyncio.to_thread(self._copy.held):
+            self._count(self._copy.contents, number)
+        if wanted := offer.among(self._missing) - self._claimed - self._spoilt[peer]:
+            self._claimed |= wanted
+            try:
+                await self._receive(self._copy, peer, wanted, outcome)
+            finally:
+                self._claimed -= wanted
+
+    def _begin(self, serialised: bytes) -> Copy | None:
+        is_right = hashlib.sha256(serialised).hexdigest() == self.digest
+        return self._copies.begin(Contents(serialised)) if is_right else None
+
+    async def _receive(self, copy: Copy, peer: str, wanted: set[int], outcome: _Round) -> None:
+        """Stops at the first wrong piece, since the rest are better had from another peer."""
+        request = Request(wants="pieces", digest=self.digest, pieces=sorted(wanted))
+        async with _saving(copy) as save, self._peers.ask(peer, request) as reply:
+            for number in request.pieces:
+                piece = copy.contents.pieces[number]
+                if (content := await reply.piece(piece.size_bytes, self._arrived)) is None:
+                    outcome.failures.append(f"{reply.name} could not read its {piece.file}")
+                    continue
+                if not await asyncio.to_thread(copy.write, number, content):
+                    self._spoilt[peer].add(number)
+                    reply.decline(f"a piece of {piece.file} failed its checksum")
+                    return
+                outcome.gained = True
+                wanted.remove(number)
+                self._claimed.remove(number)
+                self._count(copy.contents, number)
+                save()
+
+    def _explain(self, failures: list[str]) -> str:
+        """Why a round brought nothing. Raises if every peer has answered, and those that have a piece have it wrong."""
+        wanted: set[int | None] = set(self._missing) if self._copy else {None}
+        wrong = [
+            f"{self._file(number)} on {self._names[peer]}"
+            for peer, numbers in self._spoilt.items()
+            for number in numbers & wanted
+        ]
+        damage = f"{', '.join(dict.fromkeys(wrong))} failed its checksum"
+        if wrong and not failures:
+            raise BatonError(
+                f"The model cannot be copied: {damage}, and no other node has that part. Check that node's disk, then "
+                "remove the model and import it again."
+            )
+        lacking = self._copy.contents.lacking(self._missing) & set(self.layers) if self._copy else self.layers
+        causes = [*sorted(set(failures)), *([damage] if wrong else [])]
+        if causes:
+            return f"{layers_in_words(lacking)} cannot be copied yet: {'; '.join(causes)}"
+        return f"no node that is alive has {layers_in_words(lacking)}"
+
+    def _file(self, number: int | None) -> str:
+        return self._copy.contents.pieces[number].file if self._copy and number is not None else "the list of pieces"
+
+    def _arrived(self, partial_bytes: int) -> None:
+        self.waiting_for = None
+        self._report(partial_bytes)
+
+    def _count(self, contents: Contents, number: int) -> None:
+        self._missing.discard(number)
+        self._done_bytes += contents.pieces[number].size_bytes
+        self._report(0)
+
+    def _report(self, partial_bytes: int) -> None:
+        self._progress(self._done_bytes + partial_bytes, self._total_bytes)
+
+
+@contextlib.asynccontextmanager
+async def _saving(copy: Copy) -> AsyncIterator[Callable[[], None]]:
+    """Gives a call that now and then saves the copy in the background, so that the link never waits for a sync."""
+    task: asyncio.Future[None] | None = None
+    due_s = 0.0
+
+    def save() -> None:
+        nonlocal task, due_s
+        if time.monotonic() >= due_s and (task is None or task.done()):
+            if task:
+                task.result()
+            task, due_s = asyncio.create_task(asyncio.to_thread(copy.save)), time.monotonic() + SAVE_EVERY_S
+
+    try:
+        yield save
+    finally:
+        # Not awaited, so that a slow disk cannot hold up a cancellation. Whoever goes on saves again, and sees errors.
+        asyncio.get_running_loop().run_in_executor(None, _save_if_possible, copy)
+        if task and not task.cancel():
+            task.exception()
+
+
+def _save_if_possible(copy: Copy) -> None:
+    with contextlib.suppress(BatonError):
+        copy.save()

@@ -1,0 +1,138 @@
+"""Both ends of a stream that carries pieces of a model. The asker sends one `Request`, and the reply depends on it.
+
+offer       one message: an `Offer` of the pieces that this asker may have
+catalogue   one message
+pieces      for each in turn, its bytes in one or more messages, or an empty message if it is no longer there
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
+
+import pydantic
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh.streams import Stream
+from baton_agent.models.catalogue import Contents, runs_of
+
+SERVICE = "copy"
+MESSAGE_BYTES = 512 << 10
+STALL_S = 60.0
+"""For a peer that is alive but sends nothing, as when its disk hangs."""
+_GLANCE_S = 0.5
+
+
+class Request(pydantic.BaseModel, frozen=True):
+    wants: Literal["offer", "catalogue", "pieces"]
+    digest: str
+    pieces: list[int] = []
+
+
+class Offer(pydantic.BaseModel, frozen=True):
+    runs: list[tuple[int, int]]  # Half-open, of piece numbers.
+
+    def among(self, numbers: set[int]) -> set[int]:
+        limit = range(max(numbers, default=-1) + 1)
+        return {number for start, end in self.runs for number in limit[start:end]} & numbers
+
+
+class Source(Protocol):
+    """A stored model or a copy. Its methods block."""
+
+    @property
+    def contents(self) -> Contents: ...
+
+    def held(self) -> set[int]: ...
+
+    def read(self, number: int) -> bytes | None: ...
+
+
+class PeerFailure(BatonError):
+    """One peer cannot help for now. The message names it."""
+
+
+async def answer(
+    stream: Stream, find: Callable[[str], Source | None], permitted: Callable[[str, str], Sequence[range] | None]
+) -> None:
+    try:
+        request = Request.model_validate_json(await stream.receive() or b"")
+    except ValueError as error:
+        raise BatonError(
+            "the request for a model was not understood. Install the same release on every node"
+        ) from error
+    source = await asyncio.to_thread(find, request.digest)
+    if source is None and request.wants == "offer":
+        return await stream.send(Offer(runs=[]).model_dump_json().encode())
+    if source is None:
+        raise BatonError("the model is no longer there")
+    slices = permitted(stream.peer.id, request.digest)
+    allowed = await asyncio.to_thread(
+        source.contents.needed, [range(source.contents.layer_count)] if slices is None else slices
+    )
+    if not allowed or not allowed.issuperset(request.pieces):
+        raise BatonError(f"{stream.peer.name} has not been given those layers to run, so it may not copy them")
+    if request.wants == "offer":
+        await stream.send(await asyncio.to_thread(_offer, source, allowed))
+    elif request.wants == "catalogue":
+        await stream.send(source.contents.serialised)
+    else:
+        await _send_pieces(stream, source, request.pieces)
+    return None
+
+
+def _offer(source: Source, allowed: set[int]) -> bytes:
+    return Offer(runs=[(run.start, run.stop) for run in runs_of(source.held() & allowed)]).model_dump_json().encode()
+
+
+async def _send_pieces(stream: Stream, source: Source, numbers: Sequence[int]) -> None:
+    """The disk reads one piece ahead of the link."""
+    reads = (asyncio.create_task(asyncio.to_thread(source.read, number)) for number in numbers)
+    ahead = next(reads, None)
+    while ahead:
+        content = await ahead or b""
+        ahead = next(reads, None)
+        for start in range(0, len(content) or 1, MESSAGE_BYTES):
+            await stream.send(content[start : start + MESSAGE_BYTES])
+
+
+class Reply:
+    """What a peer sends back. Waiting for it ends with `PeerFailure` if the peer dies or stalls."""
+
+    def __init__(self, stream: Stream, is_alive: Callable[[], bool]) -> None:
+        self.name = stream.peer.name
+        self._stream = stream
+        self._is_alive = is_alive
+
+    async def message(self) -> bytes:
+        deadline_s = time.monotonic() + STALL_S
+        while self._is_alive():
+            try:
+                async with asyncio.timeout(_GLANCE_S):
+                    message = await self._stream.receive()
+            except TimeoutError:
+                if time.monotonic() > deadline_s:
+                    raise PeerFailure(f"{self.name} sent nothing for {STALL_S:g} s") from None
+            else:
+                if message is None:
+                    raise PeerFailure(f"{self.name} ended its reply early")
+                return message
+        raise PeerFailure(f"{self.name} stopped answering")
+
+    def decline(self, reason: str) -> None:
+        self._stream.abort(reason)
+
+    async def offer(self) -> Offer:
+        try:
+            return Offer.model_validate_json(await self.message())
+        except ValueError as error:
+            raise PeerFailure(f"{self.name} gave a reply that this release does not understand") from error
+
+    async def piece(self, size_bytes: int, arrived: Callable[[int], None]) -> bytearray | None:
+        content = bytearray()
+        while len(content) < size_bytes:
+            if not (message := await self.message()):
+                return None
+            content += message
+            arrived(min(len(content), size_bytes))
+        return content
