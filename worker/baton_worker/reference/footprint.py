@@ -21,12 +21,12 @@ _FLOAT_BYTES = 4
 # Measured, with a margin: the interpreter, gRPC, torch, transformers and numba, at the peak of a first compilation.
 _RUNTIME_BYTES = 560 * _MIB
 # Every slice builds the whole model's empty modules, and parses every header.
-_BYTES_PER_TENSOR = 4096
+_BYTES_PER_TENSOR = 2560
 # The sampler's working arrays, for one row at a time.
 _SAMPLER_BYTES_PER_LOGIT = 64
 # At the peak of building a tokenizer, when its file is held as text, as Python objects and as tables.
 _TOKENIZER_BYTES = 24 * _MIB
-_TOKENIZER_BYTES_PER_ENTRY = 480
+_TOKENIZER_BYTES_PER_ENTRY = 560
 # Encoding takes up to 540 bytes a token, and the engine encodes up to twice the context before refusing a prompt.
 _ENCODING_BYTES_PER_TOKEN = 1200
 # Token ids in the scheduler and the sampler, and the page tables.
@@ -104,8 +104,8 @@ def _step_bytes(layer: nn.Module, heads: _Heads, config: Config) -> int:
         16 * config.hidden_size
         # Queries, keys and values, and the intermediates of rotating them.
         + 6 * heads.queries * heads.key_width
-        # GPT-2's GELU, the hungriest activation, holds four results of the widest product at once.
-        + 4 * widest
+        # The hungriest activations, the GELUs written in Python, hold five results of the widest product at once.
+        + 5 * widest
     )
     for experts in modules:
         if isinstance(experts, Experts):

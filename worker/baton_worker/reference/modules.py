@@ -31,10 +31,12 @@ class Experts(nn.Module):
         """`hidden` is [tokens, width]. `chosen` and `shares` are [tokens, experts per token]."""
         ranked, order = chosen.flatten().sort(stable=True)
         experts, counts = ranked.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
-        batches = hidden[order // chosen.shape[1]].split(counts.tolist())  # type: ignore[no-untyped-call]
+        batches = hidden[order // chosen.shape[1]].split_with_sizes(counts.tolist())
         results = torch.cat([self.run(expert, x) for expert, x in zip(experts.tolist(), batches, strict=True)])
+        del batches  # as large as the results
         # Undoing the sort and summing is repeatable on a card, where index_add_ is not.
-        return (results[order.argsort()].view(*chosen.shape, -1) * shares[..., None]).sum(1)
+        results = results[order.argsort()].view(*chosen.shape, -1)
+        return (shares[:, None] @ results)[:, 0]
 
     def run(self, expert: int, x: Tensor) -> Tensor:
         raise NotImplementedError

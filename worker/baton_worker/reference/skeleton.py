@@ -87,8 +87,9 @@ def _empty_model(settings: Settings, checkpoint: Checkpoint) -> Any:
     config = settings.config
     # A config can name an implementation to fetch from the hub, so both are always overwritten.
     config._attn_implementation, config._experts_implementation = ATTENTION, "eager"
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with torch.device("meta"):
-        model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+        model = model_class(config)
     replace_modules(model, separate_experts=any(".experts.0." in name for name in checkpoint.tensors))
     return model.eval()
 

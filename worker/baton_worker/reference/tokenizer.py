@@ -92,7 +92,8 @@ class ReferenceTokenizer:
 
     def _strips_leading_space(self) -> bool:
         for token in range(self._backend.get_vocab_size(with_added_tokens=False)):
-            if token not in self._added and (spelling := self.spelling(token)).startswith(b" "):
+            spelling = self.spelling(token)
+            if spelling.startswith(b" ") and spelling.strip():
                 return self._decode([token]) != spelling
         return False
 

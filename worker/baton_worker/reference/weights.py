@@ -51,7 +51,7 @@ class WeightReader:
         stored_dtype = DTYPES[stored.dtype]
         with opened(stored.path) as file:
             file.seek(stored.offset)
-            for part in target.split(CHUNK_BYTES // stored_dtype.itemsize):
+            for part in torch.split(target, CHUNK_BYTES // stored_dtype.itemsize):
                 size_bytes = len(part) * stored_dtype.itemsize
                 chunk = bytearray(file.read(size_bytes))
                 if len(chunk) != size_bytes:
