@@ -19,7 +19,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from baton_worker.reference.kernels import machine
+
 CACHE_LINE_BYTES = 64
+_REGISTER_LANES = machine.TARGET.lanes if machine.TARGET else 0
 
 _FLOAT, _INT16, _INT32, _INT64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _STORED = {torch.bfloat16: _INT16, torch.float16: ir.HalfType(), torch.float32: _FLOAT}
@@ -87,7 +90,12 @@ def _fma(builder: Any, left: Value, right: Value, addend: Value) -> Value:
 
 
 def _add_product(builder: Any, total: Value, left: Value, right: Value) -> None:
-    builder.store(_fma(builder, left, right, builder.load(total)), total)
+    """A tile's order just fits the registers. Empty assembly pins it: left free, LLVM spills sums for some CPUs."""
+    result = _fma(builder, left, right, builder.load(total))
+    if result.type.count <= _REGISTER_LANES:
+        signature = ir.FunctionType(result.type, [result.type])
+        result = builder.asm(signature, "", "=v,0,~{memory}", [result], side_effect=True)
+    builder.store(result, total)
 
 
 def _plus(builder: Any, value: Value, add: Value, held: Value) -> Value:
@@ -256,8 +264,6 @@ def dot_tile(dtype: torch.dtype, lanes: int, height: int, most_tokens: int) -> A
                         activations = _load(builder, torch.float32, lanes, packed, (2 * token + half) * 4 * lanes)
                         for total, widened in zip(totals, weights, strict=True):
                             _add_product(builder, total, widened, activations)
-                    # No instruction, but each half loads afresh: holding both at once would spill the sums.
-                    builder.fence("seq_cst", "singlethread")
             outputs = [builder.add(y, builder.mul(_INT64(token), y_stride)) for token in range(count)]
             places = [_pointer(builder, to, _FLOAT, builder.mul(row, _INT64(4))) for to in outputs for row in picked]
             products = _lane_sums(builder, [builder.load(total) for totals in sums for total in totals])
