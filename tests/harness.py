@@ -32,7 +32,7 @@ def wait_for(condition, timeout_s=120):
 def share_kernels(state):
     """Lets the workers of this state folder use what earlier ones compiled."""
     KERNELS.mkdir(exist_ok=True)
-    state.mkdir(parents=True, exist_ok=True)
+    state.mkdir(0o700, parents=True, exist_ok=True)
     if not (link := StateFolder(state).kernels).exists():
         link.symlink_to(KERNELS)
 

@@ -1,4 +1,4 @@
-"""Administration, which is served only on the control socket. Whoever can reach that owns the state folder."""
+"""Administration, which is served only on the control socket. Only the node's own user can reach that."""
 
 import json
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Order:
 
 def create_control_app(coordinator: Coordinator, openai: FastAPI, node: str, url: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    for failure in (BatonError, OSError):
+    for failure in (BatonError, OSError, Exception):
         app.add_exception_handler(failure, _refusal)
 
     @app.get("/control/status")
@@ -46,4 +46,6 @@ def create_control_app(coordinator: Coordinator, openai: FastAPI, node: str, url
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    return ApiError(409, str(error)).response()
+    if isinstance(error, BatonError | OSError):
+        return ApiError(409, str(error)).response()
+    return ApiError(500, f"This is a fault in Baton: {error!r}. See the output of `baton serve`.").response()

@@ -20,6 +20,8 @@ from baton_agent.node.folder import StateFolder, socket_address
 KEEP_ALIVE_S = 120
 # Streams have been given their error by the time a listener stops. This is for clients that do not read it.
 FAREWELL_S = 3
+# A killed worker lingers for as long as a dead disk or driver holds it. The node leaves without it.
+WORKERS_GONE_S = 30
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]+)):(?P<port>[0-9]{1,5})")
 _REMEDIES = {
@@ -37,7 +39,8 @@ def listen(address: str) -> socket.socket:
         found = socket.getaddrinfo(match["ipv6"] or match["host"], match["port"], type=socket.SOCK_STREAM)
         # A name with both kinds of address gets IPv4, which every client tries.
         family, *_, place = min(found, key=lambda entry: entry[0])
-        listener = socket.create_server(place[:], family=family, dualstack_ipv6=place[0] == "::")
+        both = place[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(place, family=family, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         remedy = _REMEDIES.get(getattr(error, "errno", 0), "Give --listen an address of this machine.")
         cause = getattr(error, "strerror", "not a host name").partition(" (while")[0]
@@ -68,7 +71,8 @@ async def serving(
         finally:
             for server in servers:
                 server.should_exit = True
-            await coordinator.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(coordinator.close(), WORKERS_GONE_S)
             await asyncio.gather(*tasks)
 
 
@@ -77,6 +81,7 @@ def _control_listener(state: StateFolder) -> Iterator[socket.socket]:
     state.control_socket.unlink(missing_ok=True)  # left by an agent that was killed
     with socket_address(state.control_socket) as address, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
+        state.control_socket.chmod(0o600)  # it asks for no key
         listener.listen()
         try:
             yield listener

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import shutil
 from dataclasses import asdict, dataclass, field
 
 from baton_agent.coordinator import memory
@@ -14,7 +13,7 @@ from baton_agent.models.files import Progress
 from baton_agent.models.store import Store, StoredModel
 from baton_agent.node import resources
 from baton_agent.node.folder import StateFolder
-from baton_agent.node.supervisor import Policy
+from baton_agent.node.supervisor import Policy, sweep
 from baton_agent.sizes import format_bytes
 
 STOPPING = "The node is stopping."
@@ -62,7 +61,7 @@ class Coordinator:
     def start(self) -> None:
         """Only for the process that has claimed the state folder."""
         self._desired.forget_unconfirmed()
-        shutil.rmtree(self._state.workers, ignore_errors=True)  # left by an agent that was killed
+        sweep(self._state)
         for deployment in self._listed.values():
             deployment.start()
 

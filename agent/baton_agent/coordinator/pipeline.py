@@ -82,7 +82,8 @@ class Pipeline:
             async for _ in self.generate(_PROBE):
                 pass
         except Unavailable as error:
-            self._workers[0].end(f"failed its first request. {error}")
+            if not self._closed.done():
+                self._workers[0].end(f"failed its first request. {error}")
         else:
             on_answer()
 

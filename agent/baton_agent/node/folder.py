@@ -28,8 +28,8 @@ class StateFolder:
         root = Path(named).expanduser().absolute() if named else platformdirs.user_state_path("baton")
         try:
             root.mkdir(PRIVATE, parents=True, exist_ok=True)
-            # Whoever can enter it can use the control socket, which asks for no key.
-            if root.stat().st_mode & 0o777 != PRIVATE:
+            # A folder that has other uses, such as /tmp, keeps its mode. The key and the sockets have their own.
+            if root.stat().st_mode & 0o777 != PRIVATE and not any(root.iterdir()):
                 root.chmod(PRIVATE)
         except OSError as error:
             raise BatonError(

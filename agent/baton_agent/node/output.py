@@ -3,6 +3,8 @@
 import contextlib
 from pathlib import Path
 
+from baton_agent.node.folder import PRIVATE
+
 LOG_BYTES = 4 * 2**20
 TAIL_BYTES = 2**14
 TAIL_LINES = 30  # a native crash prints its innermost frame first
@@ -29,7 +31,7 @@ class Output:
     def _append(self, data: bytes) -> None:
         # A full disk costs the log, never the service.
         with contextlib.suppress(OSError):
-            self._log.parent.mkdir(exist_ok=True)
+            self._log.parent.mkdir(PRIVATE, exist_ok=True)
             with self._log.open("ab") as log:
                 log.write(data)
                 size_bytes = log.tell()

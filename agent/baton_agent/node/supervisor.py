@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from baton_agent.node.worker import End, Worker, WorkerEnded, timestamp
 from baton_contract.worker_pb2 import LoadRequest
 
 log = logging.getLogger(__name__)
+
+_FOLDER_ENDING = ".worker"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class Assignment:
     weights_bytes: int
 
 
+def sweep(state: StateFolder) -> None:
+    """Deletes the folders of workers whose agent was killed."""
+    for folder in state.workers.glob(f"*{_FOLDER_ENDING}"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 class Supervisor:
     def __init__(self, assignment: Assignment, state: StateFolder, policy: Policy) -> None:
         self.worker: Worker | None = None
@@ -61,7 +70,7 @@ class Supervisor:
         policy = self._policy
         self._state.workers.mkdir(PRIVATE, exist_ok=True)
         # One folder for all the starts, since a disk that has filled in the meantime may refuse another.
-        with tempfile.TemporaryDirectory(dir=self._state.workers, ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(_FOLDER_ENDING, dir=self._state.workers, ignore_cleanup_errors=True) as folder:
             failed_starts, delay_s = 0, policy.first_delay_s
             while True:
                 end = await self._live(Path(folder))

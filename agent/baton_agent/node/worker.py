@@ -154,6 +154,8 @@ class Worker:
     async def _race[T](self, call: Awaitable[T]) -> asyncio.Future[T] | None:
         """The finished call, or None if the worker ended first."""
         result = asyncio.ensure_future(call)
+        # A call may still fail after it is cancelled, and asyncio logs a failure that nobody has fetched.
+        result.add_done_callback(lambda _: result.cancelled() or result.exception())
         either: list[asyncio.Future[Any]] = [result, self.ended]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

@@ -1,0 +1,209 @@
+"""What becomes of a deployment and its requests when a worker misbehaves."""
+
+import asyncio
+import os
+import re
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.agent.coordinator.rig import QUICK_HANGS, failure_of
+
+pytestmark = pytest.mark.anyio
+
+
+def starts(rig):
+    return sum(log.read_text().count("started as process") for log in rig.state.logs.iterdir())
+
+
+async def test_a_crash_takes_down_one_worker_and_the_ring_reforms_under_a_new_epoch(rig):
+    await rig.deploy(slices=3)
+    await rig.deploy("beta")
+    assert await rig.answer() == "epoch 1: 0 2 4"  # in order, and without the stale frames that each slice also sends
+    before, bystander = await rig.column("pid"), await rig.open_stream()
+
+    error = await rig.failure("2:crash")
+
+    assert error.temporary
+    assert str(error).startswith("The worker for layers 2-3 of alpha exited with status 1. Its last lines:")
+    assert "it broke" in str(error)
+    assert str(await failure_of(bystander)) == str(error)
+    assert str(await rig.failure()) == f"alpha is restarting. {error}"
+    assert await rig.answer(name="beta") == "epoch 1: 0"
+    status = await rig.until("ready")
+    assert await rig.answer() == "epoch 2: 0 2 4"
+    assert [old == new for old, new in zip(before, await rig.column("pid"), strict=True)] == [True, False, True]
+    assert await rig.column("restarts") == [0, 1, 0]
+    assert (status["reason"], await rig.column("last_exit")) == (None, [None, str(error), None])
+    assert re.search("it broke.*exited with status 1", (rig.state.logs / "alpha.layers-2-3.log").read_text(), re.DOTALL)
+
+
+async def test_a_request_to_a_dying_first_slice_gets_its_exit_and_not_a_closed_socket(rig):
+    await rig.deploy()
+    assert "killed by SIGILL (an illegal instruction" in str(await rig.failure("0:illegal instruction"))
+
+
+async def test_workers_that_are_killed_together_all_come_back(rig):
+    await rig.deploy(slices=3)
+    stream = await rig.open_stream()
+    for pid in await rig.column("pid"):
+        os.kill(pid, signal.SIGKILL)
+    assert "killed by SIGKILL (another program or a person ended it)" in str(await failure_of(stream))
+    await rig.until("ready")
+    assert (await rig.answer()).endswith(": 0 2 4")
+
+
+async def test_a_worker_that_dies_while_another_loads_is_replaced_before_the_ring_forms(rig):
+    rig.script({"load 3": "advance slowly"})
+    rollout = rig.begin(slices=2)
+    async with asyncio.timeout(60):
+        while not rollout.deployment or not (await rig.column("compute"))[0]:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    os.kill((await rig.column("pid"))[0], signal.SIGKILL)
+    assert await rig.outcome(rollout) is None
+    assert await rig.column("restarts") == [1, 0]
+
+
+@pytest.fixture
+def small_cgroup():
+    """A memory cgroup of 64 MiB under our own."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    first_version = "memory" in groups
+    own = f"/sys/fs/cgroup/memory{groups['memory']}" if first_version else f"/sys/fs/cgroup{groups.get('', '')}"
+    group = Path(own) / f"baton-test-{os.getpid()}"
+    try:
+        group.mkdir()
+        try:
+            (group / ("memory.limit_in_bytes" if first_version else "memory.max")).write_text(str(64 * 2**20))
+            (group / ("memory.swappiness" if first_version else "memory.swap.max")).write_text("0")
+        except OSError:
+            group.rmdir()
+            raise
+    except OSError as error:
+        pytest.skip(f"a memory cgroup cannot be made here: {error}")
+    yield group
+    group.rmdir()
+
+
+async def test_a_kill_for_memory_is_told_in_words(small_cgroup, rig):
+    await rig.deploy(slices=2)
+    (small_cgroup / "cgroup.procs").write_text(str((await rig.column("pid"))[1]))
+    assert "killed by SIGKILL (out of memory" in str(await rig.failure("3:eat memory"))
+    await rig.until("ready")
+
+
+async def test_a_frozen_worker_is_replaced_while_a_long_step_beside_it_finishes(rig):
+    await rig.boot(hangs=QUICK_HANGS)
+    await rig.deploy(slices=2)
+    await rig.deploy("beta", slices=2)
+    frozen = (await rig.column("pid", "beta"))[1]
+    os.kill(frozen, signal.SIGSTOP)
+
+    answer, error = await asyncio.gather(rig.answer("3:compute in silence"), rig.failure(name="beta"))
+
+    assert answer == "epoch 1: 0 3"
+    assert await rig.column("restarts") == [0, 0]
+    assert "layers 3-5 of beta hung and was killed: it did not answer and did no work for" in str(error)
+    await rig.until("ready", "beta")
+    assert not psutil.pid_exists(frozen)
+
+
+async def test_long_loads_are_not_hangs(rig):
+    await rig.boot(hangs=QUICK_HANGS)
+    rig.script({"load 0": "compute in silence", "load 3": "advance slowly"})
+    await rig.deploy(slices=2)
+    assert await rig.column("restarts") == [0, 0]
+
+
+async def test_a_deadlock_is_a_hang_although_pulses_are_answered(rig):
+    await rig.boot(hangs=QUICK_HANGS)
+    await rig.deploy(slices=2)
+    assert "hung and was killed: it made no progress and did no work" in str(await rig.failure("3:deadlock"))
+
+
+async def test_an_endless_loop_is_a_hang_after_the_long_limit(rig):
+    await rig.boot(hangs=replace(QUICK_HANGS, stalled_s=1.5, slowest_bytes_per_s=1e12))
+    await rig.deploy()
+    assert "hung and was killed: it kept working but did not answer" in str(await rig.failure("0:spin"))
+
+
+async def test_a_worker_that_never_listens_is_a_hang(rig):
+    await rig.boot(hangs=QUICK_HANGS, tries=1)
+    rig.script({"start": "deadlock"})
+    assert "hung and was killed: it did not answer" in await rig.try_deploy()
+
+
+async def test_a_live_worker_that_drops_its_link_is_replaced(rig):
+    await rig.deploy(slices=2)
+    assert "layers 3-5 of alpha could not keep its link: something odd" in str(await rig.failure("3:error"))
+    await rig.until("ready")
+    assert "layers 3-5 of alpha closed its link" in str(await rig.failure("3:hang up"))
+
+
+@pytest.mark.parametrize(
+    ("acts", "words"),
+    [
+        ({"hello": 99}, "speaks version 99 of the worker contract, and this agent speaks version 1. Install"),
+        ({"load": "refuse"}, "could not load: The tensor lm_head.weight is missing."),
+    ],
+)
+async def test_a_hopeless_start_is_refused_in_words_and_not_tried_again(rig, acts, words):
+    rig.script(acts)
+    assert words in await rig.try_deploy()
+    assert starts(rig) == 1
+
+
+@pytest.mark.parametrize(
+    ("acts", "words"),
+    [
+        ({"start": "crash"}, "it broke"),
+        ({"load 3": "error"}, "could not load: something odd"),
+        ({"link 3": "crash"}, "exited with status 1"),
+        ({"step 3": "illegal instruction"}, "an illegal instruction"),
+    ],
+)
+async def test_a_start_that_keeps_failing_is_given_up_with_its_reason(rig, acts, words):
+    await rig.boot(tries=2)
+    rig.script(acts)
+    error = await rig.try_deploy(slices=2)
+    assert error.startswith("Gave up after 2 tries. The worker for layers")
+    assert words in error
+
+
+async def test_a_missing_runtime_is_named(rig):
+    await rig.boot(program=[str(rig.state.root / "runtime/bin/python")])
+    assert re.search("could not be started: .*No such file.*runtime/bin/python", await rig.try_deploy())
+
+
+async def test_restarts_back_off_and_then_stop_until_the_next_deploy(rig, caplog):
+    await rig.deploy(slices=2)
+    survivor = (await rig.column("pid"))[0]
+    rig.script({"load": "crash"})
+    await rig.failure("3:crash")
+
+    status = await rig.until("failed")
+
+    assert re.findall(r"starts again in (\S+) s", caplog.text) == ["0.05", "0.1", "0.2"]
+    assert status["reason"].startswith("Gave up after 3 tries.")
+    assert not psutil.pid_exists(survivor)
+    assert not (await rig.failure()).temporary
+    rig.script()
+    await rig.deploy(slices=2)
+    assert await rig.answer() == "epoch 1: 0 3"
+
+
+async def test_closing_or_cancelling_a_request_reaches_the_worker(rig):
+    await rig.deploy()
+    closed, cancelled = await rig.open_stream(), await rig.open_stream()
+    reader = asyncio.create_task(anext(cancelled))
+    assert await rig.column("sequences") == [2]
+    await closed.aclose()
+    reader.cancel()
+    await asyncio.wait([reader])
+    assert reader.cancelled()
+    async with asyncio.timeout(60):
+        while await rig.column("sequences") != [0]:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)

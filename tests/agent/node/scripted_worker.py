@@ -1,0 +1,132 @@
+"""A worker that speaks the contract, starts in a moment, and misbehaves on request.
+
+Its first argument is a JSON file, read at each start, that maps a moment to an act: "start", "hello", "load", "link"
+or "step", or one of them for a single slice, as in "load 2". A frame gathers the first layer of each slice it passes.
+"""
+
+import asyncio
+import ctypes
+import json
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+import grpc
+
+from baton_contract import SOCKET_NAME, worker_pb2_grpc
+from baton_contract import worker_pb2 as pb
+
+SCRIPT = json.loads(Path(sys.argv[1]).read_text())
+LONG_S = 2.5
+
+
+class Worker(worker_pb2_grpc.WorkerServicer):
+    def __init__(self):
+        self.pulse = pb.PulseReply()
+        self.layer = None
+        self.returned = asyncio.Queue()
+        self.turn = asyncio.Lock()
+
+    async def act(self, moment, context):
+        await self.do(SCRIPT.get(f"{moment} {self.layer}", SCRIPT.get(moment)), context)
+
+    async def do(self, act, context):
+        self.pulse.busy = True
+        deadline = time.monotonic() + LONG_S
+        match act:
+            case "refuse":
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The tensor lm_head.weight is missing.")
+            case "error":
+                await context.abort(grpc.StatusCode.INTERNAL, "something odd")
+            case "crash":
+                print("RuntimeError: \x1b[2J[bold]it broke", file=sys.stderr)
+                os._exit(1)
+            case "illegal instruction":
+                signal.raise_signal(signal.SIGILL)
+            case "eat memory":
+                hoard = [b"x" * 2**24 for _ in range(64)]
+                sys.exit(f"{len(hoard)} blocks fitted")
+            case "compute in silence":  # as a library does that holds the interpreter's lock
+                while time.monotonic() < deadline:
+                    pass
+            case "advance slowly":  # as a card does, with the processor idle
+                while time.monotonic() < deadline:
+                    await asyncio.sleep(0.1)
+                    self.pulse.progress += 1
+                    self.pulse.loaded_fraction = 0.5
+            case "deadlock":
+                await asyncio.Event().wait()
+            case "spin":
+                while True:
+                    pass
+        self.pulse.busy = False
+
+    async def Hello(self, request, context):
+        return pb.HelloReply(contract_version=SCRIPT.get("hello", pb.CONTRACT_VERSION))
+
+    async def Pulse(self, request, context):
+        return self.pulse
+
+    async def Load(self, request, context):
+        self.layer, self.whole = request.first_layer, request.end_layer - request.first_layer == request.layer_count
+        print(f"loading with context {request.context_tokens}")
+        await self.act("load", context)
+        await self.act(f"load context {request.context_tokens}", context)
+        return pb.LoadReply(compute="script")
+
+    async def Link(self, frames, context):
+        self.epoch, self.link = (await anext(frames)).epoch, context
+        await self.act("link", context)
+        self.returned = asyncio.Queue()
+        await context.write(pb.Frame(epoch=self.epoch))
+        async for frame in frames:
+            if self.layer == 0:
+                self.returned.put_nowait(frame.payload)
+                continue
+            # A prompt such as "2:crash" gives one slice an act.
+            layer, _, act = frame.payload.decode().partition("|")[0].partition(":")
+            await (self.do(act, context) if layer == str(self.layer) else self.act("step", context))
+            if act == "hang up":
+                return
+            await context.write(pb.Frame(epoch=self.epoch - 1, payload=b"|stale"))
+            await context.write(pb.Frame(epoch=self.epoch, payload=frame.payload + b" %d" % self.layer))
+
+    async def circulate(self, prompt):
+        payload = f"{prompt}|epoch {self.epoch}: 0".encode()
+        async with self.turn:
+            if not self.whole:
+                await self.link.write(pb.Frame(epoch=self.epoch, payload=payload))
+                payload = await self.returned.get()
+        self.pulse.steps += 1
+        return payload.decode().partition("|")[2]
+
+    async def Generate(self, request, context):
+        self.pulse.sequences += 1
+        try:
+            await context.write(pb.GenerateEvent(accepted=pb.Accepted(prompt_tokens=1)))
+            await self.do(request.text.removeprefix("0:"), context)
+            await context.write(pb.GenerateEvent(delta=pb.Delta(text=await self.circulate(request.text))))
+            if request.text == "for ever":
+                await asyncio.Event().wait()
+            await context.write(pb.GenerateEvent(finished=pb.Finished(reason=pb.Finished.REASON_STOP)))
+        finally:
+            self.pulse.sequences -= 1
+
+
+async def main():
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    worker = Worker()
+    await worker.act("start", None)
+    server = grpc.aio.server()
+    worker_pb2_grpc.add_WorkerServicer_to_server(worker, server)
+    server.add_insecure_port(f"unix:{SOCKET_NAME}")
+    await server.start()
+    await server.wait_for_termination()
+
+
+asyncio.run(main())
