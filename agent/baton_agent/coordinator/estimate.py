@@ -53,6 +53,10 @@ class SlicePlan:
         return range(self.first_layer, self.end_layer)
 
     @property
+    def cpu_layers(self) -> int:
+        return len(self.layers) - sum(self.card_layers)
+
+    @property
     def total(self) -> Usage:
         return sum(self.card_usage, self.host)
 

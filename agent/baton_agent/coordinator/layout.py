@@ -36,7 +36,7 @@ def layouts(
         spans = [
             Span(device.card, piece)
             for device, share in zip(devices, ranges, strict=True)
-            for piece in balanced_cut(manifest, share, [1] * device.workers)
+            for piece in _balanced_cut(manifest, share, [1] * device.workers)
         ]
         workers = [spans] if one_worker else [[span] for span in spans]
         yield tuple(estimate_slice(manifest, capacity, host.id, worker) for worker in workers)
@@ -90,7 +90,7 @@ def _share_out(manifest: Manifest, capacity: Capacity, whole: range, devices: Se
     if sum(device.workers for device in devices) > len(whole):
         return None
     if devices[0].card:
-        even = balanced_cut(manifest, whole, [device.card.free_bytes + 1 for device in devices if device.card])
+        even = _balanced_cut(manifest, whole, [device.card.free_bytes + 1 for device in devices if device.card])
         if all_hold(even):
             return even
     # Cards are faster than the CPU, so they are filled first.
@@ -102,7 +102,7 @@ def _share_out(manifest: Manifest, capacity: Capacity, whole: range, devices: Se
     return filled if all_hold(filled) else None
 
 
-def balanced_cut(manifest: Manifest, layers: range, shares: Sequence[int]) -> list[range]:
+def _balanced_cut(manifest: Manifest, layers: range, shares: Sequence[int]) -> list[range]:
     """Cuts `layers` into pieces whose weights follow `shares`, counting the embedding and the head."""
     weights = list(manifest.cpu.layer_bytes)
     weights[0] += manifest.cpu.embedding_bytes

@@ -1,11 +1,16 @@
-"""Turns a manifest, free memory and the operator's wishes into a plan, or says what would fit. Pure."""
+"""Turns a manifest, the hosts and the operator's wishes into a plan, or says what would fit. Pure."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from baton_agent.coordinator import reasons
+from baton_agent.coordinator.cuts import Cutter, Ring, Seat, Slices, largest
 from baton_agent.coordinator.estimate import Capacity, Usage, layer_count
+from baton_agent.coordinator.gaps import patched
 from baton_agent.coordinator.layout import layouts
 from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
+from baton_agent.coordinator.rings import quickest, smallest_ring
+from baton_agent.coordinator.timing import levelled, token_ms
 from baton_agent.errors import BatonError
 from baton_agent.node.resources import Resources
 from baton_agent.sizes import format_bytes
@@ -22,28 +27,67 @@ CONTEXT_STEP_TOKENS = 256
 # How much of the memory beyond the weights a default may take: for one long context, and for a pool of several.
 CONTEXT_SHARE = 0.9
 POOL_SHARE = 0.5
+# How much slower a token may get when a default's larger cache pushes layers from one node to another.
+SLOWDOWN_RATIO = 1.1
+
+type _Fit = tuple[Cutter, Ring]
 
 
 def place(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> Plan:
-    host = max((host for host in hosts if host.may_enter), key=lambda host: (host.resources.memory_bytes, host.id))
-    plan = _place(manifest, host.resources, wishes)
-    return replace(plan, slices=tuple(replace(part, node=host.id) for part in plan.slices))
+    _check(manifest, wishes)
+    hosts = levelled(hosts)
+    fit = _modest_fit(manifest, hosts, wishes)
+    if fit is None:
+        raise _refusal(
+            manifest, hosts, wishes, _least_capacity(manifest, wishes), _alternatives(manifest, hosts, wishes)
+        )
+    cutter = fit[0]
+    ring, slices = quickest(*fit)
+    plan, used = _plan(cutter.capacity, slices), {seat.node: cutter.hosts[seat.node] for seat in ring}
+    if wishes.context is None:
+        plan = _grow_context(manifest, used, ring, wishes, plan)
+    if wishes.parallel is None:
+        plan = _grow_pool(manifest, used, plan)
+    why = reasons.for_placing(cutter, wishes, plan) if len(hosts) > 1 else ()
+    return replace(plan, notes=_notes(manifest, used, wishes, plan), reasons=why)
 
 
 def mend(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: Plan, lost: Collection[int]) -> Plan:
-    return place(manifest, hosts, replace(wishes, context=plan.context_tokens)) if lost else plan
+    """Replaces the slices whose indices are `lost`. The resources of `hosts` count none of the plan's slices.
+
+    A slice that is equal in both plans can keep running, unless the plans' capacities differ.
+    """
+    hosts = levelled(hosts)
+    by_id = {host.id: host for host in hosts}
+    if slices := patched(manifest, by_id, plan, lost):
+        new = _plan(plan.capacity, slices)
+    else:
+        cutter, ring = _fresh_fit(manifest, hosts, wishes, plan)
+        new = _plan(cutter.capacity, quickest(cutter, ring)[1])
+    if (new.capacity, new.slices) == (plan.capacity, plan.slices):
+        return plan
+    why = reasons.for_mending(manifest, by_id, plan, new) if len(hosts) > 1 else ()
+    return replace(new, notes=_notes(manifest, by_id, wishes, new), reasons=why)
 
 
-def _place(manifest: Manifest, resources: Resources, wishes: Wishes) -> Plan:
-    _check(manifest, wishes)
-    plan = _modest_plan(manifest, resources, wishes)
-    if plan is None:
-        raise _refusal(manifest, resources, wishes)
-    if wishes.context is None:
-        plan = _grow_context(manifest, resources, wishes, plan)
-    if wishes.parallel is None:
-        plan = _grow_pool(manifest, resources, plan)
-    return replace(plan, notes=_notes(manifest, resources, wishes, plan))
+def _fresh_fit(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: Plan) -> _Fit:
+    """The plan's capacity, or else the most that is left of it with the same context."""
+
+    def attempt(parallel: int, cache_tokens: int) -> _Fit | None:
+        capacity = Capacity(plan.context_tokens, parallel, cache_tokens)
+        as_asked = _fit(manifest, hosts, wishes.slices, capacity) if wishes.slices else None
+        return as_asked or _fit(manifest, hosts, None, capacity)
+
+    if fit := attempt(plan.parallel, plan.cache_tokens):
+        return fit
+    one_tokens = _capacity(Wishes(), plan.context_tokens, 1).cache_tokens
+    counts = range(wishes.parallel or 1, plan.parallel + 1)
+    fit = largest(counts, lambda count: attempt(count, one_tokens))
+    if fit is None:
+        raise _refusal(manifest, hosts, Wishes(), Capacity(plan.context_tokens, counts.start, one_tokens), [])
+    parallel = fit[0].capacity.parallel
+    pools = range(2 * one_tokens, min(plan.cache_tokens, parallel * one_tokens) + 1, one_tokens)
+    return largest(pools, lambda tokens: attempt(parallel, tokens)) or fit
 
 
 def _check(manifest: Manifest, wishes: Wishes) -> None:
@@ -81,78 +125,78 @@ def _least_capacity(manifest: Manifest, wishes: Wishes) -> Capacity:
     return _capacity(wishes, context_tokens, wishes.parallel or 1)
 
 
-def _plans(manifest: Manifest, resources: Resources, slices: int | None, capacity: Capacity) -> Iterable[Plan]:
-    for layout in layouts(manifest, capacity, Host("", "", resources, True, {}), range(layer_count(manifest)), slices):
-        yield Plan(capacity.context_tokens, capacity.parallel, capacity.cache_tokens, layout)
+def _plan(capacity: Capacity, slices: Slices) -> Plan:
+    return Plan(capacity.context_tokens, capacity.parallel, capacity.cache_tokens, slices)
 
 
-def _fit(manifest: Manifest, resources: Resources, slices: int | None, capacity: Capacity) -> Plan | None:
-    plans = _plans(manifest, resources, slices, capacity)
-    return next((plan for plan in plans if plan.host.estimated_bytes <= resources.memory_bytes), None)
-
-
-def _largest[T](values: Sequence[int], attempt: Callable[[int], T | None]) -> T | None:
-    """Bisects rising `values` for the last attempt that succeeds. What it returns was tried, not inferred."""
-    best, low, high = None, 0, len(values)
-    while low < high:
-        # The largest is tried first, since it usually succeeds.
-        middle = high - 1 if high == len(values) else (low + high) // 2
-        if (result := attempt(values[middle])) is None:
-            high = middle
-        else:
-            best, low = result, middle + 1
-    return best
+def _fit(manifest: Manifest, hosts: Sequence[Host], slices: int | None, capacity: Capacity) -> _Fit | None:
+    cutter = Cutter(manifest, capacity, hosts)
+    return (cutter, ring) if (ring := smallest_ring(cutter, slices)) else None
 
 
 def _contexts(least: int, most: int) -> list[int]:
     return [*range(least, most, CONTEXT_STEP_TOKENS), most]
 
 
-def _modest_plan(manifest: Manifest, resources: Resources, wishes: Wishes) -> Plan | None:
+def _modest_fit(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> _Fit | None:
     """What was asked for, with a useful context and the default number of requests, or as near as memory allows."""
     least = _least_capacity(manifest, wishes)
     useful_tokens = wishes.context or min(USEFUL_CONTEXT_TOKENS, manifest.max_context_tokens)
 
-    def with_parallel(parallel: int) -> Plan | None:
-        return _largest(
+    def with_parallel(parallel: int) -> _Fit | None:
+        return largest(
             _contexts(least.context_tokens, useful_tokens),
-            lambda tokens: _fit(manifest, resources, wishes.slices, _capacity(wishes, tokens, parallel)),
+            lambda tokens: _fit(manifest, hosts, wishes.slices, _capacity(wishes, tokens, parallel)),
         )
 
-    return _largest(range(least.parallel, (wishes.parallel or _default_parallel(manifest)) + 1), with_parallel)
+    return largest(range(least.parallel, (wishes.parallel or _default_parallel(manifest)) + 1), with_parallel)
 
 
-def _if_considerate(plan: Plan | None, before: Plan, resources: Resources, share: float) -> Plan | None:
-    """`plan`, if it takes at most `share` of its devices' memory beyond the weights, and stays on cards as before."""
-    if plan is None or (plan.cpu_layers and not before.cpu_layers):
+def _grown(
+    manifest: Manifest, hosts: Mapping[str, Host], ring: Ring, capacity: Capacity, before: Plan, share: float
+) -> Plan | None:
+    """`ring` with a larger cache, if that takes at most `share` of the memory beyond the weights, and little speed."""
+    plan = _plan(capacity, Cutter(manifest, capacity, hosts.values()).cut(ring) or ())
+    if not plan.slices or (plan.cpu_layers and not before.cpu_layers):
         return None
-    room_bytes = sum(card.free_bytes for card in resources.cards if plan.card_bytes(card.uuid))
-    used = sum((usage for part in plan.slices for usage in part.card_usage), Usage())
-    if plan.cpu_layers:
-        room_bytes, used = room_bytes + resources.memory_bytes, plan.total
+    slowest_ms = SLOWDOWN_RATIO * token_ms(manifest, hosts, before.slices)
+    if len(ring) > 1 and token_ms(manifest, hosts, plan.slices) > slowest_ms:
+        return None
+    room_bytes, used = 0, Usage()
+    for node in plan.nodes:
+        resources, parts = _in_use(hosts[node], plan).resources, plan.on(node)
+        room_bytes += sum(card.free_bytes for card in resources.cards)
+        used = sum((usage for part in parts for usage in part.card_usage), used)
+        if any(part.cpu_layers for part in parts):
+            room_bytes, used = room_bytes + resources.memory_bytes, sum((part.host for part in parts), used)
     return plan if used.cache_bytes + used.overhead_bytes <= share * (room_bytes - used.weights_bytes) else None
 
 
-def _grow_context(manifest: Manifest, resources: Resources, wishes: Wishes, plan: Plan) -> Plan:
+def _in_use(host: Host, plan: Plan) -> Host:
+    """`host` with only the cards that `plan` uses."""
+    cards = tuple(card for card in host.resources.cards if any(card.uuid in part.cards for part in plan.on(host.id)))
+    return replace(host, resources=replace(host.resources, cards=cards))
+
+
+def _grow_context(manifest: Manifest, hosts: Mapping[str, Host], ring: Ring, wishes: Wishes, plan: Plan) -> Plan:
     def attempt(tokens: int) -> Plan | None:
-        grown = _fit(manifest, resources, wishes.slices, _capacity(wishes, tokens, plan.parallel))
-        return _if_considerate(grown, plan, resources, CONTEXT_SHARE)
+        return _grown(manifest, hosts, ring, _capacity(wishes, tokens, plan.parallel), plan, CONTEXT_SHARE)
 
-    return _largest(_contexts(plan.context_tokens, _default_context(manifest)), attempt) or plan
+    return largest(_contexts(plan.context_tokens, _default_context(manifest)), attempt) or plan
 
 
-def _grow_pool(manifest: Manifest, resources: Resources, plan: Plan) -> Plan:
+def _grow_pool(manifest: Manifest, hosts: Mapping[str, Host], plan: Plan) -> Plan:
     # A larger pool is no reason to take another card or start another worker.
-    resources = replace(resources, cards=tuple(card for card in resources.cards if plan.card_bytes(card.uuid)))
+    hosts = {node: _in_use(host, plan) for node, host in hosts.items()}
+    ring = tuple(Seat(node, len(plan.on(node))) for node in plan.nodes)
 
     def attempt(tokens: int) -> Plan | None:
-        grown = _fit(manifest, resources, len(plan.slices), Capacity(plan.context_tokens, plan.parallel, tokens))
-        return _if_considerate(grown, plan, resources, POOL_SHARE)
+        return _grown(manifest, hosts, ring, replace(plan.capacity, cache_tokens=tokens), plan, POOL_SHARE)
 
-    return _largest(range(plan.cache_tokens, plan.cache_tokens * plan.parallel + 1, PAGE_TOKENS), attempt) or plan
+    return largest(range(plan.cache_tokens, plan.cache_tokens * plan.parallel + 1, PAGE_TOKENS), attempt) or plan
 
 
-def _notes(manifest: Manifest, resources: Resources, wishes: Wishes, plan: Plan) -> tuple[str, ...]:
+def _notes(manifest: Manifest, hosts: Mapping[str, Host], wishes: Wishes, plan: Plan) -> tuple[str, ...]:
     notes = []
     if wishes.context is None and plan.context_tokens < _default_context(manifest):
         remedy = (
@@ -164,35 +208,34 @@ def _notes(manifest: Manifest, resources: Resources, wishes: Wishes, plan: Plan)
         )
     if wishes.parallel is None and plan.parallel < _default_parallel(manifest):
         notes.append(f"Memory limits the requests that run at once to {plan.parallel}.")
-    if resources.cards and not manifest.HasField("cuda"):
+    if wishes.parallel and plan.cache_tokens < plan.parallel * plan.context_tokens:
+        notes.append(f"Memory limits the cache to {plan.cache_tokens:,} tokens, which the requests share.")
+    cards = [card for node in plan.nodes for card in hosts[node].resources.cards]
+    if cards and not manifest.HasField("cuda"):
         notes.append("No card is used, because this build of Baton runs this model only on the CPU.")
-    elif resources.cards and plan.cpu_layers:
+    elif cards and plan.cpu_layers:
         notes.append(
             f"{plan.cpu_layers} of {layer_count(manifest)} layers run on the CPU, for lack of room on the cards "
-            f"({_free_on_cards(resources)})."
+            f"({reasons.free_on_cards(cards)})."
         )
     return tuple(notes)
 
 
-def _free_on_cards(resources: Resources) -> str:
-    return ", ".join(f"{format_bytes(card.free_bytes)} free on {card.name}" for card in resources.cards)
-
-
-def _alternatives(manifest: Manifest, resources: Resources, wishes: Wishes) -> list[Wishes]:
+def _alternatives(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> list[Wishes]:
     """The nearest wishes that fit: one number changed where that is enough, or else several."""
 
     def if_fits(other: Wishes) -> Wishes | None:
-        return other if _fit(manifest, resources, other.slices, _least_capacity(manifest, other)) else None
+        return other if _fit(manifest, hosts, other.slices, _least_capacity(manifest, other)) else None
 
     def shorter(other: Wishes) -> Wishes | None:
         most = _least_capacity(manifest, other).context_tokens
         contexts = range(PAGE_TOKENS, most, PAGE_TOKENS)
-        return _largest(contexts, lambda tokens: if_fits(replace(other, context=tokens)))
+        return largest(contexts, lambda tokens: if_fits(replace(other, context=tokens)))
 
     found = [
         shorter(wishes),
-        _largest(range(1, wishes.parallel or 1), lambda count: if_fits(replace(wishes, parallel=count))),
-        _largest(range(1, wishes.slices or 1), lambda count: if_fits(replace(wishes, slices=count))),
+        largest(range(1, wishes.parallel or 1), lambda count: if_fits(replace(wishes, parallel=count))),
+        largest(range(1, wishes.slices or 1), lambda count: if_fits(replace(wishes, slices=count))),
     ]
     if not any(found):
         plain = Wishes(context=wishes.context)
@@ -205,23 +248,39 @@ def _as_advice(wishes: Wishes, other: Wishes) -> str:
     return " and ".join(f"--{name} {new}" if new else f"no --{name}" for name, new in changes)
 
 
-def _refusal(manifest: Manifest, resources: Resources, wishes: Wishes) -> DoesNotFit:
-    capacity = _least_capacity(manifest, wishes)
-    plan = min(_plans(manifest, resources, wishes.slices, capacity), key=lambda plan: plan.host.estimated_bytes)
-    need, needed = plan.host, format_bytes(plan.host.estimated_bytes, round_up=True)
+def _refusal(
+    manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, capacity: Capacity, alternatives: Sequence[Wishes]
+) -> DoesNotFit:
+    alone = len(hosts) == 1 and hosts[0].may_enter
+    newcomer = Host("", "", Resources(0, 1), True, {})
+    ways = layouts(manifest, capacity, hosts[0] if alone else newcomer, range(layer_count(manifest)), wishes.slices)
+    plan = min((_plan(capacity, slices) for slices in ways), key=lambda plan: plan.host.estimated_bytes)
+    need, needed_bytes = plan.host, plan.host.estimated_bytes
     slices = f"{len(plan.slices)} slices" if len(plan.slices) > 1 else "one slice"
-    requests = f" for each of {capacity.parallel} requests" if capacity.parallel > 1 else ""
+    each = 1 < capacity.parallel <= capacity.cache_tokens // capacity.context_tokens
+    requests = f" for each of {capacity.parallel} requests" if each else ""
     message = (
         f"The model does not fit. In {slices}, with a context of {capacity.context_tokens:,} tokens{requests}, it "
-        f"needs {needed} of memory (weights {format_bytes(need.weights_bytes)}, cache "
-        f"{format_bytes(need.cache_bytes)}, overhead {format_bytes(need.overhead_bytes)}), and "
-        f"{format_bytes(resources.memory_bytes)} is free."
+        f"needs {format_bytes(needed_bytes, round_up=True)} of memory (weights {format_bytes(need.weights_bytes)}, "
+        f"cache {format_bytes(need.cache_bytes)}, overhead {format_bytes(need.overhead_bytes)})"
     )
-    if resources.cards and manifest.HasField("cuda"):
-        message += f" That is with the best use of the cards ({_free_on_cards(resources)})."
-    alternatives = _alternatives(manifest, resources, wishes)
-    advice = [*(_as_advice(wishes, other) for other in alternatives), f"{needed} of free memory"]
-    message += f" It would fit with {', or with '.join(advice)}."
+    if alone:
+        resources = hosts[0].resources
+        message += f", and {format_bytes(resources.memory_bytes)} is free."
+        if resources.cards and manifest.HasField("cuda"):
+            message += f" That is with the best use of the cards ({reasons.free_on_cards(resources.cards)})."
+    else:
+        message += f". {reasons.room_on_each(manifest, hosts)}"
+
+        def if_enough(memory_bytes: int) -> int | None:
+            joined = [*hosts, replace(newcomer, resources=Resources(memory_bytes, 1))]
+            return memory_bytes if _fit(manifest, joined, wishes.slices, capacity) else None
+
+        needed_bytes = largest(range(needed_bytes, 0, -1 - needed_bytes // 64), if_enough) or needed_bytes
+    more = f"{'' if alone else 'another member that has '}{format_bytes(needed_bytes, round_up=True)} of free memory"
+    message += (
+        f" It would fit with {', or with '.join([*(_as_advice(wishes, other) for other in alternatives), more])}."
+    )
     if not alternatives:
         message += " Otherwise choose a smaller model, or a quantised GGUF file of this one."
-    return DoesNotFit(message, need.estimated_bytes, alternatives)
+    return DoesNotFit(message, needed_bytes, alternatives)

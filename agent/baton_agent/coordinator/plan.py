@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def cpu_layers(self) -> int:
-        return sum(len(part.layers) - sum(part.card_layers) for part in self.slices)
+        return sum(part.cpu_layers for part in self.slices)
 
     def card_bytes(self, uuid: str) -> int:
         return sum(part.card_bytes(uuid) for part in self.slices)
@@ -65,7 +65,10 @@ class Plan:
 
 
 class DoesNotFit(BatonError):
-    """The wishes would fit with `needed_bytes` of host memory on one member. Each of `alternatives` fits now."""
+    """Each of `alternatives` fits as things are.
+
+    The wishes would fit with `needed_bytes` of host memory: on a lone host, or else on one further member.
+    """
 
     def __init__(self, message: str, needed_bytes: int, alternatives: Sequence[Wishes]) -> None:
         super().__init__(message)
