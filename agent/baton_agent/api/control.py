@@ -1,51 +1,70 @@
-"""Administration, which is served only on the control socket. Only the node's own user can reach that."""
+"""Administration, which is served only on the control socket. Whoever can reach that owns the state folder."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.types import ASGIApp
 
 from baton_agent.api.errors import ApiError
-from baton_agent.coordinator import reports
-from baton_agent.coordinator.coordinator import Coordinator
-from baton_agent.coordinator.placement import Wishes
+from baton_agent.coordinator import orders
+from baton_agent.coordinator.orders import Invitation, Order
+from baton_agent.coordinator.views import View
 from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.node import status
 
 
-@dataclass(frozen=True)
-class Order:
-    name: str
-    wishes: Wishes = Wishes()  # noqa: RUF009 (it is frozen)
-
-
-def create_control_app(coordinator: Coordinator, openai: FastAPI, node: str, url: str) -> FastAPI:
+def create_control_app(cluster: Cluster, openai: ASGIApp, url: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    for failure in (BatonError, OSError, Exception):
+    for failure in (BatonError, OSError):
         app.add_exception_handler(failure, _refusal)
 
     @app.get("/control/status")
-    async def status() -> reports.Report:
-        return await reports.status(coordinator, node, url)
+    async def report() -> View:
+        return {"url": url} | await status.status(cluster)
+
+    @app.get("/control/models")
+    async def models() -> list[View]:
+        return await status.models(cluster)
 
     @app.post("/control/plan")
-    async def plan(order: Order) -> reports.Report:
-        return reports.plan(coordinator.plan(await coordinator.fetch(order.name), order.wishes))
+    async def plan(order: Order) -> View:
+        return await orders.send(cluster, orders.PLAN, order)
 
     @app.post("/control/deploy")
     async def deploy(order: Order) -> Response:
-        events = reports.progress(coordinator.deploy(order.name, order.wishes))
-        return StreamingResponse((f"{json.dumps(event)}\n" async for event in events), media_type="application/jsonl")
+        async def lines() -> AsyncIterator[str]:
+            try:
+                async with aclosing(orders.follow(cluster, orders.DEPLOY, order)) as events:
+                    async for event in events:
+                        yield f"{json.dumps(event)}\n"
+            except BatonError as error:
+                yield f"{json.dumps({'error': str(error)})}\n"
+
+        return StreamingResponse(lines(), media_type="application/jsonl")
 
     @app.post("/control/undeploy")
     async def undeploy(order: Order) -> None:
-        await coordinator.undeploy(order.name)
+        await orders.send(cluster, orders.UNDEPLOY, order)
+
+    @app.post("/control/remove")
+    async def remove(order: Order) -> list[str]:
+        return await orders.send(cluster, orders.REMOVE, order)
+
+    @app.post("/control/invite")
+    async def invite(invitation: Invitation) -> str:
+        return await orders.send(cluster, orders.INVITE, invitation)
+
+    @app.post("/control/revoke")
+    async def revoke(order: Order) -> str:
+        return await orders.send(cluster, orders.REVOKE, order)
 
     app.mount("/", openai)
     return app
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, BatonError | OSError):
-        return ApiError(409, str(error)).response()
-    return ApiError(500, f"This is a fault in Baton: {error!r}. See the output of `baton serve`.").response()
+    return ApiError(409, str(error)).response()

@@ -1,15 +1,12 @@
 """The OpenAI-compatible routes."""
 
-import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_agent.api.errors import ApiError
 from baton_agent.api.exchange import Exchange
@@ -23,18 +20,15 @@ MAX_WAITING = 128  # for each model, besides the requests that are running
 KEEP_ALIVE_S = 5.0
 
 
-def create_app(
-    models: Models, key: str, *, max_waiting: int = MAX_WAITING, keep_alive_s: float = KEEP_ALIVE_S
-) -> FastAPI:
+def create_app(models: Models) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(_RequireKey, key=key)
     for failure in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _error_response)
-    queues = _Queues(max_waiting)
+    queues = _Queues()
 
     def exchange(request: ChatRequest | CompletionRequest, reply: Reply) -> Response:
         events = queues.generate(_find(models, request.model), request.for_worker())
-        return Exchange(events, reply, keep_alive_s=keep_alive_s if request.stream else None)
+        return Exchange(events, reply, keep_alive_s=KEEP_ALIVE_S if request.stream else None)
 
     @app.get("/health")
     async def health() -> Json:
@@ -71,12 +65,11 @@ def create_app(
 class _Queues:
     """Bounds the requests that each model holds."""
 
-    def __init__(self, max_waiting: int) -> None:
-        self._max_waiting = max_waiting
+    def __init__(self) -> None:
         self._held: Counter[str] = Counter()
 
     async def generate(self, model: Model, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
-        if (held := self._held[model.name]) >= model.parallel + self._max_waiting:
+        if (held := self._held[model.name]) >= model.parallel + MAX_WAITING:
             message = f"{model.name} already holds {held} requests, which is its limit. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "2"})
         self._held[model.name] += 1
@@ -86,22 +79,6 @@ class _Queues:
                     yield event
         finally:
             self._held[model.name] -= 1
-
-
-class _RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        self._key = key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (scope["method"], scope["path"]) != ("GET", "/health"):
-            scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(offered.strip().encode(), self._key):
-                message = "The API key is missing or wrong. `baton key` prints it; send it as `Authorization: Bearer`."
-                error = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-                await error.response()(scope, receive, send)
-                return
-        await self._app(scope, receive, send)
 
 
 def _find(models: Models, name: str) -> Model:

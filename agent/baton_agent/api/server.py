@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import errno
+import ipaddress
 import re
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from baton_agent.api.control import create_control_app
+from baton_agent.api.guard import RequireKey
 from baton_agent.api.openai import create_app
-from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.errors import BatonError
+from baton_agent.node.agent import Agent
 from baton_agent.node.folder import StateFolder, socket_address
 
 # Longer than clients keep an idle connection, so that they never send on one that is just being closed.
@@ -50,29 +54,50 @@ def listen(address: str) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket, tls: ssl.SSLContext | None = None) -> str:
     host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def operators_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key:
+            raise BatonError("--tls-key needs --tls-cert.")
+        return None
+    for path in filter(None, (certificate, key)):
+        path.stat()  # OpenSSL would not say which file is missing
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        raise BatonError(
+            f"Cannot use the certificate {certificate} ({error.reason or error.strerror}). --tls-cert and --tls-key "
+            "must be PEM files that belong together, and the key must have no passphrase."
+        ) from None
+    return context
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    coordinator: Coordinator, state: StateFolder, listener: socket.socket, node: str
+    agent: Agent, state: StateFolder, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
-    """Runs a node, for the process that has claimed `state`."""
-    openai = create_app(coordinator, state.key())
-    control = create_control_app(coordinator, openai, node, url_of(listener))
+    """For the process that has claimed `state`. Requests still in flight at the end get an error that says so."""
+    openai = create_app(agent.router)
+    public = RequireKey(openai, lambda: agent.key)
+    control = create_control_app(agent.cluster, openai, url_of(listener, tls)) if agent.is_member else public
     with _control_listener(state) as control_listener:
-        coordinator.start()
-        servers = {_Server(openai): listener, _Server(control): control_listener}
+        servers = {_Server(public, tls): listener, _Server(control): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]
         try:
             yield
         finally:
+            agent.router.stop()
             for server in servers:
                 server.should_exit = True
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(coordinator.close(), WORKERS_GONE_S)
             await asyncio.gather(*tasks)
 
 
@@ -90,9 +115,11 @@ def _control_listener(state: StateFolder) -> Iterator[socket.socket]:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: ASGIApp, tls: ssl.SSLContext | None = None) -> None:
         config = uvicorn.Config(
             app,
+            interface="asgi3",
+            ssl_context_factory=(lambda *_: tls) if tls else None,
             http="h11",
             ws="none",
             lifespan="off",

@@ -19,13 +19,12 @@ class NoNode(BatonError):
 
 @contextlib.contextmanager
 def connect(state: StateFolder) -> Iterator[httpx.Client]:
-    """A client for the control routes and the OpenAI routes, with the key set. Its requests may raise `NoNode`."""
+    """A client for the control routes and the OpenAI routes. Its requests may raise `NoNode`."""
     with (
         socket_address(state.control_socket) as address,
         httpx.Client(
             transport=httpx.HTTPTransport(uds=address, verify=False),
             base_url="http://baton",
-            headers={"Authorization": f"Bearer {state.key()}"},
             timeout=None,
             trust_env=False,
         ) as client,
@@ -52,3 +51,9 @@ def status(state: StateFolder) -> dict[str, Any]:
     """What `baton status --json` prints. Raises `NoNode`."""
     with connect(state) as client:
         return dict(checked(client.get("/control/status", timeout=QUICK_S)).json())
+
+
+def order(state: StateFolder, route: str, body: dict[str, Any]) -> Any:
+    """The node's answer. Raises `NoNode`."""
+    with connect(state) as client:
+        return checked(client.post(f"/control/{route}", json=body)).json()

@@ -9,7 +9,6 @@ from baton_agent.cli.options import AsJson, Context, Name, Parallel, Slices
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout, summary
 from baton_agent.cli.terminal import columns, layers, printable
-from baton_agent.coordinator.state import DesiredState
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes
 
@@ -23,23 +22,27 @@ def plan(
     state = StateFolder.locate()
     order = _order(name, slices=slices, context=context, parallel=parallel)
     try:
-        with client.connect(state) as node:
-            report = client.checked(node.post("/control/plan", json=order)).json()
+        report = client.order(state, "plan", order)
     except client.NoNode:
         report = _plan_without_node(state, name, order["wishes"])
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    rows = [["LAYERS", "DEVICE", *(figure.upper() for figure in _FIGURES)]]
+    rows = [["LAYERS", "NODE", "DEVICE", *(figure.upper() for figure in _FIGURES)]]
     for part in report["slices"]:
         rows.append(
-            [layers(part), _devices(part), *(format_bytes(part[f"{f}_bytes"], round_up=True) for f in _FIGURES)]
+            [
+                layers(part),
+                part["node"],
+                _devices(part),
+                *(format_bytes(part[f"{f}_bytes"], round_up=True) for f in _FIGURES),
+            ]
         )
     print(printable("\n".join([summary(report), *columns(rows), *report["notes"]])))
 
 
 def deploy(name: Name, slices: Slices = None, context: Context = None, parallel: Parallel = None) -> None:
-    """Serve a stored model on the running node, now and after a restart. Returns when the model answers."""
+    """Serve a stored model in the cluster, now and after a restart. Returns when the model answers."""
     order = _order(name, slices=slices, context=context, parallel=parallel)
     try:
         with (
@@ -50,7 +53,7 @@ def deploy(name: Name, slices: Slices = None, context: Context = None, parallel:
             for line in client.checked(response).iter_lines():
                 show(event := json.loads(line))
     except KeyboardInterrupt:
-        print(printable(f"The node carries on. `baton undeploy {name}` stops it."), file=sys.stderr)
+        print(printable(f"The deploy carries on. `baton undeploy {name}` stops it."), file=sys.stderr)
         raise
     print(f"{event['ready']} is ready.")
 
@@ -60,9 +63,13 @@ def undeploy(name: Name) -> None:
     state = StateFolder.locate()
     order = _order(name)
     try:
-        with client.connect(state) as node:
-            client.checked(node.post("/control/undeploy", json=order))
+        client.order(state, "undeploy", order)
     except client.NoNode:
+        from baton_agent.coordinator import offline
+        from baton_agent.coordinator.state import DesiredState
+
+        if not offline.is_coordinator(state):
+            raise
         with state.claim():
             desired = DesiredState(state)
             desired.require(order["name"])
@@ -76,17 +83,16 @@ def _order(name: str, **wishes: int | None) -> dict[str, Any]:
 
 def _plan_without_node(state: StateFolder, name: str, wishes: dict[str, Any]) -> dict[str, Any]:
     """What `baton serve NAME` would do. Its modules are slow to import, and a running node has them already."""
-    from baton_agent.coordinator import reports
-    from baton_agent.coordinator.coordinator import Coordinator
-    from baton_agent.coordinator.placement import Wishes
+    from baton_agent.coordinator import offline
+    from baton_agent.coordinator.plan import Wishes
     from baton_agent.models.store import Store
-    from baton_agent.node.supervisor import Policy
 
-    coordinator = Coordinator(state, Policy())
     with showing_progress() as progress:
         model = Store(state.models).get(name, progress)
-        coordinator.restore(progress)
-    return reports.plan(coordinator.plan(model, Wishes(**wishes)))
+    report = offline.plan(state, model, Wishes(**wishes))
+    if not offline.is_alone(state):
+        report["notes"].append("No node is running here, so this plan counts this host alone and not its cluster.")
+    return report
 
 
 def _devices(part: dict[str, Any]) -> str:

@@ -18,10 +18,14 @@ COMMANDS = {
     "models": ("models", "models", "List the models in the store."),
     "remove": ("models", "remove", "Delete a model from the store."),
     "plan": ("deployments", "plan", "Show how a model would be sliced, and its memory."),
-    "deploy": ("deployments", "deploy", "Serve a stored model on the running node."),
+    "deploy": ("deployments", "deploy", "Serve a stored model."),
     "undeploy": ("deployments", "undeploy", "Stop serving a model."),
     "chat": ("chat", "chat", "Talk to a deployed model."),
-    "status": ("status", "status", "Show the node, its deployments and its workers."),
+    "status": ("status", "status", "Show the nodes, the deployments and their workers."),
+    "invite": ("cluster", "invite", "Print a line that lets one machine join the cluster."),
+    "revoke": ("cluster", "revoke", "Put a node out of the cluster."),
+    "relay": ("relay", "relay", "Carry traffic between nodes that cannot reach each other."),
+    "simulate": ("simulate", "simulate", "Run the membership protocol on a simulated network."),
     "install": ("install", "install", "Install Baton from the unpacked package."),
 }
 

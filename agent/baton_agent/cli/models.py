@@ -7,16 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
+from baton_agent.cli import client
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import printable
-from baton_agent.coordinator.state import is_deployed
+from baton_agent.cli.terminal import columns, printable
 from baton_agent.errors import BatonError
 from baton_agent.models.importing import import_model
-from baton_agent.models.record import read_record
 from baton_agent.models.store import Store, StoredModel
+from baton_agent.models.summary import summarise
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes
-from baton_contract.worker_pb2 import Format
 
 NameOption = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="The name to store it under, and its id in the API.")
@@ -58,9 +57,16 @@ def _announce(model: StoredModel) -> None:
 
 
 def models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """List the models in the store."""
+    """List the models in every member's store, or in this host's if no node is running."""
     state = StateFolder.locate()
-    entries = [_describe(state, name) for name in Store(state.models).names()]
+    try:
+        with client.connect(state) as node:
+            entries = client.checked(node.get("/control/models")).json()
+    except client.NoNode:
+        from baton_agent.coordinator.offline import is_deployed
+
+        stored = summarise(Store(state.models))
+        entries = [model | {"deployed": is_deployed(state, model["name"]), "nodes": []} for model in stored]
     if as_json:
         print(json.dumps({"models": entries}, indent=2))
     elif entries:
@@ -69,44 +75,29 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
         print("The store is empty. Add a model with `baton import PATH` or `baton pull REPO`.", file=sys.stderr)
 
 
-def _describe(state: StateFolder, name: str) -> dict[str, Any]:
-    """Reads no model file, so that a listing is always quick."""
-    store = Store(state.models)
-    entry = {"name": name, "deployed": is_deployed(state, name)}
-    try:
-        record = read_record(store.folder / name)
-    except BatonError as error:
-        return entry | {"problem": str(error)}
-    manifest = record.manifest
-    return entry | {
-        "format": Format.Name(manifest.format).removeprefix("FORMAT_").lower(),
-        "architecture": manifest.architecture,
-        "layers": len(manifest.cpu.layer_bytes),
-        "max_context_tokens": manifest.max_context_tokens,
-        "has_chat_template": manifest.has_chat_template,
-        "size_bytes": record.size_bytes,
-        "created": record.created,
-        "problem": store.evident_damage(name, record),
-    }
-
-
 def _table(entries: list[dict[str, Any]]) -> str:
-    rows = [["NAME", "FORMAT", "ARCHITECTURE", "LAYERS", "CONTEXT", "SIZE", "STATE"]]
+    rows = [["NAME", "FORMAT", "ARCHITECTURE", "LAYERS", "CONTEXT", "SIZE", "NODES", "STATE"]]
     for entry in entries:
         facts = [str(entry.get(key, "-")) for key in ("name", "format", "architecture", "layers", "max_context_tokens")]
         size = format_bytes(entry["size_bytes"]) if "size_bytes" in entry else "-"
-        rows.append([*facts, size, entry["problem"] or ("deployed" if entry["deployed"] else "stored")])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+        condition = entry["problem"] or ("deployed" if entry["deployed"] else "stored")
+        rows.append([*facts, size, ",".join(entry["nodes"]) or "-", condition])
+    return printable("\n".join(columns(rows)))
 
 
 def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A name from `baton models`.")]) -> None:
-    """Delete a model from the store, or an unfinished download of one."""
+    """Delete a model, or an unfinished download of one, from every node; or from this host if no node is running."""
     state = StateFolder.locate()
     store = Store(state.models)
-    name = store.find(name) or name
-    if is_deployed(state, name):
-        raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
-    with showing_progress() as progress:
-        store.remove(name, progress)
+    name = printable(store.find(name) or name)
+    try:
+        if away := client.order(state, "remove", {"name": name}):
+            print(f"{', '.join(away)} could not be asked, and may still hold it.", file=sys.stderr)
+    except client.NoNode:
+        from baton_agent.coordinator.offline import is_deployed
+
+        if is_deployed(state, name):
+            raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.") from None
+        with showing_progress() as progress:
+            store.remove(name, progress)
     print(f"Removed {name}.")

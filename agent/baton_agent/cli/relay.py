@@ -29,7 +29,7 @@ def relay(
     logging.basicConfig(format="%(asctime)s %(message)s")
     folder = StateFolder.locate()
     with folder.claim(), contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError):
-        asyncio.run(_run(folder.root / "mesh", settings))
+        asyncio.run(_run(folder.mesh, settings))
 
 
 async def _run(folder: Path, settings: Settings) -> None:

@@ -23,7 +23,7 @@ def summary(plan: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def showing_rollout(name: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Gives a function for each of the events of `reports.progress`. It raises the error that one of them carries."""
+    """Gives a function for each of the events of `views.progress`. It raises the error that one of them carries."""
     with showing_progress(in_bytes=False) as progress:
 
         def show(event: Mapping[str, Any]) -> None:
@@ -34,6 +34,8 @@ def showing_rollout(name: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
                         progress(f"Waiting to load {name}", 0, 0)
                     case {"plan": plan}:
                         print(printable("\n".join([summary(plan), *plan["notes"]])), file=sys.stderr)
+                    case {"copied": done_bytes, "of": total_bytes}:
+                        progress(f"Copying {name}, {format_bytes(total_bytes)}", done_bytes, total_bytes)
                     case {"loaded": fraction}:
                         progress(f"Loading {name}", round(1000 * fraction), 1000)
                     case {"error": reason}:

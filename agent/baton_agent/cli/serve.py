@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
+import ssl
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,19 +15,24 @@ import typer
 from baton_agent.api import server
 from baton_agent.cli.options import Context, Parallel, Slices
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.rollout import showing_rollout, summary
+from baton_agent.cli.rollout import showing_rollout
 from baton_agent.cli.terminal import printable
-from baton_agent.coordinator import reports
-from baton_agent.coordinator.coordinator import Coordinator, Rollout
-from baton_agent.coordinator.placement import Wishes
+from baton_agent.coordinator import offline, orders
+from baton_agent.coordinator.listings import Listings
+from baton_agent.coordinator.orders import Order
+from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
+from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.settings import Settings
 from baton_agent.models import names
-from baton_agent.models.files import Progress
+from baton_agent.models.files import replace_file
 from baton_agent.models.importing import import_model
-from baton_agent.models.store import Store, StoredModel
+from baton_agent.models.store import Store
+from baton_agent.node.agent import DRAIN_S, Agent
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy
 from baton_agent.sizes import parse_bytes
+from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
@@ -41,85 +47,90 @@ def serve(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the API listens.")] = "127.0.0.1:8000",
     name: Annotated[str | None, typer.Option(metavar="NODE", help="This node's name. Default: the host's.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="8GB", help="The most that all workers may use.")] = None,
+    join: Annotated[str | None, typer.Option(metavar="INVITE", help="From `baton invite` on a member.")] = None,
+    mesh: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where other nodes connect, on UDP.")] = None,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="How they reach that, if through a forwarded port.")
+    ] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own certificate for the API.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
 ) -> None:
     """Run a node until Ctrl-C. It serves all that was deployed before, and MODEL too if that is given."""
     wishes = Wishes(slices, context, parallel)
     if model is None and wishes != Wishes():
         raise BatonError("--slices, --context and --parallel are settings of a model. Give MODEL too.")
     cap_bytes = None if memory is None else parse_bytes(memory)
+    mesh_at, advertised = (None if text is None else Address.parse(text) for text in (mesh, advertise))
+    tls = server.operators_tls(tls_cert, tls_key)
     state = StateFolder.locate()
     _log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an import cleans up after itself
     with state.claim(), server.listen(listen) as listener:
-        coordinator = Coordinator(state, Policy(), cap_bytes)
-        with showing_progress() as progress:
-            coordinator.restore(progress)
-            stored = None if model is None else _find(Store(state.models), model, progress)
-        if stored:
-            coordinator.plan(stored, wishes)  # one that cannot fit is refused before any worker starts
-        node = printable(name or socket.gethostname())
-        asyncio.run(_run(coordinator, state, listener, node, stored, wishes))
+        settings = Settings(name, mesh_at, advertised, join, api_hosts=(listen.rpartition(":")[0].strip("[]"),))
+        is_alone = join is None and offline.is_alone(state)
+        order = None if model is None else _prepare(state, model, wishes, cap_bytes, is_alone=is_alone)
+        asyncio.run(_run(Agent.running(state, settings, Policy(), cap_bytes), state, listener, tls, order))
 
 
-def _find(store: Store, model: str, progress: Progress) -> StoredModel:
-    """A stored name comes before a file of the same name, which `./NAME` still reaches."""
-    if not model or store.find(model) or (names.is_valid(model) and not Path(model).exists()):
-        return store.get(model, progress)
-    return import_model(store, Path(model), progress=progress)
+def _prepare(state: StateFolder, model: str, wishes: Wishes, cap_bytes: int | None, *, is_alone: bool) -> Order:
+    """Imports MODEL if it is a path. A stored name comes before a file of that name, which `./NAME` still reaches."""
+    store = Store(state.models)
+    is_name = not model or store.find(model) or (names.is_valid(model) and not Path(model).exists())
+    if is_name and not is_alone:
+        return Order(model, wishes)  # any member may hold it
+    with showing_progress() as progress:
+        stored = store.get(model, progress) if is_name else import_model(store, Path(model), progress=progress)
+    if is_alone:
+        offline.plan(state, stored, wishes, cap_bytes)  # one that cannot fit is refused before any worker starts
+    return Order(stored.name, wishes)
 
 
 async def _run(
-    coordinator: Coordinator,
+    running: contextlib.AbstractAsyncContextManager[tuple[Agent, asyncio.Task[None]]],
     state: StateFolder,
     listener: socket.socket,
-    node: str,
-    model: StoredModel | None,
-    wishes: Wishes,
+    tls: ssl.SSLContext | None,
+    order: Order | None,
 ) -> None:
-    stopping = _stop_on_signal()
-    url = server.url_of(listener)
-    async with server.serving(coordinator, state, listener, node):
-        log.info("Node %s is listening on %s. `baton key` prints the API key.", node, url)
-        for deployment in coordinator.deployed():
-            if deployment.wanted and deployment.blueprint and not (model and model.name == deployment.name):
-                log.info("Resuming %s", summary(reports.plan(deployment.blueprint)))
-        if model:
-            following = asyncio.create_task(_follow(coordinator, coordinator.deploy(model.name, wishes), url))
-            await asyncio.wait([following, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if following.done():
-                following.result()
-        await stopping
-        log.info("Stopping.")
+    async with running as (agent, life):
+        signals = _count_signals()
+        mesh = agent.cluster.mesh
+        if tls is None and agent.is_member and not server.is_loopback(listener):
+            tls = mesh.https_context()
+            replace_file(state.authority, mesh.authority_pem.encode())
+            log.info("Clients must trust the cluster's certificate, which is in %s.", state.authority)
+        url = server.url_of(listener, tls)
+        async with server.serving(agent, state, listener, tls):
+            use = "`baton key` prints the API key." if agent.is_member else "As a compute node, it only runs slices."
+            log.info("Node %s is listening on %s. %s", mesh.node.name, url, use)
+            await race(asyncio.shield(life), signals.acquire(), _deploy(agent, order, url))
+            log.info("Stopping. Answers in progress have %g s to finish, unless you ask again.", DRAIN_S)
+            await race(agent.drain(), signals.acquire())
 
 
-async def _follow(coordinator: Coordinator, rollout: Rollout, url: str) -> None:
-    """Raises if the model fails and leaves the node with nothing to serve."""
+async def _deploy(agent: Agent, order: Order | None, url: str) -> None:
+    """Ends only by raising, if the model fails and leaves a lone node with nothing to serve."""
+    event = {}
     try:
-        with showing_rollout(rollout.name) as show:
-            async for event in reports.progress(rollout):
-                show(event)
+        if order:
+            with showing_rollout(order.name) as show:
+                async for event in orders.follow(agent.cluster, orders.DEPLOY, order):
+                    show(event)
+            with contextlib.suppress(OSError):
+                print(f"{event['ready']} is ready at {url}/v1", flush=True)
     except BatonError as error:
-        if rollout.withdrawn:
-            return
-        if not any(deployment.wanted for deployment in coordinator.deployed()):
+        has_work = len(agent.cluster.nodes) > 1 or Listings(agent.cluster).placements()
+        if not has_work and not event.get("withdrawn"):
             raise
         log.error("Error: %s\nThe node goes on serving what it served before.", error)
-    else:
-        with contextlib.suppress(OSError):
-            print(f"{rollout.name} is ready at {url}/v1", flush=True)
+    await asyncio.Future()
 
 
-def _stop_on_signal() -> asyncio.Future[None]:
-    loop = asyncio.get_running_loop()
-    stopping: asyncio.Future[None] = loop.create_future()
-
-    def stop() -> None:
-        if not stopping.done():
-            stopping.set_result(None)
-
+def _count_signals() -> asyncio.Semaphore:
+    signals = asyncio.Semaphore(0)
     for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, stop)
-    return stopping
+        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+    return signals
 
 
 class _Terminal(logging.Handler):

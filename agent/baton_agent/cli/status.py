@@ -16,14 +16,24 @@ _FIELDS = ("node", "pid", "compute", "sequences", "steps", "restarts")
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show the node, its deployments and its workers, with the reason for any worker's last exit."""
+    """Show the nodes, the deployments and their workers, with the reason for any worker's last exit."""
     report = client.status(StateFolder.locate())
     print(json.dumps(report, indent=2) if as_json else printable("\n".join(_lines(report))))
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
+    rows = [["NODE", "STATE", "ROLE", "PATH", "ROUND TRIP"]]
     for node in report["nodes"]:
-        yield f"Node {node['name']}: {node['state']}"
+        path = "(this node)" if node["name"] == report["node"] else node["path"] or "-"
+        round_trip = "-" if node["round_trip_ms"] is None else f"{node['round_trip_ms']:g} ms"
+        rows.append(
+            [node["name"], node["state"], "coordinator" if node["coordinator"] else node["role"], path, round_trip]
+        )
+    yield from columns(rows)
+    for node in report["nodes"]:
+        yield from (f"{node['name']}: {problem}" for problem in node["problems"])
+    for relay in report["relays"]:
+        yield f"Relay {relay['name']} at {relay['address']} is {'connected' if relay['connected'] else 'out of reach'}."
     yield f"API: {report['url']}/v1"
     if not report["deployments"]:
         yield "Nothing is deployed. `baton deploy NAME` serves a model."
@@ -37,6 +47,8 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
     reason, slices = deployment["reason"] or "", deployment["slices"]
     if reason:
         yield reason
+    if deployment["rebuilt"] and deployment["rebuilt"] != reason:
+        yield deployment["rebuilt"]
     if not slices:
         return
     yield summary(deployment)
@@ -46,5 +58,8 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
         rows.append([layers(part), memory, *("-" if part[field] is None else str(part[field]) for field in _FIELDS)])
     yield from columns(rows)
     for part in slices:
+        if part["copied_bytes"] < part["copy_bytes"]:
+            copied = f"{format_bytes(part['copied_bytes'])} of {format_bytes(part['copy_bytes'])}"
+            yield f"{part['node']} has {copied} for layers {layers(part)}. {part['waiting_for'] or ''}".rstrip()
         if part["last_exit"] and part["last_exit"] not in reason:
             yield f"Last exit, at {part['last_exit_at']}: {part['last_exit']}"

@@ -1,22 +1,25 @@
-"""Makes what runs match what the operator asked for."""
+"""Carries out the operator's deploys and undeploys, by changing the listings."""
 
 import asyncio
 import contextlib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
-from baton_agent.coordinator import memory
-from baton_agent.coordinator.deployment import Blueprint, Deployment, Phase
-from baton_agent.coordinator.placement import DoesNotFit, Wishes, place, remaining
-from baton_agent.coordinator.state import DesiredState
+from baton_agent.coordinator import health
+from baton_agent.coordinator.census import Census, find_model
+from baton_agent.coordinator.listings import Listing, Listings, Placement
+from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.state import Desire, DesiredState
+from baton_agent.coordinator.tending import Tending, new_placement
 from baton_agent.errors import BatonError
-from baton_agent.models.files import Progress
-from baton_agent.models.store import Store, StoredModel
-from baton_agent.node import resources
-from baton_agent.node.folder import StateFolder
-from baton_agent.node.supervisor import Policy, sweep
-from baton_agent.sizes import format_bytes
+from baton_agent.membership.driver import Cluster
+from baton_agent.node.inventory import Model
+from baton_agent.node.pipeline import Phase
+from baton_agent.node.reports import ANSWER_S, RELEASED, REPORT, SliceReport
 
-STOPPING = "The node is stopping."
+PROGRESS_EVERY_S = 0.25
+_STOPPING = "The coordinator is stopping."
+_RELEASE_S = 15.0
 
 
 @dataclass(eq=False)
@@ -25,74 +28,39 @@ class Rollout:
 
     name: str
     wishes: Wishes
-    deployment: Deployment | None = None  # once its turn has come and it is planned
+    placement: Placement | None = None  # once its turn has come and it is planned
+    slices: list[SliceReport] = field(default_factory=list)
     withdrawn: str | None = None  # why the task was cancelled
     task: asyncio.Task[str | None] = field(init=False)  # gives the reason if it failed
 
 
 class Coordinator:
-    """Used from the event loop alone. Deploys take turns; no other change waits, so none is seen half made."""
+    """Deploys take turns. No other change waits, and each is published in one piece."""
 
-    def __init__(self, state: StateFolder, policy: Policy, cap_bytes: int | None = None) -> None:
-        self._state = state
-        self._policy = policy
-        self._cap_bytes = cap_bytes
-        self._store = Store(state.models)
-        self._desired = DesiredState(state)
-        self._listed: dict[str, Deployment] = {}
-        self._all: list[Deployment] = []  # also those that are about to replace a listed one, or on their way out
+    def __init__(self, cluster: Cluster, desired: DesiredState) -> None:
+        self._cluster = cluster
+        self._listings = Listings(cluster)
+        self._desired = desired
         self._rollouts: set[Rollout] = set()
         self._turn = asyncio.Lock()
-        self._closed = False
+        self._tending = Tending(cluster, desired)
+        self._tending.prepare()
 
-    def deployed(self) -> list[Deployment]:
-        return list(self._listed.values())
-
-    def restore(self, progress: Progress) -> None:
-        """Plans the stored deployments for today's memory. Nothing runs or changes until `start`."""
-        for name, wishes in self._desired.wishes().items():
-            try:
-                blueprint = self.plan(self._store.get(name, progress), Wishes(**wishes))
-                self._listed[name] = self._create(name, blueprint)
-            except (BatonError, OSError) as error:
-                self._listed[name] = self._create(name, None)
-                self._listed[name].fail(str(error))
-
-    def start(self) -> None:
-        """Only for the process that has claimed the state folder."""
-        self._desired.forget_unconfirmed()
-        sweep(self._state)
-        for deployment in self._listed.values():
-            deployment.start()
-
-    async def close(self) -> None:
-        self._closed = True
-        await self._end(None, STOPPING)
-
-    async def fetch(self, name: str) -> StoredModel:
-        def heed_closing(*progress: object) -> None:
-            # Checking a large model can take minutes, and nothing else can stop a thread.
-            if self._closed:
-                raise BatonError(STOPPING)
-
-        return await asyncio.to_thread(self._store.get, name, heed_closing)
-
-    def plan(self, model: StoredModel, wishes: Wishes) -> Blueprint:
-        """What `deploy` would run. It may have the memory of the deployment that it would replace."""
-        old = self._listed.get(model.name)
-        if old and old.wanted and old.blueprint and (old.blueprint.model, old.blueprint.wishes) == (model, wishes):
-            return old.blueprint
-        others = [other for other in self._all if other.wanted and other.name != model.name]
-        room = self._room(others)
+    async def run(self) -> None:
         try:
-            return Blueprint(model, wishes, place(model.manifest, room, wishes), room.cores)
-        except DoesNotFit as error:
-            raise BatonError(f"{error}{self._claims_in_words(others)}") from error
+            await self._tending.run()
+        finally:
+            self._withdraw(self._rollouts, _STOPPING)
+
+    def holds(self, name: str) -> bool:
+        return self._desired.holds(name) or any(each.name.lower() == name.lower() for each in self._rollouts)
+
+    async def plan(self, name: str, wishes: Wishes) -> Placement:
+        """What `deploy` would run. It may have the memory of the deployment that it would replace."""
+        return self._running_as(name, wishes) or (await self._plan(name, wishes))[2]
 
     def deploy(self, name: str, wishes: Wishes) -> Rollout:
-        if self._closed:
-            raise BatonError(STOPPING)
-        rollout = Rollout(self._store.find(name) or name, wishes)
+        rollout = Rollout(name, wishes)
         rollout.task = asyncio.create_task(self._roll_out(rollout))
         self._rollouts.add(rollout)
         rollout.task.add_done_callback(lambda _: self._rollouts.discard(rollout))
@@ -100,100 +68,96 @@ class Coordinator:
 
     async def undeploy(self, name: str) -> None:
         """Returns when its memory is free."""
-        name = next((listed for listed in self._listed if listed.lower() == name.lower()), name)
-        if not any(rollout.name == name for rollout in self._rollouts):
+        if not self.holds(name):
             self._desired.require(name)
         self._desired.forget(name)
-        await self._end(name, f"{name} was undeployed.")
+        listing = self._listings.get(name)
+        rollouts = [each for each in self._rollouts if each.name.lower() == name.lower()]
+        self._withdraw(rollouts, f"{listing.name if listing else name} was undeployed.")
+        self._listings.delete(name)
+        await self._wait_until_released(listing.placements if listing else [])
 
-    async def _end(self, name: str | None, reason: str) -> None:
-        """Ends all that has this name, or else everything."""
-        for rollout in self._rollouts:
-            if name in (None, rollout.name):
-                rollout.withdrawn = reason
-                rollout.task.cancel()
-        ending = [deployment for deployment in self._all if name in (None, deployment.name)]
-        for deployment in ending:
-            deployment.stop(reason, temporary=name is None)
-        self._listed = {listed: kept for listed, kept in self._listed.items() if name not in (None, listed)}
-        for deployment in ending:
-            await deployment.wait_until_gone()
+    def _withdraw(self, rollouts: Iterable[Rollout], reason: str) -> None:
+        for rollout in rollouts:
+            rollout.withdrawn = reason
+            rollout.task.cancel()
+
+    def _running_as(self, name: str, wishes: Wishes) -> Placement | None:
+        current = (listing := self._listings.get(name)) and listing.current
+        return current if current and current.cargo.wishes == wishes else None
+
+    async def _plan(self, name: str, wishes: Wishes) -> tuple[Model, Census, Placement]:
+        known = next((each.model for held, each in self._desired.all().items() if held.lower() == name.lower()), None)
+        model = await find_model(self._cluster, name, known)
+        census = await Census.take(self._cluster, model.digest)
+        return model, census, new_placement(model, wishes, census.place(model, wishes, self._listings.others(name)))
 
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
             async with self._turn:
-                blueprint = self.plan(await self.fetch(rollout.name), rollout.wishes)
-                old = self._listed.get(rollout.name)
-                if old and old.blueprint is blueprint:
-                    rollout.deployment = old
-                    await old.wait_until_ready()
+                if self._running_as(rollout.name, rollout.wishes):
+                    await self._wait_until_ready(rollout, lambda listing: listing.current)
                 else:
-                    await self._replace(rollout, old, blueprint)
+                    await self._replace(rollout, *await self._plan(rollout.name, rollout.wishes))
         except (BatonError, OSError) as error:
             return str(error)
         return None
 
-    async def _replace(self, rollout: Rollout, old: Deployment | None, blueprint: Blueprint) -> None:
-        """The old deployment serves until the new one answers, if there is memory for both."""
-        name = rollout.name
-        room = self._room([other for other in self._all if other.wanted])
+    async def _replace(self, rollout: Rollout, model: Model, census: Census, new: Placement) -> None:
+        """The old placement serves until the new one answers, if there is memory for both."""
+        name = model.name
         self._desired.begin(name)
-        new = rollout.deployment = self._create(name, blueprint)
-        redeployed = f"{name} was deployed again with other settings."
-        if not (old and old.phase is Phase.READY and memory.fits(blueprint.plan, room)):
-            self._listed[name] = new
-            if old:
-                old.stop(redeployed, temporary=True)
-        self._launch(new)
+        before = self._listings.get(name) or Listing(name=name)
+        is_whole = before.current and not health.absences(before.current, self._cluster)
+        overlaps = is_whole and census.has_room(new.plan, list(self._listings.placements().values()))
+        self._listings.put(before.but(current=before.current if overlaps else None, next=new))
         try:
-            await new.wait_until_ready()
-            self._desired.confirm(name, asdict(blueprint.wishes))
-        except BatonError as error:
-            new.stop(str(error))
-            await self._roll_back(name, old)
+            await self._wait_until_ready(rollout, lambda listing: listing.next)
+            self._desired.confirm(name, Desire(wishes=rollout.wishes, model=model))
+        except BatonError:
+            await self._roll_back(before, new, was_stopped=not overlaps)
             raise
-        self._listed[name] = new
-        if old:
-            old.stop(redeployed, temporary=True)
-            await old.wait_until_gone()
+        old = (self._listings.get(name) or before).current
+        self._listings.put(Listing(name=name, current=new, has_answered=True))
+        await self._wait_until_released([old] if old else [])
 
-    async def _roll_back(self, name: str, old: Deployment | None) -> None:
-        if old is None:
-            del self._listed[name]
-            # On a full disk the entry stays, but it is unconfirmed, and so is never resumed.
+    async def _roll_back(self, before: Listing, failed: Placement, *, was_stopped: bool) -> None:
+        if not before.has_answered:
+            self._listings.delete(before.name)
+            # On a full disk the row stays, but it is unconfirmed, and so is never resumed.
             with contextlib.suppress(BatonError):
-                self._desired.forget(name)
-        elif old.phase is Phase.STOPPED:
-            again = self._listed[name] = self._create(name, old.blueprint)
-            self._launch(again)
-            with contextlib.suppress(BatonError):
-                await again.wait_until_ready()
+                self._desired.forget(before.name)
         else:
-            self._listed[name] = old
+            self._listings.put(before if was_stopped else (self._listings.get(before.name) or before).but(next=None))
+        await self._wait_until_released([failed])
+        if was_stopped and before.current:
+            with contextlib.suppress(BatonError):
+                await self._wait_until_ready(Rollout(before.name, Wishes()), lambda listing: listing.current)
 
-    def _create(self, name: str, blueprint: Blueprint | None) -> Deployment:
-        deployment = Deployment(name, blueprint, self._state, self._policy)
-        self._all = [*(other for other in self._all if not other.gone), deployment]
-        return deployment
+    async def _wait_until_ready(self, rollout: Rollout, choose: Callable[[Listing], Placement | None]) -> None:
+        cluster = self._cluster
+        async for _ in cluster.changes.watch(PROGRESS_EVERY_S):
+            listing = self._listings.get(rollout.name) or Listing(name=rollout.name)
+            placement = choose(listing)
+            if placement is None or (listing.trouble and placement is listing.current):
+                raise BatonError(listing.trouble.reason if listing.trouble else f"{rollout.name} was undeployed.")
+            rollout.placement = placement
+            reports = await REPORT.poll(cluster.mesh, {*placement.plan.nodes} & {*cluster.present()}, False, ANSWER_S)
+            rollout.slices = parts = health.slice_reports(placement, reports)
+            if health.pipeline_state(placement, reports)[0] is Phase.READY:
+                return
+            if failure := health.failure(placement, reports):
+                raise BatonError(failure)
+            if placement is listing.current:
+                continue  # it is being tended, and so is mended or given its trouble
+            shortages = " ".join(f"Node {part.shortage}." for part in parts if part.shortage)
+            if setback := health.absences(placement, cluster) or shortages:
+                raise BatonError(f"{setback} Run `baton deploy` again to place the model on what remains.")
+            if any(part.waiting_for for part in parts):
+                census = await Census.take(cluster, placement.cargo.digest)
+                if not census.silent:
+                    census.require_weights(placement.plan)
 
-    def _launch(self, deployment: Deployment) -> None:
-        deployment.start(after=[other for other in self._all if not other.wanted])
-
-    def _room(self, beside: list[Deployment]) -> resources.Resources:
-        """It never pauses, since the memory of a worker that ended between its readings would count twice."""
-        free = resources.measure()
-        holdings = [
-            memory.Holding(memory.private_bytes(worker.pid), None if worker.compute is None else part.plan)
-            for deployment in self._all
-            for part in deployment.slices
-            if (worker := part.supervisor.worker)
-        ]
-        whole = memory.without_workers(free, holdings, self._cap_bytes)
-        return remaining(whole, [other.blueprint.plan for other in beside if other.blueprint])
-
-    def _claims_in_words(self, others: list[Deployment]) -> str:
-        words = "" if self._cap_bytes is None else f" --memory limits this node to {format_bytes(self._cap_bytes)}."
-        for other in others:
-            promised = format_bytes(sum(part.plan.estimated_bytes for part in other.slices))
-            words += f" `baton undeploy {other.name}` would free {promised}."
-        return words
+    async def _wait_until_released(self, placements: list[Placement]) -> None:
+        nodes = {node for placement in placements for node in placement.plan.nodes} & {*self._cluster.present()}
+        await RELEASED.poll(self._cluster.mesh, nodes, [placement.id for placement in placements], _RELEASE_S)

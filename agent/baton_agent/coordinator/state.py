@@ -1,22 +1,29 @@
 """The deployments that the operator asked for, kept in SQLite."""
 
 import contextlib
-import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
+from baton_agent.mesh.roster import Record
 from baton_agent.node.folder import StateFolder
+from baton_agent.node.inventory import Model
 
 VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
--- `wishes` is JSON. It is null during a first deploy, which holds the model but is not resumed after a restart.
-CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY COLLATE NOCASE, wishes TEXT);
+-- `desire` is JSON. It is null during a first deploy, which holds the model but is not resumed after a restart.
+CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY COLLATE NOCASE, desire TEXT);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+
+
+class Desire(Record):
+    wishes: Wishes
+    model: Model  # kept so that it can be placed again while the node that stores it is away
 
 
 class DesiredState:
@@ -31,24 +38,24 @@ class DesiredState:
 
     def require(self, name: str) -> None:
         if not self.holds(name):
-            raise BatonError(f"{name} is not deployed. Deployed: {', '.join(self.wishes()) or 'nothing'}.")
+            raise BatonError(f"{name} is not deployed. Deployed: {', '.join(self.all()) or 'nothing'}.")
 
-    def wishes(self) -> dict[str, dict[str, Any]]:
-        """The settings of every deployment that has answered once, oldest first."""
-        rows = self._run("SELECT name, wishes FROM deployments WHERE wishes IS NOT NULL ORDER BY rowid")
-        return {name: json.loads(wishes) for name, wishes in rows}
+    def all(self) -> dict[str, Desire]:
+        """Every deployment that has answered once, oldest first."""
+        rows = self._run("SELECT name, desire FROM deployments WHERE desire IS NOT NULL ORDER BY rowid")
+        return {name: Desire.model_validate_json(desire) for name, desire in rows}
 
     def begin(self, name: str) -> None:
         self._run("INSERT OR IGNORE INTO deployments (name) VALUES (?)", name)
 
-    def confirm(self, name: str, wishes: Mapping[str, Any]) -> None:
-        self._run("UPDATE deployments SET wishes = ? WHERE name = ?", json.dumps(wishes), name)
+    def confirm(self, name: str, desire: Desire) -> None:
+        self._run("UPDATE deployments SET desire = ? WHERE name = ?", desire.model_dump_json(), name)
 
     def forget(self, name: str) -> None:
         self._run("DELETE FROM deployments WHERE name = ?", name)
 
     def forget_unconfirmed(self) -> None:
-        self._run("DELETE FROM deployments WHERE wishes IS NULL")
+        self._run("DELETE FROM deployments WHERE desire IS NULL")
 
     def _run(self, statement: str, *values: str) -> list[Any]:
         try:
@@ -71,8 +78,3 @@ class DesiredState:
             if version == 0:
                 connection.executescript(_SCHEMA)
             yield connection
-
-
-def is_deployed(state: StateFolder, name: str) -> bool:
-    """Whether removing this model would take it from under a deployment. No node needs to be running."""
-    return state.database.exists() and DesiredState(state).holds(name)

@@ -24,13 +24,14 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, certificates, joining
 from baton_agent.mesh import settings as local
 from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.channel import Seen
 from baton_agent.mesh.credentials import Credentials
 from baton_agent.mesh.dialer import Dialer
 from baton_agent.mesh.keys import Key, is_signed
 from baton_agent.mesh.peer import Peer
 from baton_agent.mesh.roster import Node, Role, Roster
 from baton_agent.mesh.settings import Settings
-from baton_agent.mesh.streams import Priority, Stream, StreamError
+from baton_agent.mesh.streams import Priority, Stream, StreamError, Streams
 from baton_agent.mesh.switchboard import Switchboard
 from baton_agent.mesh.upkeep import RENEW, Upkeep
 
@@ -58,6 +59,8 @@ class Mesh:
         self._listeners: list[Callable[[Node, bytes], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._upkeep = Upkeep(self._board, self._dialer, settings)
+        self._own_streams = Streams(state.node, self._loop_back, self._dispatch)
+        self._own_opened = Seen()
         self.serve(RENEW, self._upkeep.certify, tuple(Role))
 
     @classmethod
@@ -151,7 +154,9 @@ class Mesh:
         self._listeners.append(listener)
 
     def open(self, peer: str, service: str, priority: Priority = Priority.NORMAL) -> Stream:
-        """A stream to another node. It costs no round trip, so a refusal comes as the stream's failure."""
+        """A stream to any node, this one too. It costs no round trip, so a refusal comes as the stream's failure."""
+        if peer == self.node.id:
+            return self._own_streams.open(service, priority)
         return self._peer(peer).open(service, priority)
 
     def serve(self, service: str, handler: Handler, roles: Collection[Role] = (Role.MEMBER,)) -> None:
@@ -194,6 +199,9 @@ class Mesh:
         if revocation := self.roster.revocation(identifier):
             raise StreamError(revocation.node, f"{revocation.node.name} was revoked", there=False)
         raise BatonError(self._board.ending or f"No other node of this cluster has the id {identifier}.")
+
+    def _loop_back(self, lane: int, frame: bytes) -> None:
+        asyncio.get_running_loop().call_soon(self._own_streams.receive, frame, self._own_opened)
 
     def _deliver(self, sender: Node, datagram: bytes) -> None:
         for listener in self._listeners:

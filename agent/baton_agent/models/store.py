@@ -69,9 +69,13 @@ class Store:
                     write_record(folder, record)
         return StoredModel(name, folder / FILES, record.manifest, record.created, record.size_bytes, record.digest)
 
+    def has_any_of(self, name: str) -> bool:
+        """Whether `remove` has anything to delete."""
+        return bool(self.find(name)) or (is_valid(name) and self.downloads(name).exists())
+
     def remove(self, name: str, progress: Progress = quietly) -> None:
         """Deletes a model, and any unfinished download of it."""
-        if not (is_valid(name) and self.downloads(name).exists()):
+        if not self.has_any_of(name):
             name = self._known(name)
         with self.changing(name, progress) as staging:
             if stored := self.find(name):

@@ -42,6 +42,29 @@ class StateFolder:
         return self.root / "models"
 
     @property
+    def copies(self) -> Path:
+        """The parts of other nodes' models that this node has run."""
+        return self.root / "copies"
+
+    @property
+    def mesh(self) -> Path:
+        """This node's identity, and what it knows of its cluster."""
+        return self.root / "mesh"
+
+    @property
+    def names(self) -> Path:
+        return self.mesh / "names"
+
+    @property
+    def authority(self) -> Path:
+        """The certificate that clients of the HTTPS API must trust."""
+        return self.root / "authority.pem"
+
+    @property
+    def key_file(self) -> Path:
+        return self.root / "api-key"
+
+    @property
     def database(self) -> Path:
         return self.root / "deployments.sqlite"
 
@@ -70,7 +93,7 @@ class StateFolder:
 
     def key(self) -> str:
         """The API key, made at first use. Commands that race to make it all get the same one."""
-        path = self.root / "api-key"
+        path = self.key_file
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=self.root) as draft:
                 draft.write(f"baton-{secrets.token_urlsafe(32)}\n")

@@ -40,6 +40,7 @@ class Assignment:
     """The slice that a worker is to run."""
 
     deployment: str
+    node: str | None  # this node's name, if there are others to tell it from
     load: LoadRequest
     cards: Sequence[str]
     weights_bytes: int
@@ -64,6 +65,7 @@ class Supervisor:
         self._serving_since_s: float | None = None
         self._layers = f"{assignment.load.first_layer}-{assignment.load.end_layer - 1}"
         self._title = f"The worker for layers {self._layers} of {assignment.deployment}"
+        self._title += f" on {assignment.node}" if assignment.node else ""
 
     async def run(self) -> None:
         """Runs until it is cancelled, or gives up with a `BatonError`."""

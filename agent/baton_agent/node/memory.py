@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import psutil
 
 from baton_agent.coordinator.estimate import SlicePlan
-from baton_agent.coordinator.placement import Plan
 from baton_agent.node.resources import Resources
 
 
@@ -42,8 +41,3 @@ def without_workers(free: Resources, holdings: Sequence[Holding], cap_bytes: int
         memory_bytes = min(memory_bytes, cap_bytes)
     cards = (replace(c, free_bytes=c.free_bytes + sum(h.card_bytes(c.uuid) for h in holdings)) for c in free.cards)
     return replace(free, memory_bytes=memory_bytes, cards=tuple(cards))
-
-
-def fits(plan: Plan, room: Resources) -> bool:
-    on_cards = all(plan.card_bytes(card.uuid) <= card.free_bytes for card in room.cards)
-    return on_cards and plan.host.estimated_bytes <= room.memory_bytes

@@ -1,0 +1,120 @@
+"""Sees a request through to its end, on whichever pipelines that takes.
+
+The node that took a request keeps its seed, its prompt's ids and every token that it has passed on. A later pipeline
+is given those, and sends only what follows.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from baton_agent.api.serving import Unavailable
+from baton_agent.coordinator.health import obstacle
+from baton_agent.coordinator.listings import Listing, Listings, Placement
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.streams import Stream
+from baton_agent.node.entries import generate_at
+from baton_agent.node.pipeline import Interrupted, SliceFailed
+from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
+
+STOPPING = "The node is stopping."
+# A request that is cut off this often with no token between may be what is killing the workers.
+MOST_FRUITLESS_TRIES = 3
+# How long a request waits for a pipeline: this, and the time to copy the model over a slow link.
+_PATIENCE_S = 300.0
+_SLOW_BYTES_PER_S = 10e6
+_RETRY_S = 0.2
+
+
+class Router:
+    """Every deployment of the cluster, as the OpenAI routes see it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.listings = Listings(cluster)
+        self.in_flight = 0
+        self.draining = False  # it takes no new request
+        self.stopped = False
+        self.tries: set[Stream] = set()
+
+    def stop(self) -> None:
+        """Fails the requests that it has."""
+        self.stopped = True
+        for stream in list(self.tries):
+            stream.abort(STOPPING)
+
+    def deployed(self) -> list["Route"]:
+        return [Route(self, listing) for listing in self.listings.all().values()]
+
+
+class Route:
+    def __init__(self, router: Router, listing: Listing) -> None:
+        self.name = listing.name
+        self.created = next((placement.cargo.created for placement in listing.placements), 0)
+        self.parallel = next((placement.plan.parallel for placement in listing.placements), 1)
+        self._router = router
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+        if self._router.draining:
+            raise Unavailable(STOPPING, temporary=True)
+        self._router.in_flight += 1
+        try:
+            async with aclosing(self._recovering(request)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            self._router.in_flight -= 1
+
+    async def _recovering(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+        router, fruitless, waiting_since_s = self._router, 0, time.monotonic()
+        cause: str | None = None
+        while True:
+            accepted = False
+            placement = await self._next_placement(cause, waiting_since_s)
+            try:
+                async with aclosing(generate_at(router.cluster.mesh, placement, request, router.tries)) as events:
+                    async for event in events:
+                        if event.HasField("accepted"):
+                            accepted = True
+                            if request.HasField("replay"):
+                                continue
+                            request.replay.prompt[:] = event.accepted.prompt
+                        elif event.HasField("delta"):
+                            fruitless = 0
+                            request.replay.answer.append(event.delta.token)
+                        yield event
+                return
+            except SliceFailed as failure:
+                raise Unavailable(f"{self.name} cannot answer. {failure}", temporary=False) from None
+            except Interrupted as interruption:
+                cause = str(interruption) or cause or ""
+            if accepted:
+                fruitless, waiting_since_s = fruitless + 1, time.monotonic()
+                if fruitless == MOST_FRUITLESS_TRIES:
+                    raise Unavailable(f"The request was cut off {fruitless} times in a row. {cause}", temporary=False)
+            await asyncio.sleep(_RETRY_S)
+
+    async def _next_placement(self, cause: str | None, waiting_since_s: float) -> Placement:
+        """One that is worth trying. `cause` is why the last try ended, if there was one."""
+        router = self._router
+        while True:
+            listing = router.listings.get(self.name)
+            if router.stopped:
+                raise Unavailable(STOPPING, temporary=True)
+            if listing is None:
+                raise Unavailable(f"{self.name} was undeployed.", temporary=False)
+            if not listing.has_answered:
+                raise Unavailable(f"{self.name} is still loading.", temporary=True)
+            placement = listing.current
+            is_whole = placement is not None and not any(map(router.cluster.absence, placement.plan.nodes))
+            trouble = obstacle(listing, router.cluster)
+            # Trouble can outlast its cause while the coordinator is down, so a whole pipeline is tried all the same.
+            if trouble and (cause is not None or not is_whole):
+                raise Unavailable(f"{self.name} cannot answer. {trouble.reason}", temporary=trouble.temporary)
+            size_bytes = max((each.plan.total.weights_bytes for each in listing.placements), default=0)
+            if (waited_s := time.monotonic() - waiting_since_s) > _PATIENCE_S + size_bytes / _SLOW_BYTES_PER_S:
+                raise Unavailable(f"{self.name} has not answered for {waited_s:.0f} s. {cause or ''}", temporary=True)
+            if placement and is_whole:
+                return placement
+            await asyncio.sleep(_RETRY_S)

@@ -1,0 +1,131 @@
+"""Asks the nodes what they have, and puts that to the planner."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from baton_agent.coordinator import placement as planner
+from baton_agent.coordinator.listings import Placement
+from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.roster import Node, Role
+from baton_agent.models.library import unobtainable
+from baton_agent.node.inventory import DESCRIBE, LIST, Model
+from baton_agent.node.reports import ANSWER_S, SURVEY, Survey
+from baton_agent.node.slices import contract_mismatch
+from baton_agent.sizes import format_bytes
+from baton_contract.worker_pb2 import CONTRACT_VERSION
+
+
+class OutOfReach(BatonError):
+    """What is needed is on a node that is not there."""
+
+
+async def stores(cluster: Cluster) -> dict[str, list[dict[str, Any]]]:
+    """Each member's models, this node's first. A compute node is not trusted to supply one."""
+    members = [node.id for node in cluster.nodes if node.role is Role.MEMBER and not cluster.absence(node.id)]
+    answers = await LIST.poll(cluster.mesh, members, None, ANSWER_S)
+    return {node: answers[node] for node in sorted(answers, key=lambda node: (node != cluster.id, node))}
+
+
+async def find_model(cluster: Cluster, name: str, known: Model | None) -> Model:
+    """`known` is what is deployed under that name, which can go on from copies when its store is out of reach."""
+    held = await stores(cluster)
+    holders = {node: each for node, models in held.items() for each in models if each["name"].lower() == name.lower()}
+    if known and not any(each.get("digest", known.digest) == known.digest for each in holders.values()):
+        return known
+    if known:
+        holders = {node: each for node, each in holders.items() if each.get("digest", known.digest) == known.digest}
+    if len({each["digest"] for each in holders.values() if "digest" in each}) > 1:
+        raise BatonError(
+            f"{' and '.join(map(cluster.name, holders))} hold different models named {name}. "
+            "Import the one that you mean under another --name."
+        )
+    if not holders:
+        raise OutOfReach(no_such_model(cluster, name, held))
+    return await DESCRIBE.ask(cluster.mesh, min(holders, key=lambda node: bool(holders[node]["problem"])), name)
+
+
+def no_such_model(cluster: Cluster, name: str, held: Mapping[str, list[dict[str, Any]]]) -> str:
+    names = sorted({each["name"] for models in held.values() for each in models}, key=str.lower)
+    unasked = [node.name for node in cluster.nodes if node.role is Role.MEMBER and node.id not in held]
+    return (
+        f"The store has no model named {name!r}. {f'It has {", ".join(names)}.' if names else 'It is empty.'} "
+        + (f"{', '.join(unasked)} could not be asked. " if unasked else "")
+        + "Add one with `baton import PATH` or `baton pull REPO`."
+    )
+
+
+@dataclass(frozen=True)
+class Census:
+    """What the nodes said of their memory, their links and their share of one model."""
+
+    nodes: Sequence[Node]
+    surveys: Mapping[str, Survey]
+    silent: Collection[str]  # those that did not answer, and are not known to be gone
+
+    @classmethod
+    async def take(cls, cluster: Cluster, digest: str) -> Self:
+        surveys = await SURVEY.poll(cluster.mesh, cluster.present(), digest, ANSWER_S)
+        surveys = {node: survey for node, survey in surveys.items() if not cluster.absence(node)}
+        return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
+
+    def place(self, model: Model, wishes: Wishes, beside: Sequence[Placement]) -> Plan:
+        try:
+            plan = planner.place(model.manifest, self._hosts(beside), wishes)
+        except DoesNotFit as error:
+            raise self._with_causes(error, beside) from None
+        if len(self.nodes) > 1:  # or else the model was found in this node's own store
+            self.require_weights(plan)
+        return replace(plan, reasons=(*plan.reasons, *self._left_out()))
+
+    def mend(self, model: Model, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
+        try:
+            plan = planner.mend(model.manifest, self._hosts(beside), old.cargo.wishes, old.plan, lost)
+        except DoesNotFit as error:
+            raise self._with_causes(error, beside) from None
+        self.require_weights(plan)
+        return plan
+
+    def has_room(self, plan: Plan, beside: Sequence[Placement]) -> bool:
+        return all(fits(plan.on(host.id), host.resources) for host in self._hosts(beside))
+
+    def require_weights(self, plan: Plan) -> None:
+        holdings, count = [survey.holding for survey in self.surveys.values()], plan.slices[-1].end_layer
+        if missing := unobtainable(holdings, range(count), count):
+            away = ", ".join(node.name for node in self.nodes if node.id not in self.surveys)
+            where = f"The only copy is on a node that is not there ({away})." if away else "Import the model again."
+            raise OutOfReach(f"No node that is up holds {missing}. {where}")
+
+    def _hosts(self, beside: Sequence[Placement]) -> list[Host]:
+        return [
+            Host(
+                node.id,
+                node.name,
+                remaining(survey.resources, [part for other in beside for part in other.plan.on(node.id)]),
+                may_enter=node.role is Role.MEMBER,
+                round_trips_s=survey.round_trips_s,
+                holds_model=survey.holding.whole,
+            )
+            for node in self.nodes
+            if (survey := self.surveys.get(node.id)) and survey.contract_version == CONTRACT_VERSION
+        ]
+
+    def _left_out(self) -> Iterable[str]:
+        for node in self.nodes:
+            if (survey := self.surveys.get(node.id)) is None:
+                yield f"{node.name} is left out, because it did not answer."
+            elif survey.contract_version != CONTRACT_VERSION:
+                yield contract_mismatch(node.name, survey.contract_version, CONTRACT_VERSION)
+
+    def _with_causes(self, error: DoesNotFit, beside: Sequence[Placement]) -> DoesNotFit:
+        words = [str(error), *self._left_out()]
+        for node in self.nodes:
+            if (survey := self.surveys.get(node.id)) and survey.cap_bytes is not None:
+                subject = node.name if len(self.nodes) > 1 else "this node"
+                words.append(f"--memory limits {subject} to {format_bytes(survey.cap_bytes)}.")
+        for other in beside:
+            promised = format_bytes(other.plan.total.estimated_bytes)
+            words.append(f"`baton undeploy {other.cargo.name}` would free {promised}.")
+        return DoesNotFit(" ".join(words), error.needed_bytes, error.alternatives)

@@ -1,0 +1,58 @@
+"""What state a deployment is in, as any node can tell from its listing, the membership and the nodes' reports."""
+
+from collections.abc import Mapping
+
+from baton_agent.coordinator.listings import Listing, Placement, Trouble
+from baton_agent.membership.driver import Cluster
+from baton_agent.node.pipeline import Phase
+from baton_agent.node.reports import NodeReport, SliceReport
+
+
+def absences(placement: Placement, cluster: Cluster) -> str:
+    """A sentence on the placement's nodes that are gone, or nothing."""
+    clauses = [clause for node in placement.plan.nodes if (clause := cluster.absence(node))]
+    return f"Node {', and '.join(clauses)}." if clauses else ""
+
+
+def obstacle(listing: Listing, cluster: Cluster) -> Trouble | None:
+    """Why there is no use in waiting for this deployment."""
+    if listing.trouble and not listing.next:
+        return listing.trouble
+    lost = absences(listing.current, cluster) if listing.current else "It has no pipeline."
+    if lost and cluster.absence(cluster.coordinator):
+        coordinator = cluster.name(cluster.coordinator)
+        reason = f"{lost} Only the coordinator, {coordinator}, can rebuild the pipeline, and it is down."
+        return Trouble(reason=f"{reason} The model returns by itself when the nodes do.", temporary=True)
+    return None
+
+
+def slice_reports(placement: Placement, reports: Mapping[str, NodeReport]) -> list[SliceReport]:
+    """One for each slice, which is blank if its node has said nothing of it."""
+    keys = ((part.node, f"{placement.id}/{index}") for index, part in enumerate(placement.plan.slices))
+    return [(reports[node].slices.get(key) if node in reports else None) or SliceReport() for node, key in keys]
+
+
+def failure(placement: Placement, reports: Mapping[str, NodeReport]) -> str | None:
+    """Why some node has given up on one of the slices."""
+    return next((part.failure for part in slice_reports(placement, reports) if part.failure), None)
+
+
+def pipeline_state(placement: Placement, reports: Mapping[str, NodeReport]) -> tuple[Phase, str | None]:
+    report = reports.get(placement.entry)
+    phase, reason = report.pipelines.get(placement.id, (Phase.LOADING, None)) if report else (Phase.LOADING, None)
+    return (
+        (Phase.RESTARTING, reason or placement.rebuilt)
+        if phase is Phase.LOADING and placement.rebuilt
+        else (phase, reason)
+    )
+
+
+def state(listing: Listing, cluster: Cluster, reports: Mapping[str, NodeReport]) -> tuple[Phase, str | None]:
+    placement = listing.current or listing.next
+    lost = absences(placement, cluster) if placement else ""
+    found = pipeline_state(placement, reports) if placement else (Phase.LOADING, None)
+    if found[0] is Phase.READY and not lost:
+        return found
+    if trouble := obstacle(listing, cluster):
+        return Phase.WAITING if trouble.temporary else Phase.FAILED, trouble.reason
+    return (Phase.RESTARTING, lost) if lost else found

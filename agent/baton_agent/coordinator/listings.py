@@ -1,0 +1,106 @@
+"""What the coordinator publishes about each deployment. Every node acts on it, whether or not the coordinator is up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from baton_agent.coordinator.estimate import Capacity, SlicePlan
+from baton_agent.coordinator.plan import Plan, Wishes
+from baton_agent.membership.driver import Cluster
+from baton_agent.membership.names import Entry
+from baton_agent.mesh.roster import Record
+
+_PREFIX = "deployment/1/"  # with the version of these records
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """The model that a deploy chose. It stays the same when the slices are placed again."""
+
+    name: str
+    deploy: str  # tells one deploy from the next, so that they share no worker
+    wishes: Wishes
+    digest: str
+    format: int
+    contract_version: int
+    created: int
+
+
+@dataclass(frozen=True)
+class SliceTask:
+    """A slice for a node to run. Its worker lives for as long as an equal task is published."""
+
+    cargo: Cargo
+    capacity: Capacity
+    layer_count: int
+    part: SlicePlan
+
+
+class Placement(Record):
+    id: str
+    cargo: Cargo
+    plan: Plan
+    rebuilt: str | None = None  # when and why it replaced an earlier placement
+
+    @property
+    def entry(self) -> str:
+        return self.plan.slices[0].node
+
+    @property
+    def tasks(self) -> list[SliceTask]:
+        slices = self.plan.slices
+        return [SliceTask(self.cargo, self.plan.capacity, slices[-1].end_layer, part) for part in slices]
+
+
+class Trouble(Record):
+    reason: str
+    temporary: bool  # whether the deployment returns by itself once the cause has gone
+
+
+class Listing(Record):
+    name: str
+    current: Placement | None = None  # takes the requests
+    next: Placement | None = None  # is being deployed
+    trouble: Trouble | None = None
+    has_answered: bool = False
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [placement for placement in (self.current, self.next) if placement]
+
+
+class Listings:
+    """The deployments in the table of names."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def all(self) -> dict[str, Listing]:
+        return read_listings(self._cluster.membership.names.values())
+
+    def get(self, name: str) -> Listing | None:
+        entry = self._cluster.membership.names.get(_PREFIX + name.lower())
+        return _parse(entry.value) if entry and entry.value else None
+
+    def placements(self) -> dict[str, Placement]:
+        return {placement.id: placement for listing in self.all().values() for placement in listing.placements}
+
+    def others(self, name: str) -> list[Placement]:
+        """The placements of every deployment but this one."""
+        return [each for each in self.placements().values() if each.cargo.name.lower() != name.lower()]
+
+    def put(self, listing: Listing) -> None:
+        self._cluster.publish(_PREFIX + listing.name.lower(), listing.encode())
+
+    def delete(self, name: str) -> None:
+        self._cluster.publish(_PREFIX + name.lower(), None)
+
+
+def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:
+    listings = (_parse(entry.value) for entry in entries if entry.key.startswith(_PREFIX) and entry.value)
+    return {listing.name: listing for listing in listings}
+
+
+@lru_cache(maxsize=256)
+def _parse(value: bytes) -> Listing:
+    return Listing.model_validate_json(value)

@@ -1,0 +1,51 @@
+"""What the commands can tell from the state folder alone, when no node is running."""
+
+from baton_agent.coordinator import views
+from baton_agent.coordinator.census import Census
+from baton_agent.coordinator.listings import Placement, read_listings
+from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.state import DesiredState
+from baton_agent.membership.driver import saved_names
+from baton_agent.mesh import credentials
+from baton_agent.mesh.roster import Node, Role
+from baton_agent.mesh.settings import default_name
+from baton_agent.models.library import Holding
+from baton_agent.models.store import StoredModel
+from baton_agent.node import memory, resources
+from baton_agent.node.folder import StateFolder
+from baton_agent.node.inventory import Model
+from baton_agent.node.reports import Survey
+from baton_contract.worker_pb2 import CONTRACT_VERSION
+
+
+def is_alone(state: StateFolder) -> bool:
+    held = credentials.load(state.mesh)
+    return held is None or len(held.roster.nodes) == 1
+
+
+def is_coordinator(state: StateFolder) -> bool:
+    held = credentials.load(state.mesh)
+    return held is None or held.authority is not None
+
+
+def is_deployed(state: StateFolder, name: str) -> bool:
+    """Whether removing this model would take it from under a deployment."""
+    if is_coordinator(state):
+        return state.database.exists() and DesiredState(state).holds(name)
+    return name.lower() in map(str.lower, read_listings(saved_names(state.names)))
+
+
+def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int | None = None) -> views.View:
+    """On this host alone, beside what it ran last."""
+    held = credentials.load(state.mesh)
+    node = held.node if held else Node(key=b"", name=default_name(), role=Role.MEMBER, endpoints=())
+    beside: list[Placement] = [
+        listing.current
+        for name, listing in read_listings(saved_names(state.names)).items()
+        if listing.current and name != model.name and is_deployed(state, name)
+    ]
+    room = memory.without_workers(resources.measure(), [], cap_bytes)
+    census = Census(
+        [node.but(role=Role.MEMBER)], {node.id: Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding())}, ()
+    )
+    return views.plan(model.name, census.place(Model.of(model), wishes, beside), lambda _: node.name)

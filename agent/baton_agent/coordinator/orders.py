@@ -1,0 +1,103 @@
+"""The changes that only the coordinator can make, as any member asks for them."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from baton_agent.coordinator import views
+from baton_agent.coordinator.census import no_such_model, stores
+from baton_agent.coordinator.coordinator import Coordinator
+from baton_agent.coordinator.plan import Wishes
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.calls import Call
+from baton_agent.mesh.mesh import INVITE_S
+from baton_agent.mesh.roster import Role
+from baton_agent.mesh.streams import StreamError
+from baton_agent.node.folder import StateFolder
+from baton_agent.node.inventory import DELETE
+
+_DELETE_S = 60.0
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    wishes: Wishes = Wishes()  # noqa: RUF009 (it is frozen)
+
+
+@dataclass(frozen=True)
+class Invitation:
+    role: Role = Role.MEMBER
+    relay: str | None = None
+    lifetime_s: float = INVITE_S
+
+
+PLAN: Call[Order, views.View] = Call("plan", Order, dict[str, Any])
+DEPLOY: Call[Order, views.View] = Call("deploy", Order, dict[str, Any])
+UNDEPLOY: Call[Order, None] = Call("undeploy", Order, None)
+# The answer names the nodes that could not be asked.
+REMOVE: Call[Order, list[str]] = Call("remove", Order, list[str])
+INVITE: Call[Invitation, str] = Call("invite", Invitation, str)
+REVOKE: Call[Order, Role] = Call("revoke", Order, Role)
+KEY: Call[None, str] = Call("key", None, str)
+
+
+async def send[Question, Answer](cluster: Cluster, call: Call[Question, Answer], order: Question) -> Answer:
+    (answer,) = [each async for each in follow(cluster, call, order)]
+    return answer
+
+
+async def follow[Question, Answer](
+    cluster: Cluster, call: Call[Question, Answer], order: Question
+) -> AsyncGenerator[Answer]:
+    remedy = "Deployed models go on serving. Try again when it is back."
+    if absence := cluster.absence(cluster.coordinator):
+        raise BatonError(f"Nothing was changed, because that takes the coordinator, and {absence}. {remedy}")
+    try:
+        async with aclosing(call.ask_many(cluster.mesh, cluster.coordinator, order)) as answers:
+            async for answer in answers:
+                yield answer
+    except StreamError as error:
+        raise BatonError(f"The coordinator stopped answering: {error.reason}. {remedy}") from None
+
+
+def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder) -> None:
+    mesh = cluster.mesh
+
+    async def plan(order: Order) -> views.View:
+        placement = await coordinator.plan(order.name, order.wishes)
+        return views.plan(placement.cargo.name, placement.plan, cluster.name)
+
+    async def remove(order: Order) -> list[str]:
+        held, name = await stores(cluster), order.name
+        if coordinator.holds(name):
+            raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
+        models = [each for store in held.values() for each in store if "digest" in each]
+        named = {each["digest"] for each in models if each["name"].lower() == name.lower()}
+        # The same weights may be stored under another name too, and running from those copies.
+        copies = named - {each["digest"] for each in models if each["name"].lower() != name.lower()}
+        deleted = await DELETE.poll(mesh, cluster.present(), (name, sorted(copies)), _DELETE_S)
+        if not any(deleted.values()):
+            raise BatonError(no_such_model(cluster, name, held))
+        return [node.name for node in cluster.nodes if node.id not in deleted]
+
+    async def invite(order: Invitation) -> str:
+        return await mesh.invite(order.role, Address.parse(order.relay) if order.relay else None, order.lifetime_s)
+
+    async def revoke(order: Order) -> Role:
+        mesh.revoke(order.name)
+        return mesh.roster.revoked[-1].node.role
+
+    async def key(_: None) -> str:
+        return state.key()
+
+    PLAN.serve(mesh, plan)
+    DEPLOY.serve_many(mesh, lambda order: views.progress(coordinator.deploy(order.name, order.wishes), cluster.name))
+    UNDEPLOY.serve(mesh, lambda order: coordinator.undeploy(order.name))
+    REMOVE.serve(mesh, remove)
+    INVITE.serve(mesh, invite)
+    REVOKE.serve(mesh, revoke)
+    KEY.serve(mesh, key)

@@ -1,0 +1,160 @@
+"""Keeps what is deployed running: places it after a restart, and again when it loses a node."""
+
+import asyncio
+import logging
+import re
+import secrets
+
+from baton_agent.coordinator import health
+from baton_agent.coordinator.census import Census, OutOfReach, find_model
+from baton_agent.coordinator.listings import Cargo, Listing, Listings, Placement, Trouble
+from baton_agent.coordinator.plan import DoesNotFit, Plan, Wishes
+from baton_agent.coordinator.state import Desire, DesiredState
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.streams import StreamError
+from baton_agent.node.inventory import Model
+from baton_agent.node.reports import REPORT, SliceReport
+from baton_agent.node.worker import timestamp
+from baton_contract.worker_pb2 import CONTRACT_VERSION
+
+log = logging.getLogger(__name__)
+
+_EVERY_S = 2.0
+_RETURNS = "The model returns by itself when it can."
+
+
+def new_placement(model: Model, wishes: Wishes, plan: Plan) -> Placement:
+    identifier = secrets.token_hex(8)
+    cargo = Cargo(model.name, identifier, wishes, model.digest, model.manifest.format, CONTRACT_VERSION, model.created)
+    return Placement(id=identifier, cargo=cargo, plan=plan)
+
+
+def _gist(listing: Listing) -> str:
+    """Free memory wavers, and with it the figures in a reason. That is no news."""
+    reason = re.sub(r"[0-9][0-9.,]*", "", listing.trouble.reason) if listing.trouble else ""
+    return f"{listing.current and listing.current.id} {reason}"
+
+
+class Tending:
+    """The listings are its only memory, so a coordinator that returns adopts whatever is running."""
+
+    def __init__(self, cluster: Cluster, desired: DesiredState) -> None:
+        self._cluster = cluster
+        self._listings = Listings(cluster)
+        self._desired = desired
+        self._logged_exits: dict[str, set[tuple[str, str | None]]] = {}
+
+    def prepare(self) -> None:
+        """Drops what does not outlive a coordinator: unfinished deploys, verdicts, and slices that died with it."""
+        self._desired.forget_unconfirmed()
+        desires = self._desired.all()
+        for name in self._listings.all().keys() - desires.keys():
+            self._listings.delete(name)
+        for name in desires:
+            current = listing.current if (listing := self._listings.get(name)) else None
+            survives = current and current.plan.nodes != (self._cluster.id,)
+            self._listings.put(Listing(name=name, current=current if survives else None, has_answered=True))
+
+    async def run(self) -> None:
+        """Each deployment has a task of its own, since checking one's files can take minutes."""
+        tasks: dict[str, asyncio.Task[None]] = {}
+        try:
+            async for _ in self._cluster.changes.watch():
+                names = {name for name, listing in self._listings.all().items() if listing.has_answered}
+                for name in tasks.keys() - names:
+                    tasks.pop(name).cancel()
+                for name in names - tasks.keys():
+                    tasks[name] = asyncio.create_task(self._keep(name))
+        finally:
+            for task in tasks.values():
+                task.cancel()
+
+    async def _keep(self, name: str) -> None:
+        async for _ in self._cluster.changes.watch(_EVERY_S):
+            if listing := self._listings.get(name):
+                try:
+                    await self._tend(listing)
+                except Exception:
+                    log.exception("This is a fault in Baton, in looking after %s:", name)
+
+    async def _tend(self, listing: Listing) -> None:
+        """Publishes only if the listing is still as it found it. If not, it is about to be called again."""
+        try:
+            if listing.current:
+                changed = await self._check(listing, listing.current)
+            elif listing.next or (listing.trouble and not listing.trouble.temporary):
+                return
+            else:
+                changed = await self._place(listing)
+        except StreamError:
+            return
+        except (DoesNotFit, OutOfReach) as error:
+            lost = health.absences(listing.current, self._cluster) if listing.current else ""
+            changed = listing.but(trouble=Trouble(reason=f"{lost} {error} {_RETURNS}".lstrip(), temporary=True))
+        except BatonError as error:
+            reason = f"{error}\n`baton deploy {listing.name}` tries it again."
+            changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False))
+        if self._listings.get(listing.name) != listing or _gist(changed) == _gist(listing):
+            return
+        if changed.trouble:
+            log.error("%s cannot answer. %s", listing.name, changed.trouble.reason)
+        elif changed.current and changed.current != listing.current:
+            nodes = ", ".join(map(self._cluster.name, changed.current.plan.nodes))
+            log.info("%s is placed on %s. %s", listing.name, nodes, changed.current.rebuilt or "")
+        self._listings.put(changed)
+
+    async def _place(self, listing: Listing) -> Listing:
+        desire = self._desire(listing)
+        model = await find_model(self._cluster, listing.name, desire.model)
+        census = await Census.take(self._cluster, model.digest)
+        try:
+            plan = census.place(model, desire.wishes, self._listings.others(listing.name))
+        except (DoesNotFit, OutOfReach):
+            if census.silent:
+                return listing
+            raise
+        return listing.but(current=new_placement(model, desire.wishes, plan), trouble=None)
+
+    async def _check(self, listing: Listing, placement: Placement) -> Listing:
+        cluster = self._cluster
+        reports = await REPORT.poll(cluster.mesh, set(placement.plan.nodes) & {*cluster.present()}, False, _EVERY_S)
+        parts = health.slice_reports(placement, reports)
+        self._log_exits(placement, parts)
+        if failure := health.failure(placement, reports):
+            raise BatonError(failure)
+        slices = placement.plan.slices
+        lost = [index for index, part in enumerate(parts) if part.shortage or cluster.absence(slices[index].node)]
+        if not lost and not any(part.waiting_for for part in parts):
+            return listing.but(trouble=None)
+
+        census = await Census.take(cluster, placement.cargo.digest)
+        if set(census.silent) & set(placement.plan.nodes):
+            return listing  # membership's verdict on that node comes first
+        try:
+            if not lost:
+                census.require_weights(placement.plan)
+                return listing.but(trouble=None)
+            beside = [other for other in self._listings.placements().values() if other.id != placement.id]
+            plan = census.mend(self._desire(listing).model, placement, lost, beside)
+        except (DoesNotFit, OutOfReach):
+            if census.silent:
+                return listing
+            raise
+        cause = health.absences(placement, cluster) or f"Node {parts[lost[0]].shortage}."
+        mended = placement.but(id=secrets.token_hex(8), plan=plan, rebuilt=f"It was rebuilt at {timestamp()}. {cause}")
+        return listing.but(current=placement if plan.slices == slices else mended, trouble=None)
+
+    def _desire(self, listing: Listing) -> Desire:
+        return self._desired.all()[listing.name]
+
+    def _log_exits(self, placement: Placement, parts: list[SliceReport]) -> None:
+        """So that the coordinator's output has the cause even if the worker's node is gone by the time anyone looks."""
+        remote = (
+            part for part, plan in zip(parts, placement.plan.slices, strict=True) if plan.node != self._cluster.id
+        )
+        exits = {(part.last_exit, part.last_exit_at) for part in remote if part.last_exit}
+        for cause, _ in exits - self._logged_exits.get(placement.cargo.name, set()):
+            log.warning("%s", cause)
+        if exits:
+            self._logged_exits[placement.cargo.name] = exits

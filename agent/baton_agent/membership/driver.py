@@ -1,0 +1,159 @@
+"""Runs the membership protocol on the mesh, and is how the rest of a node sees its cluster."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import NoReturn
+
+from baton_agent.errors import BatonError
+from baton_agent.membership.effects import Effect, MemberChanged, NameChanged, Send, State
+from baton_agent.membership.names import Entry, restore_names, save_names
+from baton_agent.membership.protocol import Membership
+from baton_agent.mesh.calls import WORKING_NODES
+from baton_agent.mesh.credentials import write_private
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.roster import Node
+from baton_agent.mesh.streams import Stream
+from baton_agent.waiting import Changes, race
+
+log = logging.getLogger(__name__)
+
+_BULK = "membership"
+_BULK_TIMEOUT_S = 30.0
+# Long enough for the farewell to leave the host before the mesh closes.
+_FAREWELL_S = 0.2
+
+
+def saved_names(path: Path) -> list[Entry]:
+    return restore_names(path.read_bytes()) if path.exists() else []
+
+
+class Cluster:
+    """`changes` tells of any change in the roster, a member's state or a name. Relays are not members."""
+
+    def __init__(self, mesh: Mesh, names_file: Path) -> None:
+        self.mesh = mesh
+        self.id = mesh.node.id
+        self.changes = Changes()
+        self._names_file = names_file
+        self._unsaved = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._sending: set[asyncio.Task[None]] = set()
+        # Names from a cluster that this node has since left bear another signature.
+        names = filter(self._is_authentic, saved_names(names_file))
+        self.membership = Membership(self.id, self._ids(), time.monotonic(), Random(), self._is_authentic, names)
+        mesh.on_datagram(self._receive)
+        mesh.on_roster(lambda _: self._follow_roster())
+        mesh.serve(_BULK, self._receive_bulk, WORKING_NODES)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in self.mesh.roster.nodes if node.role in WORKING_NODES]
+
+    @property
+    def coordinator(self) -> str:
+        return self.mesh.roster.coordinator
+
+    def name(self, node: str) -> str:
+        revocation = self.mesh.roster.revocation(node)
+        known = revocation.node if revocation else self.mesh.roster.get(node)
+        return known.name if known else node
+
+    def absence(self, node: str) -> str | None:
+        """Why a node cannot be counted on, as a clause. A suspect still can, and so can one not yet in our roster."""
+        if self.mesh.roster.revocation(node):
+            return f"{self.name(node)} was revoked"
+        state = self.membership.member(node).state if self.mesh.roster.get(node) else None
+        words = {State.DEAD: "is not responding", State.LEFT: "has left"}
+        return f"{self.name(node)} {words[state]}" if state in words else None
+
+    def present(self) -> list[str]:
+        return [node for node in self._ids() if not self.absence(node)]
+
+    def publish(self, key: str, value: bytes | None) -> None:
+        """For the coordinator only. None deletes."""
+        known = self.membership.names.get(key)
+        if (known.value if known else None) != value:
+            entry = Entry(key, known.version + 1 if known else 1, value)
+            entry = replace(entry, signature=self.mesh.sign(entry.signed_bytes()))
+            self._apply([*self.membership.publish(entry, time.monotonic()), NameChanged(entry)])
+
+    async def run(self) -> NoReturn:
+        self._tick()
+        try:
+            await race(self._keep_saved(), self.mesh.ended())
+        finally:
+            for pending in (self._timer, *self._sending):
+                if pending:
+                    pending.cancel()
+            self._save(list(self.membership.names.values()))
+
+    async def leave(self) -> None:
+        self._apply(self.membership.leave(time.monotonic()))
+        if len(self.nodes) > 1:
+            await asyncio.sleep(_FAREWELL_S)
+
+    def _ids(self) -> list[str]:
+        return [node.id for node in self.nodes]
+
+    def _is_authentic(self, entry: Entry) -> bool:
+        return self.mesh.verify(entry.signed_bytes(), entry.signature)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._apply(self.membership.tick(time.monotonic()))
+
+    def _follow_roster(self) -> None:
+        self._apply(self.membership.set_roster(self._ids(), time.monotonic()))
+        self.changes.notify()
+
+    def _receive(self, sender: Node, payload: bytes) -> None:
+        self._apply(self.membership.receive(sender.id, payload, time.monotonic()))
+
+    async def _receive_bulk(self, stream: Stream) -> None:
+        self._receive(stream.peer, await stream.receive() or b"")
+
+    async def _send_bulk(self, node: str, payload: bytes) -> None:
+        with contextlib.suppress(BatonError, TimeoutError):  # the protocol expects losses
+            async with asyncio.timeout(_BULK_TIMEOUT_S), self.mesh.open(node, _BULK) as stream:
+                await stream.send(payload)
+
+    def _apply(self, effects: Iterable[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Send(node, payload, bulk=False):
+                    self.mesh.send(node, payload)
+                case Send(node, payload):
+                    self._sending.add(task := asyncio.create_task(self._send_bulk(node, payload)))
+                    task.add_done_callback(self._sending.discard)
+                case MemberChanged(node=node, state=state, reason=reason):
+                    if node != self.id:
+                        log.info("Node %s is %s: %s.", self.name(node), state, reason.rstrip("."))
+                        if absence := self.absence(node):
+                            self.mesh.drop(node, absence)
+                    self.changes.notify()
+                case NameChanged():
+                    self._unsaved = True
+                    self.changes.notify()
+        if self._timer:
+            self._timer.cancel()
+        if math.isfinite(due_s := self.membership.next_tick_s):
+            self._timer = asyncio.get_running_loop().call_later(due_s - time.monotonic(), self._tick)
+
+    async def _keep_saved(self) -> NoReturn:
+        while True:
+            await self.changes.until(lambda: self._unsaved)
+            self._unsaved = False
+            await asyncio.to_thread(self._save, list(self.membership.names.values()))
+
+    def _save(self, entries: list[Entry]) -> None:
+        try:
+            write_private(self._names_file, save_names(entries))
+        except OSError as error:
+            log.warning("Cannot save %s: %s. Serving goes on.", self._names_file, error.strerror)

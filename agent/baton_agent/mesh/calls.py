@@ -1,0 +1,84 @@
+"""Typed questions and answers over streams. A node asks itself in the same way as any other."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.roster import Role
+from baton_agent.mesh.streams import Stream, StreamError
+from baton_agent.waiting import race
+
+MEMBERS = (Role.MEMBER,)
+WORKING_NODES = (Role.MEMBER, Role.COMPUTE)
+
+_ANSWER, _REFUSAL = b"+", b"-"
+
+
+@dataclass(frozen=True)
+class Call[Question, Answer]:
+    """A handler's `BatonError` is raised in the asker in the same words. A `StreamError` means that no answer came."""
+
+    name: str
+    question_type: Any
+    answer_type: Any
+    askers: Collection[Role] = MEMBERS
+
+    @cached_property
+    def _question(self) -> TypeAdapter[Question]:
+        return TypeAdapter(self.question_type)
+
+    @cached_property
+    def _answer(self) -> TypeAdapter[Answer]:
+        return TypeAdapter(self.answer_type)
+
+    def serve(self, mesh: Mesh, handler: Callable[[Question], Awaitable[Answer]]) -> None:
+        async def once(question: Question) -> AsyncGenerator[Answer]:
+            yield await handler(question)
+
+        self.serve_many(mesh, once)
+
+    def serve_many(self, mesh: Mesh, handler: Callable[[Question], AsyncGenerator[Answer]]) -> None:
+        """The handler is cancelled if its asker goes."""
+
+        async def answer(stream: Stream) -> None:
+            try:
+                async with aclosing(handler(self._question.validate_json(await stream.receive() or b""))) as answers:
+                    async for each in answers:
+                        await stream.send(_ANSWER + self._answer.dump_json(each))
+            except (BatonError, OSError) as error:
+                await stream.send(_REFUSAL + str(error).encode(errors="backslashreplace"))
+
+        mesh.serve(self.name, lambda stream: race(answer(stream), stream.broken()), self.askers)
+
+    async def ask(self, mesh: Mesh, node: str, question: Question) -> Answer:
+        (answer,) = [each async for each in self.ask_many(mesh, node, question)]
+        return answer
+
+    async def ask_many(self, mesh: Mesh, node: str, question: Question) -> AsyncGenerator[Answer]:
+        async with mesh.open(node, self.name) as stream:
+            await stream.send(self._question.dump_json(question))
+            async for message in stream:
+                if message.startswith(_REFUSAL):
+                    raise BatonError(message[1:].decode())
+                yield self._answer.validate_json(message[1:])
+
+    async def poll(self, mesh: Mesh, nodes: Iterable[str], question: Question, timeout_s: float) -> dict[str, Answer]:
+        """The answers of those that answer in time. This node's own is always waited for."""
+        answers = {}
+
+        async def one(node: str) -> None:
+            try:
+                async with asyncio.timeout(None if node == mesh.node.id else timeout_s):
+                    answers[node] = await self.ask(mesh, node, question)
+            except (TimeoutError, StreamError):
+                pass
+
+        await asyncio.gather(*map(one, nodes))
+        return answers

@@ -1,0 +1,111 @@
+"""Puts a node's parts together, starts them, and stops them in order."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from collections.abc import AsyncIterator
+from typing import Self
+
+from baton_agent.api.recovery import Router
+from baton_agent.coordinator import orders
+from baton_agent.coordinator.coordinator import Coordinator
+from baton_agent.coordinator.state import DesiredState
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.credentials import write_private
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.roster import Role
+from baton_agent.mesh.settings import Settings
+from baton_agent.models.store import Store
+from baton_agent.node.entries import Entries
+from baton_agent.node.folder import StateFolder
+from baton_agent.node.inventory import serve_inventory
+from baton_agent.node.reports import Reporter
+from baton_agent.node.ring import Ring
+from baton_agent.node.slices import Slices
+from baton_agent.node.supervisor import Policy
+from baton_agent.waiting import race
+
+log = logging.getLogger(__name__)
+
+DRAIN_S = 20.0
+_FIRST_KEY_S = 30.0
+_POLL_S = 0.2
+
+
+class Agent:
+    def __init__(self, mesh: Mesh, state: StateFolder, policy: Policy, cap_bytes: int | None) -> None:
+        self.is_member = mesh.node.role is Role.MEMBER
+        self.cluster = cluster = Cluster(mesh, state.names)
+        self.router = Router(cluster)
+        self.key = state.key() if self.is_member else None
+        self._state = state
+        self._has_key = asyncio.Event()
+        self._slices = Slices(cluster, state, policy, cap_bytes)
+        self._entries = Entries(cluster, self._slices)
+        Ring(cluster, self._slices)
+        Reporter(cluster, self._slices, self._entries)
+        serve_inventory(mesh, Store(state.models), self._slices.library)
+        self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
+        if self._coordinator:
+            orders.serve_orders(cluster, self._coordinator, state)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def running(
+        cls, state: StateFolder, settings: Settings, policy: Policy, cap_bytes: int | None = None
+    ) -> AsyncIterator[tuple[Self, asyncio.Task[None]]]:
+        """For the process that has claimed `state`. The task ends only by raising why the node cannot go on."""
+        shutil.rmtree(state.workers, ignore_errors=True)  # left by an agent that was killed
+        agent = cls(mesh := await Mesh.load(state.mesh, settings), state, policy, cap_bytes)
+        async with mesh:
+            life = asyncio.create_task(agent._run())
+            try:
+                if settings.invite and agent.is_member:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(agent._key_or_absence(), _FIRST_KEY_S)
+                yield agent, life
+            finally:
+                agent.router.stop()
+                await agent.cluster.leave()
+                life.cancel()
+                await asyncio.wait([life])
+
+    async def drain(self) -> None:
+        """Takes no more requests, and gives those that it took or is computing some time to finish."""
+        self.router.draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                while self.router.in_flight or await self._is_computing():  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_S)
+
+    async def _is_computing(self) -> bool:
+        workers = [part.worker for part in self._slices.live() if part.worker]
+        return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_POLL_S) for w in workers)))
+
+    async def _run(self) -> None:
+        duty = self._coordinator.run() if self._coordinator else self._fetch_key()
+        await race(self.cluster.run(), self._slices.run(), self._entries.run(), duty)
+
+    async def _key_or_absence(self) -> None:
+        cluster = self.cluster
+        if not self._coordinator:
+            await race(self._has_key.wait(), cluster.changes.until(lambda: cluster.absence(cluster.coordinator)))
+
+    async def _fetch_key(self) -> None:
+        """A member asks at each start, and whenever the coordinator returns, since that is when the key can change."""
+        cluster = self.cluster
+        while self.is_member:
+            await cluster.changes.until(lambda: not cluster.absence(cluster.coordinator))
+            try:
+                self.key = await orders.send(cluster, orders.KEY, None)
+                if self.key != self._state.key():
+                    write_private(self._state.key_file, f"{self.key}\n".encode())
+            except (BatonError, OSError) as error:
+                log.debug("The API key was not fetched: %s", error)
+                await asyncio.sleep(1)
+                continue
+            self._has_key.set()
+            await cluster.changes.until(lambda: cluster.absence(cluster.coordinator))
+        await asyncio.Future()

@@ -1,0 +1,81 @@
+"""Keeps a pipeline for each placement that starts on this node, and lets any member send it requests."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from baton_agent.coordinator.listings import Listings, Placement
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.streams import Priority, Stream, StreamError
+from baton_agent.node.pipeline import LAST_EVENTS, Interrupted, Pipeline, SliceFailed
+from baton_agent.node.slices import Slices
+from baton_agent.waiting import race
+from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
+
+# The asker sends a placement's id and then a request. Each message back starts with one of these.
+_GENERATE = "generate"
+_EVENT, _INTERRUPTION, _FAILURE = b"+", b"-", b"!"
+
+
+async def generate_at(
+    mesh: Mesh, placement: Placement, request: GenerateRequest, streams: set[Stream]
+) -> AsyncGenerator[GenerateEvent]:
+    """The events of one try, through to the last; or `SliceFailed`; or `Interrupted`, perhaps with no words.
+
+    Its stream is in `streams` meanwhile, for whoever must cut it short.
+    """
+    stream = None
+    try:
+        streams.add(stream := mesh.open(placement.entry, _GENERATE, Priority.INTERACTIVE))
+        await stream.send(placement.id.encode())
+        await stream.send(request.SerializeToString())
+        while (message := await stream.receive() or b"").startswith(_EVENT):
+            yield (event := GenerateEvent.FromString(message[1:]))
+            if event.WhichOneof("event") in LAST_EVENTS:
+                return
+        raise (SliceFailed if message.startswith(_FAILURE) else Interrupted)(message[1:].decode())
+    except StreamError as error:
+        raise Interrupted(str(error)) from None
+    finally:
+        if stream:
+            streams.discard(stream)
+            stream.abort("the request is over")
+
+
+class Entries:
+    def __init__(self, cluster: Cluster, slices: Slices) -> None:
+        self.pipelines: dict[str, Pipeline] = {}  # by placement
+        self._cluster = cluster
+        self._slices = slices
+        cluster.mesh.serve(_GENERATE, lambda stream: race(self._serve(stream), stream.broken()))
+
+    async def run(self) -> None:
+        listings = Listings(self._cluster)
+        tasks: dict[str, asyncio.Task[None]] = {}
+        try:
+            async for _ in self._cluster.changes.watch():
+                ours = {key: each for key, each in listings.placements().items() if each.entry == self._cluster.id}
+                for key in tasks.keys() - ours.keys():
+                    del self.pipelines[key]
+                    tasks.pop(key).cancel()
+                for key in ours.keys() - tasks.keys():
+                    self.pipelines[key] = Pipeline(ours[key], self._cluster, self._slices)
+                    tasks[key] = asyncio.create_task(self.pipelines[key].run())
+        finally:
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+    async def _serve(self, stream: Stream) -> None:
+        placement = (await stream.receive() or b"").decode()
+        request = GenerateRequest.FromString(await stream.receive() or b"")
+        try:
+            if placement not in self.pipelines:
+                raise Interrupted
+            async with aclosing(self.pipelines[placement].generate(request)) as events:
+                async for event in events:
+                    await stream.send(_EVENT + event.SerializeToString())
+        except (Interrupted, SliceFailed) as error:
+            kind = _FAILURE if isinstance(error, SliceFailed) else _INTERRUPTION
+            await stream.send(kind + str(error).encode(errors="backslashreplace"))

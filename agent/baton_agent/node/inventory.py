@@ -1,0 +1,68 @@
+"""A node's models, as the rest of the cluster lists, deploys and removes them."""
+
+import asyncio
+import threading
+from typing import Any, Self
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh.calls import Call
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.roster import Record
+from baton_agent.models.library import Library
+from baton_agent.models.store import Store, StoredModel
+from baton_agent.models.summary import summarise
+from baton_contract.worker_pb2 import Manifest
+
+
+class Model(Record):
+    """All that is needed to plan a model, wherever its files are."""
+
+    name: str
+    digest: str
+    created: int
+    serialised_manifest: bytes
+
+    @classmethod
+    def of(cls, stored: StoredModel) -> Self:
+        manifest = stored.manifest.SerializeToString()
+        return cls(name=stored.name, digest=stored.digest, created=stored.created, serialised_manifest=manifest)
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.FromString(self.serialised_manifest)
+
+
+LIST: Call[None, list[dict[str, Any]]] = Call("models/list", None, list[dict[str, Any]])
+# By name. It checks the files first, which takes minutes if a large one was touched.
+DESCRIBE: Call[str, Model] = Call("models/describe", str, Model)
+# A name to delete from the store, and the digests of the copies to delete. The answer is whether it had that name.
+DELETE: Call[tuple[str, list[str]], bool] = Call("models/delete", tuple[str, list[str]], bool)
+
+
+def serve_inventory(mesh: Mesh, store: Store, library: Library) -> None:
+    async def list_models(_: None) -> list[dict[str, Any]]:
+        return await asyncio.to_thread(summarise, store)
+
+    async def describe(name: str) -> Model:
+        abandoned = threading.Event()
+
+        def heed(*progress: object) -> None:
+            if abandoned.is_set():  # nothing else can stop a thread
+                raise BatonError("The check was cancelled.")
+
+        try:
+            return Model.of(await asyncio.to_thread(store.get, name, heed))
+        finally:
+            abandoned.set()
+
+    async def delete(order: tuple[str, list[str]]) -> bool:
+        name, digests = order
+        for digest in digests:
+            await library.discard(digest)
+        if held := store.has_any_of(name):
+            await asyncio.to_thread(store.remove, name)
+        return held
+
+    LIST.serve(mesh, list_models)
+    DESCRIBE.serve(mesh, describe)
+    DELETE.serve(mesh, delete)

@@ -1,0 +1,172 @@
+"""The first slice's node keeps a placement's ring linked, one epoch after another, and runs its requests."""
+
+import asyncio
+import contextlib
+import enum
+import logging
+import secrets
+from collections.abc import AsyncGenerator
+
+import grpc
+
+from baton_agent.coordinator.listings import Placement
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.streams import Priority, Stream
+from baton_agent.node.ring import LINK, LinkNews, Seat
+from baton_agent.node.slices import Slices
+from baton_agent.node.worker import EXIT_NEWS_S, Worker
+from baton_agent.waiting import race
+from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, TokenIds
+
+log = logging.getLogger(__name__)
+
+type _Call = grpc.aio.UnaryStreamCall[GenerateRequest, GenerateEvent]
+
+LAST_EVENTS = ("refusal", "finished", "failure")
+_PROBE = GenerateRequest(token_ids=TokenIds(ids=[0]), max_tokens=1)
+_RELINK_PAUSE_S = 0.1
+
+
+class Phase(enum.StrEnum):
+    LOADING = "loading"
+    READY = "ready"
+    RESTARTING = "restarting"
+    WAITING = "waiting"  # for a node or for memory; only a deployment is, and never a pipeline
+    FAILED = "failed"
+
+
+class Interrupted(BatonError):
+    """A pipeline cannot answer now. The request may go on in a later one."""
+
+
+class SliceFailed(BatonError):
+    """A slice's node has given up on it."""
+
+
+class Epoch:
+    """The requests on one ring of workers."""
+
+    def __init__(self, entry: Worker) -> None:
+        self.entry = entry
+        self._calls: set[_Call] = set()
+        self._closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def close(self, reason: str) -> None:
+        """Interrupts every request in flight, at once."""
+        if not self._closed.done():
+            self._closed.set_result(reason)
+            for call in self._calls:
+                call.cancel()
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+        symptom, call = "it stopped before the end", None
+        try:
+            self._calls.add(call := self.entry.stub.Generate(request))
+            while isinstance(event := await call.read(), GenerateEvent):
+                yield event
+                if event.WhichOneof("event") in LAST_EVENTS:
+                    return
+        except grpc.aio.UsageError:
+            pass  # the worker has just ended, and its channel is closed
+        except grpc.aio.AioRpcError as error:
+            symptom = error.details() or error.code().name
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, which is how `close` wakes us.
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+        finally:
+            if call:
+                self._calls.discard(call)
+                call.cancel()
+        await asyncio.wait([self._closed], timeout=2 * EXIT_NEWS_S)
+        raise Interrupted(
+            self._closed.result() if self._closed.done() else f"{self.entry.title} could not answer: {symptom}"
+        )
+
+
+class Pipeline:
+    def __init__(self, placement: Placement, cluster: Cluster, slices: Slices) -> None:
+        self.phase = Phase.LOADING
+        self.reason: str | None = None
+        self._placement = placement
+        self._cluster = cluster
+        self._slices = slices
+        self._epoch: Epoch | None = None
+
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+        if self.phase is Phase.FAILED:
+            raise SliceFailed(self.reason)
+        if self._epoch is None or self.phase is not Phase.READY:
+            raise Interrupted(self.reason or "")
+        return self._epoch.generate(request)
+
+    async def run(self) -> None:
+        """Runs until a slice fails for good, or until it is cancelled."""
+        try:
+            while self.phase is not Phase.FAILED:
+                try:
+                    await self._run_epoch()
+                except SliceFailed as failure:
+                    self._enter(Phase.FAILED, str(failure))
+                except BatonError as ending:
+                    self._enter(Phase.LOADING if self.phase is Phase.LOADING else Phase.RESTARTING, str(ending))
+                    await asyncio.sleep(_RELINK_PAUSE_S)
+        finally:
+            if self._epoch:
+                self._epoch.close("Its slices were withdrawn.")
+
+    def _enter(self, phase: Phase, reason: str | None) -> None:
+        if self._epoch and reason:
+            self._epoch.close(reason)
+        if (phase, reason) != (self.phase, self.reason):
+            self.phase, self.reason = phase, reason
+            self._cluster.changes.notify()
+
+    async def _run_epoch(self) -> None:
+        """Ends only by raising why the ring broke."""
+        nodes = [part.node for part in self._placement.plan.slices]
+        await self._cluster.changes.until(lambda: not any(map(self._cluster.absence, nodes)))
+        epoch, linked = secrets.randbits(63), asyncio.Semaphore(0)
+        with contextlib.ExitStack() as stack:
+            streams = []
+            for node in nodes:
+                streams.append(stream := self._cluster.mesh.open(node, LINK, Priority.INTERACTIVE))
+                stack.callback(stream.abort, "the epoch is over")
+            seats = [Seat(placement=self._placement.id, index=index, epoch=epoch) for index in range(len(nodes))]
+            holders = [self._hold(stream, seat, linked) for stream, seat in zip(streams, seats, strict=True)]
+            await race(*holders, self._open(streams, linked))
+
+    async def _hold(self, stream: Stream, seat: Seat, linked: asyncio.Semaphore) -> None:
+        await stream.send(seat.encode())
+        async for message in stream:
+            news = LinkNews.model_validate_json(message)
+            if news.kind != "linked":
+                raise (SliceFailed if news.kind == "failed" else Interrupted)(news.reason)
+            linked.release()
+        raise Interrupted(f"{stream.peer.name} left the ring.")
+
+    async def _open(self, streams: list[Stream], linked: asyncio.Semaphore) -> None:
+        for _ in streams:
+            await linked.acquire()
+        first = self._slices.get(self._placement.tasks[0])
+        if first and first.worker:  # or else it has just ended, and its link is about to say why
+            self._epoch = Epoch(first.worker)
+            if await self._answers(self._epoch):
+                for stream in streams:
+                    await stream.send(b"")
+                if self.phase is Phase.RESTARTING:
+                    log.info("%s answers again.", self._placement.cargo.name)
+                self._enter(Phase.READY, None)
+        await asyncio.Future()
+
+    async def _answers(self, epoch: Epoch) -> bool:
+        """Some faults, such as an instruction that the processor lacks, show only in the first step."""
+        try:
+            async for _ in epoch.generate(_PROBE):
+                pass
+        except Interrupted as error:
+            epoch.entry.end(f"failed its first request. {error}")
+            return False
+        return True

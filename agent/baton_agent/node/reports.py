@@ -1,0 +1,116 @@
+"""What a node tells any member that asks: how its slices are doing, and what it has room and weights for."""
+
+import asyncio
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from baton_agent.coordinator.listings import Listings
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.calls import Call
+from baton_agent.models.library import Holding
+from baton_agent.node.entries import Entries
+from baton_agent.node.pipeline import Phase
+from baton_agent.node.resources import Resources
+from baton_agent.node.slices import LocalSlice, Slices
+from baton_contract.worker_pb2 import CONTRACT_VERSION
+
+# A node that takes longer is left out, as one that is frozen would be.
+ANSWER_S = 4.0
+# A worker that takes longer is shown with the figures that it last gave.
+_FRESH_PULSE_S = 0.5
+
+
+@dataclass(frozen=True)
+class SliceReport:
+    pid: int | None = None
+    compute: str | None = None
+    restarts: int = 0
+    last_exit: str | None = None
+    last_exit_at: str | None = None
+    sequences: int = 0
+    steps: int = 0
+    copied_bytes: int = 0
+    copy_bytes: int = 0
+    loaded_fraction: float = 0.0
+    shortage: str | None = None  # of memory
+    waiting_for: str | None = None  # weights that nobody has offered
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    contract_version: int
+    slices: dict[str, SliceReport]  # by "placement/index"
+    pipelines: dict[str, tuple[Phase, str | None]]  # by placement
+    problems: list[str] = field(default_factory=list)
+    counters: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Survey:
+    contract_version: int
+    resources: Resources  # as they would be with no workers
+    cap_bytes: int | None
+    round_trips_s: dict[str, float]
+    holding: Holding
+
+
+# The question is whether to ask each worker for fresh figures.
+REPORT: Call[bool, NodeReport] = Call("report", bool, NodeReport)
+# The question is a model's digest.
+SURVEY: Call[str, Survey] = Call("survey", str, Survey)
+
+# Answered once the workers of these placements are gone.
+RELEASED: Call[list[str], None] = Call("released", list[str], None)
+
+
+class Reporter:
+    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries) -> None:
+        self._cluster = cluster
+        self._slices = slices
+        self._entries = entries
+        REPORT.serve(cluster.mesh, self._report)
+        SURVEY.serve(cluster.mesh, self._survey)
+        RELEASED.serve(cluster.mesh, self._wait_until_released)
+
+    async def _wait_until_released(self, placements: list[str]) -> None:
+        await self._cluster.changes.until(lambda: Listings(self._cluster).placements().keys().isdisjoint(placements))
+        await self._slices.settled()
+
+    async def _report(self, fresh: bool) -> NodeReport:
+        if fresh:
+            workers = [part.worker for part in self._slices.live() if part.worker]
+            await asyncio.gather(*(worker.pulse(_FRESH_PULSE_S) for worker in workers))
+        slices = {
+            f"{placement.id}/{index}": self._describe(part)
+            for placement in Listings(self._cluster).placements().values()
+            for index, task in enumerate(placement.tasks)
+            if (part := self._slices.get(task))
+        }
+        pipelines = {key: (each.phase, each.reason) for key, each in self._entries.pipelines.items()}
+        counters = asdict(self._cluster.membership.counters)
+        return NodeReport(CONTRACT_VERSION, slices, pipelines, self._cluster.mesh.problems(), counters)
+
+    def _describe(self, part: LocalSlice) -> SliceReport:
+        report = SliceReport(
+            copied_bytes=part.copied_bytes,
+            copy_bytes=part.copy_bytes,
+            shortage=part.shortage,
+            waiting_for=self._slices.library.waiting_for(part.task.cargo.digest, part.task.part.layers),
+            failure=part.failure,
+        )
+        if by := part.supervisor:
+            report = replace(report, restarts=by.restarts, last_exit=by.last_exit, last_exit_at=by.last_exit_at)
+        if worker := part.worker:
+            pulse = worker.last_pulse
+            report = replace(
+                report, pid=worker.pid, compute=worker.compute, sequences=pulse.sequences, steps=pulse.steps
+            )
+            report = replace(report, loaded_fraction=pulse.loaded_fraction if worker.compute is None else 1.0)
+        return report
+
+    async def _survey(self, digest: str) -> Survey:
+        holding = await self._slices.library.holding(digest)
+        members = self._cluster.membership.members().values()
+        round_trips_s = {member.node: member.round_trip_s for member in members if member.round_trip_s is not None}
+        return Survey(CONTRACT_VERSION, self._slices.room(), self._slices.cap_bytes, round_trips_s, holding)

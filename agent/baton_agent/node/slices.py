@@ -1,0 +1,170 @@
+"""Runs the slices that the listings give to this node, and no others."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from baton_agent.coordinator.listings import Listings, SliceTask
+from baton_agent.coordinator.plan import fits, remaining
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.calls import WORKING_NODES
+from baton_agent.mesh.roster import Role
+from baton_agent.models import library
+from baton_agent.models.store import Store
+from baton_agent.node import memory, resources
+from baton_agent.node.folder import StateFolder
+from baton_agent.node.supervisor import Assignment, Policy, Supervisor
+from baton_agent.node.worker import Worker
+from baton_agent.sizes import format_bytes
+from baton_contract.worker_pb2 import CONTRACT_VERSION, Format, LoadRequest
+
+log = logging.getLogger(__name__)
+
+_ROOM_CHECK_S = 1.0
+
+
+class LocalSlice:
+    """It waits for memory, fetches its weights, and then has a supervisor until it fails or is withdrawn."""
+
+    job: asyncio.Task[None]
+
+    def __init__(self, task: SliceTask) -> None:
+        self.task = task
+        self.withdrawn = False
+        self.has_room = False
+        self.shortage: str | None = None
+        self.copied_bytes = self.copy_bytes = 0
+        self.supervisor: Supervisor | None = None
+        self.failure: str | None = None
+        self.linking: asyncio.Task[object] | None = None  # a worker is in one ring at a time
+
+    @property
+    def worker(self) -> Worker | None:
+        return self.supervisor.worker if self.supervisor else None
+
+    def note_copy(self, done_bytes: int, total_bytes: int) -> None:
+        self.copied_bytes, self.copy_bytes = done_bytes, total_bytes
+
+
+class Slices:
+    def __init__(self, cluster: Cluster, state: StateFolder, policy: Policy, cap_bytes: int | None) -> None:
+        self.cap_bytes = cap_bytes
+        self.library = library.Library(Store(state.models), state.copies, cluster.mesh.open, self._may_fetch)
+        self._cluster = cluster
+        self._listings = Listings(cluster)
+        self._state = state
+        self._policy = policy
+        self._wanted: dict[SliceTask, LocalSlice] = {}
+        self._all: list[LocalSlice] = []  # also those on their way out
+        self._stopped = False
+        cluster.mesh.serve(library.SERVICE, self.library.serve, WORKING_NODES)
+
+    def get(self, task: SliceTask) -> LocalSlice | None:
+        return self._wanted.get(task)
+
+    def live(self) -> list[LocalSlice]:
+        return [part for part in self._all if not part.job.done()]
+
+    async def run(self) -> None:
+        try:
+            async for _ in self._cluster.changes.watch():
+                self._follow()
+        finally:
+            self._stopped = True
+            await self.settled()
+
+    async def settled(self) -> None:
+        """Returns when the workers of withdrawn slices are gone, and their memory is free."""
+        self._follow()
+        if leaving := [part.job for part in self.live() if part.withdrawn]:
+            await asyncio.wait(leaving)
+
+    def room(self) -> resources.Resources:
+        """What would be free with no workers. It never pauses, or a worker that ended meanwhile would count twice."""
+        free = resources.measure()
+        holdings = [
+            memory.Holding(memory.private_bytes(worker.pid), None if worker.compute is None else part.task.part)
+            for part in self._all
+            if (worker := part.worker)
+        ]
+        return memory.without_workers(free, holdings, self.cap_bytes)
+
+    def _follow(self) -> None:
+        placements = () if self._stopped else self._listings.placements().values()
+        tasks = [task for placement in placements for task in placement.tasks if task.part.node == self._cluster.id]
+        if self._wanted.keys() != set(tasks):
+            self._cluster.changes.notify()
+        for task in self._wanted.keys() - tasks:
+            leaving = self._wanted.pop(task)
+            leaving.withdrawn = True
+            leaving.job.cancel()
+        for task in tasks:
+            if task not in self._wanted:
+                part = self._wanted[task] = LocalSlice(task)
+                part.job = asyncio.create_task(self._run(part))
+                self._all = [*self.live(), part]
+
+    async def _run(self, part: LocalSlice) -> None:
+        task = part.task
+        try:
+            if task.cargo.contract_version != CONTRACT_VERSION:
+                raise BatonError(contract_mismatch("This node", CONTRACT_VERSION, task.cargo.contract_version))
+            await self._wait_for_room(part)
+            path = await self.library.obtain(task.cargo.digest, task.part.layers, self._sources, part.note_copy)
+            part.supervisor = Supervisor(self._assignment(task, path), self._state, self._policy)
+            self._cluster.changes.notify()
+            await part.supervisor.run()
+        except Exception as error:
+            log.error("%s has failed. %s", task.cargo.name, error, exc_info=not isinstance(error, BatonError | OSError))
+            part.failure = str(error)
+            self._cluster.changes.notify()
+
+    async def _wait_for_room(self, part: LocalSlice) -> None:
+        """The plan may be older than this node's last start, and the memory gone since."""
+        wanted = part.task.part
+        while True:
+            await self.settled()
+            room = remaining(self.room(), [other.task.part for other in self.live() if other.has_room])
+            if fits([wanted], room):
+                part.has_room, part.shortage = True, None
+                return
+            part.shortage = (
+                f"{self._cluster.mesh.node.name} no longer has room for layers {wanted.first_layer}-"
+                f"{wanted.end_layer - 1}, which need {format_bytes(wanted.estimated_bytes, round_up=True)}"
+            )
+            await asyncio.sleep(_ROOM_CHECK_S)
+
+    def _assignment(self, task: SliceTask, path: Path) -> Assignment:
+        part = task.part
+        load = LoadRequest(
+            path=str(path),
+            format=Format.ValueType(task.cargo.format),
+            first_layer=part.first_layer,
+            end_layer=part.end_layer,
+            layer_count=task.layer_count,
+            card_layers=part.card_layers,
+            context_tokens=task.capacity.context_tokens,
+            parallel=task.capacity.parallel,
+            cache_tokens=task.capacity.cache_tokens,
+            threads=resources.measure().cores,
+        )
+        node = self._cluster.mesh.node.name if len(self._cluster.nodes) > 1 else None
+        return Assignment(task.cargo.name, node, load, part.cards, part.total.weights_bytes)
+
+    def _sources(self) -> list[str]:
+        return [node for node in self._cluster.present() if node != self._cluster.id]
+
+    def _may_fetch(self, peer: str, digest: str) -> list[range] | None:
+        node = self._cluster.mesh.roster.get(peer)
+        if node and node.role is Role.MEMBER:
+            return None
+        placements = (each for each in self._listings.placements().values() if each.cargo.digest == digest)
+        return [part.layers for placement in placements for part in placement.plan.on(peer)]
+
+
+def contract_mismatch(subject: str, version: int, coordinator_version: int) -> str:
+    return (
+        f"{subject} has version {version} of the worker contract, and the coordinator has version "
+        f"{coordinator_version}, so it runs no slice. Install the same release of Baton on both."
+    )

@@ -1,0 +1,78 @@
+"""The whole cluster as one member sees it, as JSON. Scripts depend on these names."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from baton_agent.coordinator import health, views
+from baton_agent.coordinator.census import stores
+from baton_agent.coordinator.listings import Listing, Listings
+from baton_agent.membership.driver import Cluster
+from baton_agent.membership.effects import State
+from baton_agent.mesh.mesh import Route
+from baton_agent.mesh.roster import Node, Role
+from baton_agent.node.reports import REPORT, NodeReport
+from baton_agent.node.slices import contract_mismatch
+
+# Status is wanted most when a node is frozen, so it does not wait long for one.
+_ANSWER_S = 2.0
+
+
+async def status(cluster: Cluster) -> views.View:
+    reports = await REPORT.poll(cluster.mesh, cluster.present(), True, _ANSWER_S)
+    return {
+        "node": cluster.mesh.node.name,
+        "nodes": [_node(cluster, node, reports) for node in cluster.nodes],
+        "relays": [_relay(cluster, node) for node in cluster.mesh.roster.nodes if node.role is Role.RELAY],
+        "deployments": [_deployment(cluster, listing, reports) for listing in Listings(cluster).all().values()],
+    }
+
+
+async def models(cluster: Cluster) -> list[dict[str, Any]]:
+    """A model that several members hold is listed once."""
+    merged: dict[tuple[object, ...], dict[str, Any]] = {}
+    for node, store in (await stores(cluster)).items():
+        for model in store:
+            deployed = Listings(cluster).get(model["name"]) is not None
+            key = (model["name"].lower(), model.get("digest"), model["problem"])
+            merged.setdefault(key, model | {"deployed": deployed, "nodes": []})["nodes"].append(cluster.name(node))
+    return sorted(merged.values(), key=lambda model: model["name"].lower())
+
+
+def _node(cluster: Cluster, node: Node, reports: Mapping[str, NodeReport]) -> views.View:
+    member, report = cluster.membership.member(node.id), reports.get(node.id)
+    is_linked = node.id != cluster.id and member.state not in (State.DEAD, State.LEFT)
+    problems = list(report.problems) if report else []
+    ruling = reports.get(cluster.coordinator)
+    if report and ruling and report.contract_version != ruling.contract_version:
+        problems.append(contract_mismatch(node.name, report.contract_version, ruling.contract_version))
+    return {
+        "name": node.name,
+        "state": member.state.value,
+        "role": node.role.value,
+        "coordinator": node.id == cluster.coordinator,
+        "path": cluster.mesh.path(node.id).value if is_linked else None,
+        "round_trip_ms": round(1000 * member.round_trip_s, 1) if is_linked and member.round_trip_s else None,
+        "incarnation": member.incarnation,
+        "counters": report.counters if report else None,
+        "problems": problems,
+    }
+
+
+def _relay(cluster: Cluster, node: Node) -> views.View:
+    connected = cluster.mesh.path(node.id) is not Route.NONE
+    return {"name": node.name, "address": str(node.endpoints[0]), "connected": connected}
+
+
+def _deployment(cluster: Cluster, listing: Listing, reports: Mapping[str, NodeReport]) -> views.View:
+    placement = listing.current or listing.next
+    phase, reason = health.state(listing, cluster, reports)
+    parts = zip(placement.plan.slices, health.slice_reports(placement, reports), strict=True) if placement else ()
+    return {
+        "name": listing.name,
+        "state": phase.value,
+        "reason": reason,
+        "rebuilt": placement and placement.rebuilt,
+        **views.capacity(placement.plan if placement else None),
+        "slices": [views.planned_slice(plan, cluster.name) | asdict(report) for plan, report in parts],
+    }
