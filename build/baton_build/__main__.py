@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import signal
 import sys
 
 from baton_build.demo import demonstrate
@@ -40,6 +41,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children and scratch folders go too
     try:
         _dispatch(_parser().parse_args())
     except (BuildError, OSError) as error:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import subprocess
 import time
 from pathlib import Path
@@ -28,8 +27,6 @@ def demonstrate(recipe: Recipe, model: str, listen: str | None) -> int:
         develop(recipe, fast_backend=True)
     options = [f"--slices={1 if is_gguf else 2}", *([f"--listen={listen}"] if listen else [])]
     with subprocess.Popen([baton, "serve", stored["name"], *options]) as node:
-        # A terminal's Ctrl-C reaches the node too, but a signal sent to this process alone must also stop it.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             if url := _wait_until_ready(baton, node, stored["name"]):
                 _introduce(baton, stored, url)
@@ -37,6 +34,7 @@ def demonstrate(recipe: Recipe, model: str, listen: str | None) -> int:
         except KeyboardInterrupt:
             return 0
         finally:
+            # A terminal's Ctrl-C reaches the node too, but a signal sent to this process alone does not.
             node.terminate()
 
 

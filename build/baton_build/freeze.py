@@ -26,7 +26,7 @@ OPTIONS = (
 )
 
 # Large, and not needed by `baton install`, so they travel compressed.
-DEFERRED_LIBRARIES = ("cryptography", "grpc", "hf_xet", "nacl", "pydantic_core", "zenoh")
+DEFERRED_LIBRARIES = ("cryptography", "grpc", "hf_xet", "nacl", "zenoh")
 
 # PyInstaller only warns of a module that it cannot find.
 IMPORT_EVERY_MODULE = """
