@@ -1,17 +1,22 @@
-"""Process-wide settings that the numerical libraries read as they load."""
+"""Process-wide settings that must be in place before the numerical libraries load."""
 
+import ctypes
 import os
 
 _ENVIRONMENT = {
-    # numba, MKL and torch share one OpenMP pool.
-    "NUMBA_THREADING_LAYER": "omp",
+    # MKL shares torch's OpenMP pool, and the package leaves its other threading layers out.
     "MKL_THREADING_LAYER": "GNU",
     # Slices on one host take turns on its cores, so an idle thread may spin for about a millisecond and no more.
     "KMP_BLOCKTIME": "1",
     "GOMP_SPINCOUNT": "20000",
-    "TOKENIZERS_PARALLELISM": "false",
 }
+
+# Left alone, glibc raises these as large blocks are freed, and the heap then keeps memory that no estimate counts.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HEAP_LIMITS_BYTES = {_M_TRIM_THRESHOLD: 8 << 20, _M_MMAP_THRESHOLD: 1 << 20}
 
 
 def apply() -> None:
     os.environ.update(_ENVIRONMENT)
+    for parameter, limit_bytes in _HEAP_LIMITS_BYTES.items():
+        ctypes.CDLL(None).mallopt(parameter, limit_bytes)
