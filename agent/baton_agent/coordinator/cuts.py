@@ -113,7 +113,7 @@ class Cutter:
         return [self.offer(seat, index == 0, index == len(ring) - 1) for index, seat in enumerate(ring)]
 
     def shortfall(self, ring: Ring) -> int:
-        """How many layers have no room, by the offers. A seat that can take none leaves no room for any."""
+        """How many layers have no room, by the offers: more than all, beyond doubt, if a seat can take none."""
         counts = [offer.most for offer in self._offers(ring)]
         return len(self.layers) - (sum(counts) if all(counts) else -self.doubt * len(ring))
 

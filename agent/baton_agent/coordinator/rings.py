@@ -98,7 +98,7 @@ def _shortlist(cutter: Cutter, nodes: Iterable[str], near: str) -> list[str]:
 
 def top_speed(cutter: Cutter, node: str) -> float:
     host = cutter.hosts[node]
-    return max(device.bytes_per_s for device in (host.resources, *usable_cards(cutter.manifest, host)))
+    return max([host.resources.bytes_per_s, *(card.bytes_per_s for card in usable_cards(cutter.manifest, host))])
 
 
 def _closest(cutter: Cutter, nodes: Iterable[str], near: str) -> list[str]:

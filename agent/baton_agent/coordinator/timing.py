@@ -17,7 +17,8 @@ UNKNOWN_ROUND_TRIP_S = 0.2
 def levelled(hosts: Iterable[Host]) -> list[Host]:
     """`hosts` in the order of their ids, with each run of similar speeds raised to the fastest of the run."""
     ordered = sorted(hosts, key=lambda host: host.id)
-    speeds = {device.bytes_per_s for host in ordered for device in (host.resources, *host.resources.cards)}
+    speeds = {host.resources.bytes_per_s for host in ordered}
+    speeds |= {card.bytes_per_s for host in ordered for card in host.resources.cards}
     level, fastest = {}, math.inf
     for speed in sorted(speeds, reverse=True):
         level[speed] = fastest = fastest if speed * SAME_SPEED_RATIO >= fastest else speed
