@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ from baton_agent.models.copies import Copies, Copy
 from baton_agent.models.transfer import SERVICE, Offer, PeerFailure, Reply, Request
 
 SAVE_EVERY_S = 1.0
+PATIENCE_S = 1.0
+"""How long a round waits for another offer. One that comes later counts in a later round."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Fetch:
         self._needed: set[int] = set()
         self._missing: set[int] = set()
         self._done_bytes = self._total_bytes = 0
-        # By peer: its name, and the pieces that it sent wrong. None stands for the catalogue.
+        # By peer: its awaited offer, its name, and the pieces that it sent wrong, with None for the catalogue.
+        self._asking: dict[str, asyncio.Task[Offer]] = {}
         self._names: dict[str, str] = {}
         self._spoilt: dict[str, set[int | None]] = defaultdict(set)
 
@@ -77,6 +79,7 @@ class Fetch:
             if self._copy:
                 await self._take_stock(self._copy)
                 if not self._missing:
+                    await asyncio.to_thread(self._copy.prepare, ())
                     if self._needed <= await asyncio.to_thread(self._copy.publish):
                         return self._copy.files
                     continue
@@ -87,6 +90,10 @@ class Fetch:
             if not outcome.gained:
                 self.waiting_for = self._explain(outcome.failures)
                 return None
+
+    def close(self) -> None:
+        for task in self._asking.values():
+            _abandon(task)
 
     async def _take_stock(self, copy: Copy) -> None:
         contents = copy.contents
@@ -106,31 +113,31 @@ class Fetch:
                 self._missing.add(number)
             else:
                 self._count(contents, number)
-        await asyncio.to_thread(copy.prepare, self._missing - self._claimed)
 
     async def _ask_everyone(self) -> _Round:
         """Peers are used in the order that they answer, so a frozen one delays nothing that another can give."""
         outcome = _Round()
-        asking = [asyncio.create_task(self._offer(peer)) for peer in self._peers.alive()]
-        try:
-            for answered in asyncio.as_completed(asking):
-                try:
-                    await self._take(*await answered, outcome)
-                except PeerFailure as failure:
-                    outcome.failures.append(str(failure).rstrip("."))
-                if self._copy and self._missing <= self._claimed:
-                    outcome.gained = True
-                    break
-        finally:
-            for task in asking:
-                task.cancel()
-            await asyncio.gather(*asking, return_exceptions=True)
+        for peer in set(self._peers.alive()) - self._asking.keys():
+            self._asking[peer] = asyncio.create_task(self._offer(peer))
+        while self._asking:
+            await asyncio.wait(self._asking.values(), timeout=PATIENCE_S, return_when=asyncio.FIRST_COMPLETED)
+            answered = next((peer for peer, task in self._asking.items() if task.done()), None)
+            if answered is None:
+                outcome.failures += [f"{self._names[peer]} has yet to answer" for peer in self._asking]
+                break
+            try:
+                await self._take(answered, self._asking.pop(answered).result(), outcome)
+            except PeerFailure as failure:
+                outcome.failures.append(str(failure).rstrip("."))
+            if self._copy and self._missing <= self._claimed:
+                outcome.gained = True
+                break
         return outcome
 
-    async def _offer(self, peer: str) -> tuple[str, Offer]:
+    async def _offer(self, peer: str) -> Offer:
         async with self._peers.ask(peer, Request(wants="offer", digest=self.digest)) as reply:
             self._names[peer] = reply.name
-            return peer, await reply.offer()
+            return await reply.offer()
 
     async def _take(self, peer: str, offer: Offer, outcome: _Round) -> None:
         if not offer.runs or None in self._spoilt[peer]:
@@ -143,12 +150,14 @@ class Fetch:
                 self._spoilt[peer].add(None)
                 return
             await self._take_stock(self._copy)
-        # Another fetch may have brought some since stock was taken.
+        # Another fetch may have brought some since stock was taken, and may bring more during this look.
+        claimed = set(self._claimed)
         for number in self._missing & await asyncio.to_thread(self._copy.held):
             self._count(self._copy.contents, number)
-        if wanted := offer.among(self._missing) - self._claimed - self._spoilt[peer]:
+        if wanted := offer.among(self._missing) - claimed - self._claimed - self._spoilt[peer]:
             self._claimed |= wanted
             try:
+                await asyncio.to_thread(self._copy.prepare, self._missing | self._claimed)
                 await self._receive(self._copy, peer, wanted, outcome)
             finally:
                 self._claimed -= wanted
@@ -160,7 +169,7 @@ class Fetch:
     async def _receive(self, copy: Copy, peer: str, wanted: set[int], outcome: _Round) -> None:
         """Stops at the first wrong piece, since the rest are better had from another peer."""
         request = Request(wants="pieces", digest=self.digest, pieces=sorted(wanted))
-        async with _saving(copy) as save, self._peers.ask(peer, request) as reply:
+        async with _saving(copy) as saver, self._peers.ask(peer, request) as reply:
             for number in request.pieces:
                 piece = copy.contents.pieces[number]
                 if (content := await reply.piece(piece.size_bytes, self._arrived)) is None:
@@ -174,11 +183,12 @@ class Fetch:
                 wanted.remove(number)
                 self._claimed.remove(number)
                 self._count(copy.contents, number)
-                save()
+                if saver.done():
+                    saver.result()
 
     def _explain(self, failures: list[str]) -> str:
         """Why a round brought nothing. Raises if every peer has answered, and those that have a piece have it wrong."""
-        wanted: set[int | None] = set(self._missing) if self._copy else {None}
+        wanted: set[int | None] = {*(self._missing - self._claimed)} if self._copy else {None}
         wrong = [
             f"{self._file(number)} on {self._names[peer]}"
             for peer, numbers in self._spoilt.items()
@@ -213,25 +223,29 @@ class Fetch:
 
 
 @contextlib.asynccontextmanager
-async def _saving(copy: Copy) -> AsyncIterator[Callable[[], None]]:
-    """Gives a call that now and then saves the copy in the background, so that the link never waits for a sync."""
-    task: asyncio.Future[None] | None = None
-    due_s = 0.0
+async def _saving(copy: Copy) -> AsyncIterator[asyncio.Task[None]]:
+    """Saves the copy in the background, so that the link never waits for a sync. The task ends only by failing."""
 
-    def save() -> None:
-        nonlocal task, due_s
-        if time.monotonic() >= due_s and (task is None or task.done()):
-            if task:
-                task.result()
-            task, due_s = asyncio.create_task(asyncio.to_thread(copy.save)), time.monotonic() + SAVE_EVERY_S
+    async def keep_saving() -> None:
+        while True:
+            await asyncio.sleep(SAVE_EVERY_S)
+            await asyncio.to_thread(copy.save)
 
+    saver = asyncio.create_task(keep_saving())
     try:
-        yield save
-    finally:
-        # Not awaited, so that a slow disk cannot hold up a cancellation. Whoever goes on saves again, and sees errors.
+        yield saver
+    except BaseException:
+        # Not awaited, so that a slow disk cannot hold up a cancellation.
         asyncio.get_running_loop().run_in_executor(None, _save_if_possible, copy)
-        if task and not task.cancel():
-            task.exception()
+        raise
+    finally:
+        _abandon(saver)
+    await asyncio.to_thread(copy.save)
+
+
+def _abandon(task: asyncio.Task[object]) -> None:
+    if not task.cancel():
+        task.exception()  # Or asyncio would log it as lost.
 
 
 def _save_if_possible(copy: Copy) -> None:

@@ -78,6 +78,7 @@ class Library:
             return folder
         finally:
             self._fetches.remove(fetch)
+            fetch.close()
 
     def waiting_for(self, digest: str, layers: range) -> str | None:
         """Why a call of `obtain` is making no progress, if it is not."""

@@ -13,7 +13,9 @@ LAYERS = 6
 HEADER_BYTES = 100
 
 
-class _Told(Store):
+class Told(Store):
+    """A store that is told the manifest."""
+
     def __init__(self, folder, manifest):
         super().__init__(folder)
         self._manifest = manifest
@@ -45,4 +47,4 @@ def store_model(state, name, stored_layer_bytes=1000):
     with tempfile.TemporaryDirectory() as source:
         with Path(source, "weights").open("wb") as file:
             file.writelines(map(generator.randbytes, [HEADER_BYTES, *[stored_layer_bytes] * LAYERS]))
-        return import_model(_Told(state.models, manifest), Path(source), name)
+        return import_model(Told(state.models, manifest), Path(source), name)

@@ -13,11 +13,13 @@ from baton_worker.fast.model import Context, load_model, outline_model
 from baton_worker.fast.offload import Offload, plan_offload
 from baton_worker.fast.steps import WholeModel
 from baton_worker.fast.tokenizer import GgufTokenizer
+from baton_worker.holes import refuse_holes
 
 
 def load(request: LoadRequest, progress: Progress) -> Loaded:
     if (request.first_layer, request.end_layer) != (0, request.layer_count):
         raise ModelError(WHOLE_ONLY)
+    refuse_holes(Path(request.path))
     header = read_model(Path(request.path))
     offload = _offload(request, header)
     model = load_model(header, offload, request.context_tokens, request.cache_tokens, progress)

@@ -8,6 +8,7 @@ from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, MAX_STEP_TOKENS, Manif
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoint
 from baton_worker.reference.footprint import estimate
+from baton_worker.reference.parts import common_part, own_part
 from baton_worker.reference.settings import CONFIG_FILE, read_settings
 from baton_worker.reference.skeleton import build_skeleton
 from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files
@@ -30,6 +31,8 @@ def inspect(path: Path) -> Manifest:
         cpu=estimate(model, entries, on_card=False),
         cuda=estimate(model, entries, on_card=True) if torch.version.cuda else None,
         max_parallel=MAX_STEP_TOKENS,
+        common_part=common_part(folder, checkpoint),
+        layer_parts=[own_part(folder, model, range(layer, layer + 1)) for layer in range(len(model.layers))],
     )
 
 

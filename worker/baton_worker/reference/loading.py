@@ -8,11 +8,13 @@ from torch import nn
 
 from baton_contract.worker_pb2 import PAGE_TOKENS, LoadRequest, Row
 from baton_worker.engine.backend import Loaded, ModelError, Progress
+from baton_worker.holes import refuse_holes
 from baton_worker.reference.checkpoint import read_checkpoint
 from baton_worker.reference.files import one_line
 from baton_worker.reference.kernels import tuning
+from baton_worker.reference.parts import common_part, own_part, own_places
 from baton_worker.reference.settings import CONFIG_FILE, Settings, read_settings
-from baton_worker.reference.skeleton import Place, Skeleton, build_skeleton
+from baton_worker.reference.skeleton import Place, build_skeleton
 from baton_worker.reference.slice import ReferenceSlice
 from baton_worker.reference.tokenizer import ReferenceTokenizer
 from baton_worker.reference.weights import WeightReader
@@ -26,8 +28,10 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
     _check_request(request, settings)
     device = _device(request)
     tuning.set_threads(request.threads or torch.get_num_threads())
-    model = build_skeleton(settings, read_checkpoint(folder))
-    places = _own_places(model, layers)
+    checkpoint = read_checkpoint(folder)
+    model = build_skeleton(settings, checkpoint)
+    refuse_holes(folder, [*common_part(folder, checkpoint).extents, *own_part(folder, model, layers).extents])
+    places = own_places(model, layers)
     progress.tick()
     # Building the tokenizer and compiling both take memory for a moment, so they go before the weights.
     tokenizer = ReferenceTokenizer(folder, settings.config) if layers.start == 0 else None
@@ -71,14 +75,6 @@ def _device(request: LoadRequest) -> torch.device:
     torch.set_float32_matmul_precision("highest")  # no TF32
     torch.cuda.set_device(cards[0])
     return torch.device("cuda", cards[0])
-
-
-def _own_places(model: Skeleton, layers: range) -> list[Place]:
-    return [
-        *(model.embedding_places if layers.start == 0 else ()),
-        *(place for index in layers for place in model.layer_places[index]),
-        *(model.head_places if layers.stop == len(model.layers) else ()),
-    ]
 
 
 def _fill(places: list[Place], device: torch.device, progress: Progress) -> None:

@@ -1,0 +1,319 @@
+"""Copies between real nodes on loopback."""
+
+import asyncio
+import json
+import os
+import shutil
+import time
+
+import pytest
+
+from baton_agent.errors import BatonError
+from baton_agent.models import transfer
+from baton_agent.models.catalogue import PIECE_BYTES
+from baton_agent.models.importing import import_model
+from baton_agent.models.library import SERVICE, Holding
+from baton_agent.models.transfer import Request
+from tests.agent.mesh.cluster import in_cluster, until
+from tests.agent.models.conftest import contents
+from tests.agent.models.fakes import HEADER_BYTES, LAYERS, MB, layer_bounds, store_model
+from tests.agent.models.shelves import another_process, shelves
+
+LAYER_BYTES = 100_000
+ALL = range(LAYERS)
+CHATTER_BYTES = 3000  # Offers and a catalogue.
+
+
+def expected(model, *slices, layer_bytes=LAYER_BYTES):
+    """The weights, with zeros for all that these slices do not need."""
+    whole = (model.path / "weights").read_bytes()
+    wanted = bytearray(whole[:HEADER_BYTES].ljust(len(whole), b"\0"))
+    for start, end in (layer_bounds(layer, layer_bytes) for layers in slices for layer in layers):
+        wanted[start:end] = whole[start:end]
+    return wanted
+
+
+def weights(folder):
+    return (folder / "weights").read_bytes()
+
+
+def layers_received(shelf, layer_bytes=LAYER_BYTES):
+    count, chatter_bytes = divmod(sum(shelf.received), layer_bytes)
+    assert chatter_bytes < CHATTER_BYTES
+    shelf.received.clear()
+    return count
+
+
+def spoil(path, layer=2):
+    """As a failing disk does it, leaving the file's time alone."""
+    times = path.stat()
+    with path.open("r+b") as file:
+        file.seek(layer_bounds(layer, LAYER_BYTES)[0] + 5)
+        file.write(b"spoilt")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+async def waiting(shelf, model, layers, words):
+    await until(lambda: words in (shelf.library.waiting_for(model.digest, layers) or ""))
+
+
+@in_cluster
+async def test_a_node_receives_only_its_slice_and_later_only_what_it_lacks(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    assert await a.obtain(model, range(2), b) == model.path
+    assert (await a.library.holding(model.digest), await b.library.holding(model.digest)) == (Holding(True), Holding())
+
+    folder = await b.obtain(model, range(2, 4), a)
+    total_bytes = HEADER_BYTES + 2 * LAYER_BYTES
+    assert (weights(folder), layers_received(b)) == (expected(model, range(2, 4)), 2)
+    assert (folder / "weights").stat().st_blocks * 512 < 3 * LAYER_BYTES
+    assert (b.reports[0], b.reports[-1]) == ((0, total_bytes), (total_bytes, total_bytes))
+    assert b.reports == sorted(b.reports)
+    assert await b.library.holding(model.digest) == Holding(layers=(2, 3))
+
+    b.restart()
+    assert await b.obtain(model, range(3, 4)) == folder
+    await b.obtain(model, ALL, a)
+    assert (weights(folder), layers_received(b)) == (weights(model.path), 4)
+    assert await b.library.holding(model.digest) == Holding(whole=True)
+
+    for shelf in (a, b, b):
+        await shelf.library.discard(model.digest)
+    assert (list(b.copies.iterdir()), await b.library.holding(model.digest)) == ([], Holding())
+    assert a.store.get("alpha") == model
+
+
+@pytest.mark.usefixtures("inspected")
+@in_cluster
+async def test_a_model_with_no_parts_is_copied_whole(cluster, source):
+    a, b = await shelves(cluster, "ab")
+    os.truncate(source / "model.safetensors", PIECE_BYTES + 1)
+    (source / "empty.json").touch()
+    model = import_model(a.store, source)
+    assert contents(await b.obtain(model, range(1), a)) == contents(model.path) | {".holes": b""}
+
+
+@in_cluster
+async def test_a_slice_is_gathered_from_partial_copies_and_waits_for_what_nobody_has(cluster):
+    a, b, c, d = await shelves(cluster, "abcd")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    await b.obtain(model, range(2), a)
+    await c.obtain(model, range(4, 6), a)
+    copying = asyncio.create_task(d.obtain(model, range(1, 5), b, c))
+    await waiting(d, model, range(1, 5), "no node that is alive has layers 2-3")
+    await c.obtain(model, range(2, 4), a)
+    assert weights(await copying) == expected(model, range(1, 5))
+    assert d.library.waiting_for(model.digest, range(1, 5)) is None
+
+
+@in_cluster
+async def test_slices_obtained_at_once_fetch_each_piece_once(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    await b.obtain(model, range(1), a)
+    folders = await asyncio.gather(*(b.obtain(model, layers, a) for layers in (range(4), range(2, 6), range(2, 6))))
+    assert ([weights(folder) for folder in folders], layers_received(b)) == ([weights(model.path)] * 3, LAYERS)
+
+
+@in_cluster
+async def test_a_copy_that_was_damaged_on_disk_is_repaired_with_only_the_damaged_pieces(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    folder = await b.obtain(model, ALL, a)
+    b.received.clear()
+    for restarts in (False, True):
+        for damage, lost_layers in [
+            ((folder / "weights").touch, 0),
+            (lambda: spoil(folder / "weights"), 1),
+            (lambda: os.truncate(folder / "weights", 4 * LAYER_BYTES), 3),
+            (lambda: os.truncate(folder / "weights", 9 * LAYER_BYTES), 0),
+            ((folder / "weights").unlink, LAYERS),
+            (lambda: (folder.parent / "catalogue.json").write_text("{"), 0),
+            (lambda: shutil.rmtree(b.copies), LAYERS),
+        ]:
+            damage()
+            if restarts:
+                b.restart()
+            assert (weights(await b.obtain(model, ALL, a)), layers_received(b)) == (weights(model.path), lost_layers)
+
+
+@in_cluster
+async def test_damage_stays_in_doubt_until_its_own_layer_is_wanted_and_is_never_passed_on(cluster):
+    a, b, c = await shelves(cluster, "abc")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    folder = await b.obtain(model, ALL, a)
+    spoil(folder / "weights")
+    await b.obtain(model, range(2))
+    b.restart()
+    copying = asyncio.create_task(c.obtain(model, range(1, 4), b))
+    await waiting(c, model, range(1, 4), "no node that is alive has layer 2")
+    assert await b.library.holding(model.digest) == Holding(layers=(0, 1, 3, 4, 5))
+    await b.obtain(model, ALL, a)
+    assert weights(await copying) == expected(model, range(1, 4))
+
+
+@in_cluster
+async def test_a_corrupt_source_is_named_and_another_is_used_if_there_is_one(cluster):
+    a, b, c = await shelves(cluster, "abc")
+    model, twin = (store_model(shelf.state, "alpha", LAYER_BYTES) for shelf in (a, b))
+    assert model.digest == twin.digest != store_model(a.state, "beta", LAYER_BYTES).digest
+    spoil(model.path / "weights")
+    with pytest.raises(BatonError, match="weights on a failed its checksum, and no other node has"):
+        await c.obtain(model, ALL, a)
+    assert b"spoilt" not in weights(c.copies / model.digest / "files")
+    spoil(twin.path / "weights", layer=4)
+    right = store_model(c.state, "alpha", LAYER_BYTES)
+    right_weights = weights(right.path)
+    c.store.remove("alpha")
+    assert weights(await c.obtain(model, ALL, a, b)) == right_weights
+
+
+@in_cluster
+async def test_a_peer_cannot_pass_off_another_model_under_a_digest(cluster):
+    a, b = await shelves(cluster, "ab")
+    model, other = store_model(a.state, "alpha"), store_model(a.state, "beta")
+    a.mesh.serve(
+        SERVICE, lambda stream: transfer.answer(stream, lambda _: a.library._source(other.digest), lambda *_: None)
+    )
+    with pytest.raises(BatonError, match="the list of pieces on a failed its checksum"):
+        await b.obtain(model, ALL, a)
+    assert not b.copies.exists()
+
+
+@in_cluster
+async def test_a_peer_is_given_only_the_layers_that_it_is_permitted(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    a.slices = []
+    copying = asyncio.create_task(b.obtain(model, range(2, 5), a))
+    await waiting(b, model, range(2, 5), "b has not been given")
+    a.slices = [range(2, 4)]
+    await waiting(b, model, range(2, 5), "layer 4")
+    copying.cancel()
+    assert weights(b.copies / model.digest / "files") == expected(model, range(2, 4))
+    for request, words in [
+        (Request(wants="pieces", digest=model.digest, pieces=[5]).model_dump_json(), "has not been given"),
+        (Request(wants="pieces", digest=model.digest, pieces=[-3]).model_dump_json(), "has not been given"),
+        (Request(wants="offer", digest="../models").model_dump_json(), "not a model's digest"),
+        (json.dumps({"wants": "something new"}), "same release"),
+    ]:
+        with pytest.raises(BatonError, match=words):
+            async with b.mesh.open(a.id, SERVICE) as stream:
+                await stream.send(request.encode())
+                await stream.receive()
+
+
+@in_cluster
+async def test_a_broken_stream_and_a_silent_peer_cost_no_piece_twice(cluster):
+    a, b, c = await shelves(cluster, "abc")
+    model = store_model(a.state, "alpha", 3 * MB)
+    c.mesh.serve(SERVICE, lambda stream: stream.broken())
+    breaks = [4 * MB]
+
+    def progress(done_bytes, total_bytes):
+        if breaks and done_bytes > breaks[0]:
+            b.mesh.drop(a.id, f"the link broke after {breaks.pop()} bytes")
+
+    assert weights(await b.obtain(model, ALL, c, a, progress=progress)) == weights(model.path)
+    assert not breaks
+    assert sum(b.received) < (LAYERS + 1) * 3 * MB
+
+
+@in_cluster
+async def test_a_source_that_stalls_or_dies_is_named(cluster, monkeypatch):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha")
+    a.mesh.serve(SERVICE, lambda stream: stream.broken())
+    alive = [a.id]
+    copying = asyncio.create_task(b.library.obtain(model.digest, ALL, lambda: alive, lambda *_: None))
+    await waiting(b, model, ALL, "layers 0-5 cannot be copied yet: a has yet to answer")
+    alive.clear()
+    await waiting(b, model, ALL, "a stopped answering")
+    monkeypatch.setattr(transfer, "STALL_S", 0.1)
+    alive.append(a.id)
+    await waiting(b, model, ALL, "a sent nothing for 0.1 s")
+    copying.cancel()
+
+
+@in_cluster
+async def test_a_copy_resumes_after_kill_9_without_fetching_again_what_was_held(cluster):
+    (a,) = await shelves(cluster, "a")
+    model, root = store_model(a.state, "alpha", LAYER_BYTES), cluster.root / "other"
+    stored, sent, may_go_on = a.library._source(model.digest), [], asyncio.Event()
+
+    class Slow:
+        contents, held = stored.contents, stored.held
+
+        def read(self, number):
+            while number == 4 and not may_go_on.is_set():
+                time.sleep(0.01)
+            sent.append(number)
+            return stored.read(number)
+
+    def recorded():
+        ledger = root / "copies" / model.digest / "ledger.json"
+        return ledger.exists() and json.loads(ledger.read_text())["held"] == [[0, 4]]
+
+    a.mesh.serve(SERVICE, lambda stream: transfer.answer(stream, lambda _: Slow(), lambda *_: None))
+    invite = await a.mesh.invite()
+    process = await another_process(root, invite, model.digest, LAYERS)
+    try:
+        await until(recorded)
+    finally:
+        process.kill()
+        await process.wait()
+        may_go_on.set()
+    # What a write that was cut short leaves behind.
+    spoil(root / "copies" / model.digest / "files/weights", layer=3)
+    process = await another_process(root, invite, model.digest, LAYERS)
+    assert (await process.communicate())[0].endswith(b"done\n")
+    assert weights(root / "copies" / model.digest / "files") == weights(model.path)
+    assert [sent.count(number) for number in range(4)] == [1] * 4
+
+
+@in_cluster
+async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(cluster, small_store):
+    a, b = await shelves(cluster, "ab")
+    model, disk = store_model(a.state, "alpha", 2 * MB), small_store.folder.parent
+    b.copies = disk / "copies"
+    b.restart()
+    with pytest.raises(BatonError, match=r"Not enough disk space.*needs 13.1 MB"):
+        await b.obtain(model, ALL, a)
+    assert layers_received(b, 2 * MB) == 0
+
+    def fill(done_bytes=5 * MB, total_bytes=0):
+        if done_bytes > 3 * MB:
+            with (disk / "filler").open("ab") as file:
+                file.write(bytes(shutil.disk_usage(disk).free))
+
+    with pytest.raises(BatonError, match=r"disk that holds .* is full"):
+        await b.obtain(model, range(3), a, progress=fill)
+    (disk / "filler").unlink()
+    b.received.clear()
+    folder = await b.obtain(model, range(3), a)
+    assert (weights(folder), layers_received(b, 2 * MB)) == (expected(model, range(3), layer_bytes=2 * MB), 2)
+    fill()
+    b.restart()
+    assert await b.obtain(model, range(3)) == folder
+    await b.library.discard(model.digest)
+    assert list(b.copies.iterdir()) == []
+
+
+@in_cluster
+async def test_a_damaged_stored_model_is_an_error_and_checking_one_stops_when_cancelled(cluster):
+    (a,) = await shelves(cluster, "a")
+    model = store_model(a.state, "alpha")
+    # A terabyte that has to be hashed again.
+    record = json.loads((model.path.parent / "record.json").read_text())
+    record["files"]["weights"]["size_bytes"] = 10**12
+    (model.path.parent / "record.json").write_text(json.dumps(record))
+    with pytest.raises(BatonError, match="is damaged: weights has 6,100 bytes"):
+        await a.obtain(model, ALL)
+    os.truncate(model.path / "weights", 10**12)
+    checking = asyncio.create_task(a.obtain(model, ALL))
+    await until(lambda: a.reports)
+    checking.cancel()
+    await cluster.close()
+    await asyncio.get_running_loop().shutdown_default_executor()
+    assert a.reports[-1][0] < 10**10
