@@ -46,9 +46,9 @@ def test_inactive_file_cache_counts_as_free(host):
     assert free_memory_bytes(host(VERSION_2 | nearly_full(GROUP, f"inactive_file {3 * GIB}"))) == 3.5 * GIB
 
 
-def test_active_file_cache_counts_as_free_unless_it_is_mapped(host):
+def test_active_file_cache_counts_as_free_even_if_it_is_mapped(host):
     stat = f"active_file {3 * GIB}\nfile_mapped {GIB}"
-    assert free_memory_bytes(host(VERSION_2 | nearly_full(GROUP, stat))) == 2.5 * GIB
+    assert free_memory_bytes(host(VERSION_2 | nearly_full(GROUP, stat))) == 3.5 * GIB
 
 
 def test_the_tightest_ancestor_decides(host):

@@ -58,9 +58,8 @@ def _reclaimable_bytes(stat: dict[str, int]) -> int:
     # Version 1 counts a group's descendants only under "total_".
     inactive = stat.get("total_inactive_file", stat.get("inactive_file", 0))
     active = stat.get("total_active_file", stat.get("active_file", 0))
-    mapped = stat.get("total_mapped_file", stat.get("file_mapped", 0))
-    # A model that was served a moment ago is still active cache, and must not stand in its own way.
-    return inactive + max(0, active - mapped)
+    # Like the kernel's own figure, this counts weights that are mapped from disk as free, in use or not.
+    return inactive + active
 
 
 def usable_cores(root: Path, allowed_cpus: Iterable[int]) -> int:
