@@ -57,16 +57,17 @@ class Cutter:
             for n in range(layer_count(manifest))
         ]
         self._bytes_before = [0, *accumulate(sizes)]
+        self._worker_bytes = min(each.runtime_bytes + each.scratch_bytes for each in footprints)
         # How many layers an offer may be out by.
         self.doubt = 0 if len(set(sizes)) == 1 else 1
 
-    def least_bytes(self, layers: range) -> int:
-        """No host runs `layers` in less, which saves trying."""
-        return self._bytes_before[layers.stop] - self._bytes_before[layers.start]
+    def least_bytes(self, layers: range, workers: int) -> int:
+        """No hosts run `layers` in less, which saves trying."""
+        return self._bytes_before[layers.stop] - self._bytes_before[layers.start] + workers * self._worker_bytes
 
     def _layout(self, seat: Seat, layers: range) -> Slices | None:
         host = self.hosts[seat.node]
-        if len(layers) < seat.least or self.least_bytes(layers) > self.room_bytes[seat.node]:
+        if len(layers) < seat.least or self.least_bytes(layers, seat.least) > self.room_bytes[seat.node]:
             return None
         if layers.start == 0 and not host.may_enter:
             return None
@@ -77,7 +78,7 @@ class Cutter:
 
     def most(self, seat: Seat, within: range, *, from_end: bool = False, on_cards: bool = False) -> int:
         """How many layers from one end of `within` the seat holds."""
-        room_bytes = (self.card_bytes if on_cards else self.room_bytes)[seat.node]
+        room_bytes, workers = (self.card_bytes[seat.node], 0) if on_cards else (self.room_bytes[seat.node], seat.least)
 
         def part(count: int) -> range:
             return within[-count:] if from_end else within[:count]
@@ -86,7 +87,7 @@ class Cutter:
             slices = self.layout(seat, part(count))
             return count if slices and (not on_cards or all(not each.cpu_layers for each in slices)) else None
 
-        counts = [n for n in range(seat.least, len(within) + 1) if self.least_bytes(part(n)) <= room_bytes]
+        counts = [n for n in range(seat.least, len(within) + 1) if self.least_bytes(part(n), workers) <= room_bytes]
         return largest(counts, if_held) or 0
 
     def _offer(self, seat: Seat, first: bool, last: bool) -> Offer:

@@ -16,7 +16,7 @@ MOST_CHANGES = 400
 
 def smallest_ring(cutter: Cutter, slices: int | None) -> Ring | None:
     """Some ring with room: of the fewest hosts, or, for a given number of slices, of the most."""
-    if cutter.least_bytes(cutter.layers) > sum(cutter.room_bytes.values()):
+    if cutter.least_bytes(cutter.layers, slices or 1) > sum(cutter.room_bytes.values()):
         return None
     nodes = sorted(cutter.hosts, key=lambda node: -cutter.room_bytes[node])
     alone = ((Seat(node, slices),) for node in nodes)
@@ -53,7 +53,7 @@ def _doubled(cutter: Cutter, nodes: Sequence[str], slices: int) -> Iterator[Ring
     able = [*entry, *islice(others, slices - 2)] if entry else []
     cards = {node: len(usable_cards(cutter.manifest, cutter.hosts[node])) for node in able}
     for size in range(len(able), 1, -1):
-        if cutter.least_bytes(cutter.layers) > sum(cutter.room_bytes[node] for node in able[:size]):
+        if cutter.least_bytes(cutter.layers, slices) > sum(cutter.room_bytes[node] for node in able[:size]):
             return
         counts = dict.fromkeys(able[:size], 1)
         for _ in range(slices - size):
