@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from baton_agent.node.folder import StateFolder
-from tests.agent.coordinator.rig import store_model
+from tests.agent.models.fakes import store_model
 from tests.harness import Node, wait_for
 from tests.parity.tiny import save_model
 

@@ -16,7 +16,7 @@ from baton_agent.coordinator.state import DesiredState, is_deployed
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 from baton_contract import RELEASE
-from tests.agent.coordinator.rig import MB, store_model
+from tests.agent.models.fakes import MB, store_model
 from tests.harness import Node, wait_for
 
 ANY_PORT = ("--listen", "127.0.0.1:0")

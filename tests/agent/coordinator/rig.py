@@ -15,29 +15,15 @@ from baton_agent.coordinator import reports
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.placement import Wishes
 from baton_agent.models.files import quietly
-from baton_agent.models.record import FileRecord, Record, write_record
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.hangs import HangLimits
 from baton_agent.node.supervisor import Policy
-from baton_contract import RELEASE
-from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, Footprint, GenerateRequest, Manifest
+from baton_contract.worker_pb2 import GenerateRequest
+from tests.agent.models.fakes import store_model
 
 MB = 10**6
 WORKER = Path(__file__).parent.parent / "node/scripted_worker.py"
 QUICK_HANGS = HangLimits(pulse_s=0.15, lifeless_s=1.0)
-
-
-def store_model(state, name):
-    """Six layers. It needs 60 MB, and 6 MB for each 100 tokens of cache."""
-    footprint = Footprint(layer_bytes=[10 * MB] * 6, cache_bytes_per_token=[10_000] * 6)
-    manifest = Manifest(format=FORMAT_SAFETENSORS, files=["weights"], max_context_tokens=4096, cpu=footprint)
-    weights = state.models / name / "files/weights"
-    weights.parent.mkdir(parents=True)
-    weights.write_bytes(b"1234")
-    files = {"weights": FileRecord(size_bytes=4, mtime_ns=weights.stat().st_mtime_ns, sha256="")}
-    serialised = manifest.SerializeToString()
-    record = Record(created=1, source="", entry=".", files=files, release=RELEASE, serialised_manifest=serialised)
-    write_record(state.models / name, record)
 
 
 def live_workers():
