@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Buffer, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,7 +118,7 @@ class Piece(NamedTuple):
     def size_bytes(self) -> int:
         return self.end - self.start
 
-    def matches(self, content: bytes | bytearray) -> bool:
+    def matches(self, content: Buffer) -> bool:
         return hashlib.sha256(content).hexdigest() == self.sha256
 
 

@@ -10,6 +10,7 @@ A file that no longer looks as it was left, after a crash or a stranger's write,
 
 import contextlib
 import hashlib
+import mmap
 import os
 import re
 import shutil
@@ -66,7 +67,7 @@ class Copy:
     def held(self) -> set[int]:
         return self.survey()[0]
 
-    def read(self, number: int) -> bytes | None:
+    def read(self, number: int) -> mmap.mmap | None:
         """A held piece. One that was in doubt is now either trusted or given up."""
         piece = self.contents.pieces[number]
         with self._lock:
@@ -95,7 +96,7 @@ class Copy:
                     with self._opened(file, os.O_CREAT) as descriptor:
                         os.ftruncate(descriptor, size_bytes)
 
-    def write(self, number: int, content: bytes | bytearray) -> bool:
+    def write(self, number: int, content: mmap.mmap) -> bool:
         """Whether the content was right, and so was written. It lasts once `save` has been called."""
         piece = self.contents.pieces[number]
         if not piece.matches(content):

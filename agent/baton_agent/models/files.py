@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -65,15 +66,19 @@ def copy(source: Path, target: Path, meter: Meter, take: Callable[[bytes], None]
             file.write(chunk)
 
 
-def read_range(path: Path, start: int, end: int) -> bytes | None:
+def buffer(size_bytes: int) -> mmap.mmap:
+    """Memory that goes back to the system when it is dropped. malloc would keep tens of megabytes after a copy."""
+    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+
+
+def read_range(path: Path, start: int, end: int) -> mmap.mmap | None:
     """None if the file is gone, too short or unreadable."""
-    try:
-        with path.open("rb") as file:
-            file.seek(start)
-            content = file.read(end - start)
-    except OSError:
-        return None
-    return content if len(content) == end - start else None
+    content = buffer(end - start)
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(content) == len(content):
+            return content
+    return None
 
 
 def stamp(path: Path) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class _Stored:
         whole = [file for file, size in self.contents.sizes.items() if stamp(self.files / file)[:1] == (size,)]
         return {number for file in whole for number in self.contents.numbers[file]}
 
-    def read(self, number: int) -> bytes | None:
+    def read(self, number: int) -> mmap.mmap | None:
         piece = self.contents.pieces[number]
         return read_range(self.files / piece.file, piece.start, piece.end)
 

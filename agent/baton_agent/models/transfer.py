@@ -6,6 +6,7 @@ pieces      for each in turn, its bytes in one or more messages, or an empty mes
 """
 
 import asyncio
+import mmap
 import time
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
@@ -15,6 +16,7 @@ import pydantic
 from baton_agent.errors import BatonError
 from baton_agent.mesh.streams import Stream
 from baton_agent.models.catalogue import Contents, runs_of
+from baton_agent.models.files import buffer
 
 SERVICE = "copy"
 MESSAGE_BYTES = 512 << 10
@@ -45,7 +47,7 @@ class Source(Protocol):
 
     def held(self) -> set[int]: ...
 
-    def read(self, number: int) -> bytes | None: ...
+    def read(self, number: int) -> mmap.mmap | None: ...
 
 
 class PeerFailure(BatonError):
@@ -128,11 +130,12 @@ class Reply:
         except ValueError as error:
             raise PeerFailure(f"{self.name} gave a reply that this release does not understand") from error
 
-    async def piece(self, size_bytes: int, arrived: Callable[[int], None]) -> bytearray | None:
-        content = bytearray()
-        while len(content) < size_bytes:
+    async def piece(self, size_bytes: int, arrived: Callable[[int], None]) -> mmap.mmap | None:
+        content = buffer(size_bytes)
+        while content.tell() < size_bytes:
             if not (message := await self.message()):
                 return None
-            content += message
-            arrived(min(len(content), size_bytes))
+            # What would overflow is dropped. The checksum judges the rest.
+            content.write(message[: size_bytes - content.tell()])
+            arrived(content.tell())
         return content
