@@ -43,7 +43,9 @@ class Coordinator:
         self._desired = desired
         self._rollouts: set[Rollout] = set()
         self._turn = asyncio.Lock()
-        self._tending = Tending(cluster, desired)
+        # A plan is made in a thread, and published before the next await, so no two are given the same memory.
+        self._planning = asyncio.Lock()
+        self._tending = Tending(cluster, desired, self._planning)
         self._tending.prepare()
 
     async def run(self) -> None:
@@ -90,7 +92,9 @@ class Coordinator:
         known = next((each.model for held, each in self._desired.all().items() if held.lower() == name.lower()), None)
         model = await find_model(self._cluster, name, known)
         census = await Census.take(self._cluster, model.digest)
-        return model, census, new_placement(model, wishes, census.place(model, wishes, self._listings.others(name)))
+        async with self._planning:
+            plan = await asyncio.to_thread(census.place, model, wishes, self._listings.others(name))
+        return model, census, new_placement(model, wishes, plan)
 
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:

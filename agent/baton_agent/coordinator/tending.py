@@ -39,8 +39,9 @@ def _gist(listing: Listing) -> str:
 class Tending:
     """The listings are its only memory, so a coordinator that returns adopts whatever is running."""
 
-    def __init__(self, cluster: Cluster, desired: DesiredState) -> None:
+    def __init__(self, cluster: Cluster, desired: DesiredState, planning: asyncio.Lock) -> None:
         self._cluster = cluster
+        self._planning = planning
         self._listings = Listings(cluster)
         self._desired = desired
         self._logged_exits: dict[str, set[tuple[str, str | None]]] = {}
@@ -109,7 +110,8 @@ class Tending:
         model = await find_model(self._cluster, listing.name, desire.model)
         census = await Census.take(self._cluster, model.digest)
         try:
-            plan = census.place(model, desire.wishes, self._listings.others(listing.name))
+            async with self._planning:
+                plan = await asyncio.to_thread(census.place, model, desire.wishes, self._listings.others(listing.name))
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
@@ -135,8 +137,9 @@ class Tending:
             if not lost:
                 census.require_weights(placement.plan)
                 return listing.but(trouble=None)
-            beside = [other for other in self._listings.placements().values() if other.id != placement.id]
-            plan = census.mend(self._desire(listing).model, placement, lost, beside)
+            async with self._planning:
+                beside = [other for other in self._listings.placements().values() if other.id != placement.id]
+                plan = await asyncio.to_thread(census.mend, self._desire(listing).model, placement, lost, beside)
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
@@ -146,7 +149,9 @@ class Tending:
         return listing.but(current=placement if plan.slices == slices else mended, trouble=None)
 
     def _desire(self, listing: Listing) -> Desire:
-        return self._desired.all()[listing.name]
+        if (desire := self._desired.all().get(listing.name)) is None:
+            raise BatonError(f"{listing.name} is not among the coordinator's deployments.")
+        return desire
 
     def _log_exits(self, placement: Placement, parts: list[SliceReport]) -> None:
         """So that the coordinator's output has the cause even if the worker's node is gone by the time anyone looks."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -134,7 +135,8 @@ class Cluster:
                     task.add_done_callback(self._sending.discard)
                 case MemberChanged(node=node, state=state, reason=reason):
                     if node != self.id:
-                        log.info("Node %s is %s: %s.", self.name(node), state, reason.rstrip("."))
+                        reason = re.sub("[0-9a-f]{16}", lambda witness: self.name(witness[0]), reason)
+                        log.info("Node %s is now listed as %s: %s.", self.name(node), state, reason)
                         if absence := self.absence(node):
                             self.mesh.drop(node, absence)
                     self.changes.notify()

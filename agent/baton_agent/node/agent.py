@@ -68,9 +68,9 @@ class Agent:
                 yield agent, life
             finally:
                 agent.router.stop()
-                await agent.cluster.leave()
                 life.cancel()
                 await asyncio.wait([life])
+                await agent.cluster.leave()
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those that it took or is computing some time to finish."""
