@@ -19,6 +19,7 @@ from baton_contract.worker_pb2 import Manifest
 
 VERSION = 1
 PIECE_BYTES = 16 << 20
+"""Part of the format: a catalogue lists spans, and each node cuts them into pieces for itself."""
 EVERY_SLICE = -1
 """Stands among layers for what a slice needs whatever its layers are."""
 _CHECKSUM_DIGITS = 64

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import mmap
 import os
 import shutil
 import time
@@ -9,7 +10,7 @@ import time
 import pytest
 
 from baton_agent.errors import BatonError
-from baton_agent.models import transfer
+from baton_agent.models import fetching, library, transfer
 from baton_agent.models.catalogue import PIECE_BYTES
 from baton_agent.models.importing import import_model
 from baton_agent.models.library import SERVICE, Holding
@@ -22,6 +23,12 @@ from tests.agent.models.shelves import another_process, shelves
 LAYER_BYTES = 100_000
 ALL = range(LAYERS)
 CHATTER_BYTES = 3000  # Offers and a catalogue.
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(library, "RETRY_S", 0.05)
+    monkeypatch.setattr(fetching, "PATIENCE_S", 0.1)
 
 
 def expected(model, *slices, layer_bytes=LAYER_BYTES):
@@ -108,12 +115,27 @@ async def test_a_slice_is_gathered_from_partial_copies_and_waits_for_what_nobody
 
 
 @in_cluster
-async def test_slices_obtained_at_once_fetch_each_piece_once(cluster):
+async def test_slices_obtained_at_once_fetch_each_piece_once_beside_a_worker(cluster):
     a, b = await shelves(cluster, "ab")
     model = store_model(a.state, "alpha", LAYER_BYTES)
-    await b.obtain(model, range(1), a)
+    with (await b.obtain(model, range(1), a) / "weights").open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     folders = await asyncio.gather(*(b.obtain(model, layers, a) for layers in (range(4), range(2, 6), range(2, 6))))
     assert ([weights(folder) for folder in folders], layers_received(b)) == ([weights(model.path)] * 3, LAYERS)
+    assert mapped[:] == weights(model.path)
+
+
+@in_cluster
+async def test_a_copy_that_is_discarded_while_it_is_being_made_leaves_nothing(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha")
+    a.slices = [range(2)]
+    copying = asyncio.create_task(b.obtain(model, ALL, a))
+    await waiting(b, model, ALL, "layers 2-5")
+    await b.library.discard(model.digest)
+    with pytest.raises(BatonError, match="was discarded"):
+        await copying
+    assert list(b.copies.iterdir()) == []
 
 
 @in_cluster
