@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from baton_agent.mesh.settings import default_name
 from baton_agent.node.folder import StateFolder
 from tests.agent.models.fakes import store_model
 from tests.harness import Node, wait_for
@@ -20,10 +21,11 @@ from tests.parity.tiny import save_model
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
+QUESTION = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 12}
 
 
 def answer(node):
-    reply = node.client().chat.completions.create(model="tiny", messages=MESSAGES, temperature=0, max_tokens=12)
+    reply = node.client().chat.completions.create(**QUESTION)
     assert reply.usage.completion_tokens > 1
     return reply.choices[0].message.content
 
@@ -31,7 +33,7 @@ def answer(node):
 def stalled_stream(node, pid):
     """An answer that the first slice has accepted, and that waits for the frozen worker `pid`."""
     os.kill(pid, signal.SIGSTOP)
-    return node.client().chat.completions.create(model="tiny", messages=MESSAGES, stream=True)
+    return node.client().chat.completions.create(**QUESTION, stream=True)
 
 
 def is_gone(pid):
@@ -79,7 +81,10 @@ def test_a_node_prints_its_plan_and_its_url_and_reports_its_slices(node, expecte
     assert "tiny: 2 slices, context 128, parallel 2" in node.output
     assert f"tiny is ready at {node.url}/v1" in node.output
     status = node.json("status")
-    assert (status["url"], status["nodes"]) == (node.url, [{"name": socket.gethostname(), "state": "alive"}])
+    assert (status["url"], [(each["name"], each["state"]) for each in status["nodes"]]) == (
+        node.url,
+        [(default_name(), "alive")],
+    )
     (deployment,) = status["deployments"]
     assert (deployment["state"], deployment["context"], deployment["parallel"]) == ("ready", 128, 2)
     planned = node.json("plan", "tiny", "--slices", 2, "--context", 128, "--parallel", 2)["slices"]
@@ -113,19 +118,15 @@ def test_the_proxy_sees_nothing_and_the_home_stays_empty(node, expected, proxy):
     assert list(Path(node.environment["HOME"]).iterdir()) == []
 
 
-def test_a_killed_worker_fails_the_stream_with_its_reason_and_the_same_answer_returns(node, expected):
+def test_a_killed_worker_is_replaced_and_explained_and_the_stream_goes_on(node, expected):
     first, second = node.pids()
     stream = stalled_stream(node, second)
     os.kill(second, signal.SIGILL)
     os.kill(second, signal.SIGCONT)
 
-    with pytest.raises(openai.APIError, match=r"layers 2-3 of tiny was killed by SIGILL \(an illegal instruction"):
-        list(stream)
-
-    wait_for(lambda: node.deployment()["state"] == "ready")
-    assert answer(node) == expected
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected
     assert node.pids()[0] == first
-    assert "an illegal instruction" in node.run("status").stdout
+    assert "layers 2-3 of tiny was killed by SIGILL (an illegal instruction" in node.run("status").stdout
 
 
 def test_orders_that_are_refused_or_change_nothing_leave_the_workers_alone(node, expected):
@@ -181,6 +182,8 @@ def test_no_worker_outlives_a_killed_agent_and_the_next_one_resumes_and_stops_cl
         pids = victim.pids()
         stream = stalled_stream(victim, pids[1])
 
+        victim.process.terminate()
+        wait_for(lambda: "Stopping." in victim.output)
         victim.process.terminate()
 
         with pytest.raises(openai.APIError, match="The node is stopping"):

@@ -12,8 +12,10 @@ import psutil
 import pytest
 
 from baton_agent.api import server
-from baton_agent.coordinator.state import DesiredState, is_deployed
+from baton_agent.coordinator.offline import is_deployed
+from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
+from baton_agent.mesh.settings import default_name
 from baton_agent.node.folder import StateFolder
 from baton_contract import RELEASE
 from tests.agent.models.fakes import MB, store_model
@@ -45,18 +47,16 @@ def test_commands_that_need_a_node_say_how_to_start_one(node):
 def test_plan_shows_each_slice_without_a_node(node):
     arguments = ("plan", "alpha", "--slices", 2, "--context", 160, "--parallel", 2)
     assert [line.split() for line in node.run(*arguments).stdout.splitlines()[1:]] == [
-        ["LAYERS", "DEVICE", "WEIGHTS", "CACHE", "OVERHEAD", "ESTIMATED"],
-        ["0-2", "CPU", "30", "MB", "9.6", "MB", "0", "B", "39.6", "MB"],
-        ["3-5", "CPU", "30", "MB", "9.6", "MB", "0", "B", "39.6", "MB"],
+        ["LAYERS", "NODE", "DEVICE", "WEIGHTS", "CACHE", "OVERHEAD", "ESTIMATED"],
+        ["0-2", default_name(), "CPU", "30", "MB", "9.6", "MB", "0", "B", "39.6", "MB"],
+        ["3-5", default_name(), "CPU", "30", "MB", "9.6", "MB", "0", "B", "39.6", "MB"],
     ]
     second = node.json(*arguments)["slices"][1]
     assert (second["layers"], second["weights_bytes"], second["estimated_bytes"]) == ([3, 6], 30 * MB, 39_600_000)
 
 
 def test_a_model_can_be_undeployed_without_a_node(node):
-    desired = DesiredState(StateFolder(node.state))
-    desired.begin("alpha")
-    desired.confirm("alpha", {})
+    DesiredState(StateFolder(node.state)).begin("alpha")
     node.run("undeploy", "alpha")
     assert not is_deployed(StateFolder(node.state), "alpha")
     assert "alpha is not deployed" in node.refusal("undeploy", "alpha")
@@ -119,17 +119,18 @@ def test_a_damaged_database_is_named_with_the_remedy(tmp_path):
 
 
 def test_an_empty_node_is_healthy_keeps_its_folder_to_itself_and_stops_on_ctrl_c(node):
-    with node.running("--name", "[red]attic\x1b[2J", "--memory", "50MB"):
+    assert "[red]attic\\x1b[2J' cannot be a node's name" in node.refusal("serve", "--name", "[red]attic\x1b[2J")
+    with node.running("--name", "attic", "--memory", "50MB"):
         with httpx.Client(base_url=node.url, trust_env=False) as http:
             assert http.get("/health").status_code == 200
             http.headers["Authorization"] = f"Bearer {node.run('key').stdout.strip()}"
             assert http.get("/v1/models").json()["data"] == []
             assert http.get("/control/status").status_code == 404
         assert StateFolder(node.state).control_socket.stat().st_mode & 0o777 == 0o600
-        listening = [c.laddr for c in psutil.Process(node.process.pid).net_connections() if c.status == "LISTEN"]
+        listening = [c.laddr for c in psutil.Process(node.process.pid).net_connections() if not c.raddr]
         assert [f"http://{host}:{port}" for host, port in listening] == [node.url]
         assert f"A node is already running in {node.state}" in node.refusal("serve", *ANY_PORT)
-        assert node.run("status").stdout.startswith("Node [red]attic\\x1b[2J: alive\n")
+        assert node.run("status").stdout.splitlines()[1].split()[:3] == ["attic", "alive", "coordinator"]
         assert "--memory limits this node to 50 MB" in node.refusal("plan", "alpha")
         assert "does not fit" in node.refusal("deploy", "alpha")
         assert "no model named" in node.refusal("deploy", "caf\udce9/..")

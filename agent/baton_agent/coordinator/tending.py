@@ -30,6 +30,10 @@ def new_placement(model: Model, wishes: Wishes, plan: Plan) -> Placement:
     return Placement(id=identifier, cargo=cargo, plan=plan)
 
 
+def _is_unplaced(listing: Listing | None) -> bool:
+    return listing is not None and not listing.placements and not listing.trouble
+
+
 def _gist(listing: Listing) -> str:
     """Free memory wavers, and with it the figures in a reason. That is no news."""
     reason = re.sub(r"[0-9][0-9.,]*", "", listing.trouble.reason) if listing.trouble else ""
@@ -106,7 +110,10 @@ class Tending:
         self._listings.put(changed)
 
     async def _place(self, listing: Listing) -> Listing:
-        desire = self._desire(listing)
+        desire, names = self._desire(listing), list(self._desired.all())
+        # If memory is short, the deployments that were made first have it.
+        older = names[: names.index(listing.name)]
+        await self._cluster.changes.until(lambda: not any(_is_unplaced(self._listings.get(name)) for name in older))
         model = await find_model(self._cluster, listing.name, desire.model)
         census = await Census.take(self._cluster, model.digest)
         try:

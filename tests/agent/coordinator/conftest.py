@@ -11,10 +11,17 @@ def anyio_backend():
 
 
 @pytest.fixture
-async def rig(tmp_path, caplog):
-    rig = Rig(tmp_path)
-    await rig.boot()
-    yield rig
-    await asyncio.wait_for(rig.coordinator.close(), 60)
+async def rigs(caplog):
+    """Those that a test has made. They must all stop cleanly."""
+    rigs = []
+    yield rigs
+    await asyncio.wait_for(asyncio.gather(*(rig.stop() for rig in rigs)), 60)
     assert not live_workers()
     assert not [record for record in caplog.get_records("call") if record.exc_info or record.name == "asyncio"]
+
+
+@pytest.fixture
+async def rig(tmp_path, rigs):
+    rigs.append(rig := Rig(tmp_path))
+    await rig.boot()
+    return rig

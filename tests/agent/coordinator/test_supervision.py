@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.agent.coordinator.rig import QUICK_HANGS, failure_of
+from tests.agent.coordinator.rig import QUICK_HANGS, counted, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -19,51 +19,57 @@ def starts(rig):
     return sum(log.read_text().count("started as process") for log in rig.state.logs.iterdir())
 
 
-async def test_a_crash_takes_down_one_worker_and_the_ring_reforms_under_a_new_epoch(rig):
+async def last_exit_after(rig, act, name="alpha"):
+    """One slice acts up once. The answer must come all the same."""
+    assert (await rig.answer(f"once {act}", name)).startswith("0")
+    return (await rig.column("last_exit", name))[-1]
+
+
+async def test_a_crash_takes_down_one_worker_and_answers_in_progress_go_on(rig):
     await rig.deploy(slices=3)
     await rig.deploy("beta")
-    assert await rig.answer() == "epoch 1: 0 2 4"  # in order, and without the stale frames that each slice also sends
-    before, bystander = await rig.column("pid"), await rig.open_stream()
+    assert await rig.answer() == "0 2 4"  # in order, and without the stale frames that each slice also sends
+    before, bystander = await rig.column("pid"), asyncio.create_task(rig.answer("count 20"))
+    await asyncio.sleep(0.3)
 
-    error = await rig.failure("2:crash")
+    assert await rig.answer("once 2:crash") == "0 2 4"
 
-    assert error.temporary
-    assert str(error).startswith("The worker for layers 2-3 of alpha exited with status 1. Its last lines:")
-    assert "it broke" in str(error)
-    assert str(await failure_of(bystander)) == str(error)
-    assert str(await rig.failure()) == f"alpha is restarting. {error}"
-    assert await rig.answer(name="beta") == "epoch 1: 0"
-    status = await rig.until("ready")
-    assert await rig.answer() == "epoch 2: 0 2 4"
+    assert await bystander == counted(20)
     assert [old == new for old, new in zip(before, await rig.column("pid"), strict=True)] == [True, False, True]
-    assert await rig.column("restarts") == [0, 1, 0]
-    assert (status["reason"], await rig.column("last_exit")) == (None, [None, str(error), None])
+    assert (await rig.column("restarts"), await rig.column("restarts", "beta")) == ([0, 1, 0], [0])
+    _, reason, _ = await rig.column("last_exit")
+    assert reason.startswith("The worker for layers 2-3 of alpha exited with status 1. Its last lines:")
+    assert "it broke" in reason
     assert re.search("it broke.*exited with status 1", (rig.state.logs / "alpha.layers-2-3.log").read_text(), re.DOTALL)
 
 
-async def test_a_request_to_a_dying_first_slice_gets_its_exit_and_not_a_closed_socket(rig):
+async def test_a_request_that_kills_its_worker_every_time_fails_with_the_exit_and_the_model_returns(rig):
     await rig.deploy()
-    assert "killed by SIGILL (an illegal instruction" in str(await rig.failure("0:illegal instruction"))
+    error = await rig.failure("0:illegal instruction")
+    assert re.match("The request was cut off 3 times.*killed by SIGILL .an illegal instruction", str(error))
+    assert not error.temporary
+    assert await rig.answer() == "0"
 
 
 async def test_workers_that_are_killed_together_all_come_back(rig):
     await rig.deploy(slices=3)
-    stream = await rig.open_stream()
     for pid in await rig.column("pid"):
         os.kill(pid, signal.SIGKILL)
-    assert "killed by SIGKILL (another program or a person ended it)" in str(await failure_of(stream))
-    await rig.until("ready")
-    assert (await rig.answer()).endswith(": 0 2 4")
+    assert await rig.answer() == "0 2 4"
+    assert all("killed by SIGKILL (another program or a person" in each for each in await rig.column("last_exit"))
 
 
 async def test_a_worker_that_dies_while_another_loads_is_replaced_before_the_ring_forms(rig):
     rig.script({"load 3": "advance slowly"})
     rollout = rig.begin(slices=2)
-    async with asyncio.timeout(60):
-        while not rollout.deployment or not (await rig.column("compute"))[0]:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+    await rig.until("loading")
+
+    async def first_has_loaded():
+        return (await rig.column("compute"))[0]
+
+    await eventually(first_has_loaded)
     os.kill((await rig.column("pid"))[0], signal.SIGKILL)
-    assert await rig.outcome(rollout) is None
+    assert await rollout is None
     assert await rig.column("restarts") == [1, 0]
 
 
@@ -91,8 +97,7 @@ def small_cgroup():
 async def test_a_kill_for_memory_is_told_in_words(small_cgroup, rig):
     await rig.deploy(slices=2)
     (small_cgroup / "cgroup.procs").write_text(str((await rig.column("pid"))[1]))
-    assert "killed by SIGKILL (out of memory" in str(await rig.failure("3:eat memory"))
-    await rig.until("ready")
+    assert "killed by SIGKILL (out of memory" in await last_exit_after(rig, "3:eat memory")
 
 
 async def test_a_frozen_worker_is_replaced_while_a_long_step_beside_it_finishes(rig):
@@ -102,12 +107,11 @@ async def test_a_frozen_worker_is_replaced_while_a_long_step_beside_it_finishes(
     frozen = (await rig.column("pid", "beta"))[1]
     os.kill(frozen, signal.SIGSTOP)
 
-    answer, error = await asyncio.gather(rig.answer("3:compute in silence"), rig.failure(name="beta"))
+    answer, reason = await asyncio.gather(rig.answer("3:compute in silence"), last_exit_after(rig, "", "beta"))
 
-    assert answer == "epoch 1: 0 3"
+    assert answer == "0 3"
     assert await rig.column("restarts") == [0, 0]
-    assert "layers 3-5 of beta hung and was killed: it did not answer and did no work for" in str(error)
-    await rig.until("ready", "beta")
+    assert "layers 3-5 of beta hung and was killed: it did not answer and did no work for" in reason
     assert not psutil.pid_exists(frozen)
 
 
@@ -121,13 +125,13 @@ async def test_long_loads_are_not_hangs(rig):
 async def test_a_deadlock_is_a_hang_although_pulses_are_answered(rig):
     await rig.boot(hangs=QUICK_HANGS)
     await rig.deploy(slices=2)
-    assert "hung and was killed: it made no progress and did no work" in str(await rig.failure("3:deadlock"))
+    assert "hung and was killed: it made no progress and did no work" in await last_exit_after(rig, "3:deadlock")
 
 
 async def test_an_endless_loop_is_a_hang_after_the_long_limit(rig):
     await rig.boot(hangs=replace(QUICK_HANGS, stalled_s=1.5, slowest_bytes_per_s=1e12))
     await rig.deploy()
-    assert "hung and was killed: it kept working but did not answer" in str(await rig.failure("0:spin"))
+    assert "hung and was killed: it kept working but did not answer" in await last_exit_after(rig, "0:spin")
 
 
 async def test_a_worker_that_never_listens_is_a_hang(rig):
@@ -138,9 +142,8 @@ async def test_a_worker_that_never_listens_is_a_hang(rig):
 
 async def test_a_live_worker_that_drops_its_link_is_replaced(rig):
     await rig.deploy(slices=2)
-    assert "layers 3-5 of alpha could not keep its link: something odd" in str(await rig.failure("3:error"))
-    await rig.until("ready")
-    assert "layers 3-5 of alpha closed its link" in str(await rig.failure("3:hang up"))
+    assert "layers 3-5 of alpha could not keep its link: something odd" in await last_exit_after(rig, "3:error")
+    assert "layers 3-5 of alpha closed its link" in await last_exit_after(rig, "3:hang up")
 
 
 @pytest.mark.parametrize(
@@ -182,7 +185,7 @@ async def test_restarts_back_off_and_then_stop_until_the_next_deploy(rig, caplog
     await rig.deploy(slices=2)
     survivor = (await rig.column("pid"))[0]
     rig.script({"load": "crash"})
-    await rig.failure("3:crash")
+    assert "it broke" in str(await rig.failure("3:crash"))
 
     status = await rig.until("failed")
 
@@ -192,7 +195,7 @@ async def test_restarts_back_off_and_then_stop_until_the_next_deploy(rig, caplog
     assert not (await rig.failure()).temporary
     rig.script()
     await rig.deploy(slices=2)
-    assert await rig.answer() == "epoch 1: 0 3"
+    assert await rig.answer() == "0 3"
 
 
 async def test_closing_or_cancelling_a_request_reaches_the_worker(rig):

@@ -95,7 +95,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             await context.write(pb.Frame(epoch=self.epoch, payload=frame.payload + b" %d" % self.layer))
 
     async def circulate(self, prompt):
-        payload = f"{prompt}|epoch {self.epoch}: 0".encode()
+        payload = f"{prompt}|0".encode()
         async with self.turn:
             if not self.whole:
                 await self.link.write(pb.Frame(epoch=self.epoch, payload=payload))
@@ -106,9 +106,16 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     async def Generate(self, request, context):
         self.pulse.sequences += 1
         try:
-            await context.write(pb.GenerateEvent(accepted=pb.Accepted(prompt_tokens=1)))
-            await self.do(request.text.removeprefix("0:"), context)
-            await context.write(pb.GenerateEvent(delta=pb.Delta(text=await self.circulate(request.text))))
+            await context.write(pb.GenerateEvent(accepted=pb.Accepted(prompt=[1])))
+            # "once 2:crash" is an ordinary prompt when it is replayed, and "count 5" is answered slowly, in 5 tokens.
+            is_spent = request.text.startswith("once ") and request.HasField("replay")
+            prompt = "" if is_spent else request.text.removeprefix("once ")
+            counts = prompt.startswith("count ")
+            await self.do(prompt.removeprefix("0:"), context)
+            for token in range(len(request.replay.answer), int(prompt.removeprefix("count ")) if counts else 1):
+                await asyncio.sleep(0.05 * counts)
+                ring = await self.circulate(prompt)
+                await context.write(pb.GenerateEvent(delta=pb.Delta(token=token, text=f"{token}," if counts else ring)))
             if request.text == "for ever":
                 await asyncio.Event().wait()
             await context.write(pb.GenerateEvent(finished=pb.Finished(reason=pb.Finished.REASON_STOP)))
