@@ -58,4 +58,4 @@ def test_a_deployed_model_is_not_removed_and_one_bad_model_does_not_hide_the_res
     (store.folder / "newer/record.json").write_text(json.dumps({"version": 2}))
     assert "Run `baton undeploy Served` first" in node.refusal("remove", "served")
     _, cut, newer, served = node.run("models").stdout.splitlines()
-    assert "config.json has 1 bytes" in cut and "newer Baton" in newer and served.endswith("3 MB  deployed")
+    assert "config.json has 1 bytes" in cut and "newer Baton" in newer and served.endswith("3 MB  -      deployed")
