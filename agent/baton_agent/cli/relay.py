@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -29,7 +31,14 @@ def relay(
     logging.basicConfig(format="%(asctime)s %(message)s")
     folder = StateFolder.locate()
     with folder.claim(), contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError):
-        asyncio.run(_run(folder.root / "mesh", settings))
+        if join is None:
+            asyncio.run(_run(folder.root / "mesh", settings))
+        else:
+            asyncio.run(Mesh.load(folder.root / "mesh", settings))
+            # The session that it joined by can hold the port for 30 s more, and only the end of the program frees it.
+            # Starting again also takes the invite off the list of processes.
+            invite = {"--join", join, f"--join={join}"}
+            os.execv(sys.executable, [argument for argument in sys.orig_argv if argument not in invite])
 
 
 async def _run(folder: Path, settings: Settings) -> None:

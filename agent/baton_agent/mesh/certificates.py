@@ -45,6 +45,10 @@ def api_point(key: Key) -> bytes:
     )
 
 
+def api_public_key(point: bytes) -> ec.EllipticCurvePublicKey:
+    return ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), point)
+
+
 def link_authority(authority: Key) -> bytes:
     return _self_signed(link_key(authority), authority.id)
 
@@ -60,9 +64,8 @@ def for_link(authority: Key, name: str, public: bytes, hosts: Iterable[str]) -> 
 
 def for_api(authority: Key, name: str, point: bytes, hosts: Iterable[str], until_s: float) -> bytes:
     signer = api_key(authority)
-    public = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), point)
     draft = (
-        _draft(_api_issuer(authority), name, public, datetime.fromtimestamp(until_s, UTC), hosts)
+        _draft(_api_issuer(authority), name, api_public_key(point), datetime.fromtimestamp(until_s, UTC), hosts)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
     )

@@ -1,7 +1,8 @@
 """Keeps the session's endpoints in step with the roster.
 
 Zenoh takes new endpoints only by reopening, which interrupts every link for a few round trips. So a new address waits
-a little: its owner usually dials us first, and then there is nothing to gain.
+a little: its owner usually dials us first, and then there is nothing to gain. A node's old address is no reason
+to reopen at all, and is dialled in vain until there is another.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from baton_agent.mesh.switchboard import Switchboard
 from baton_agent.mesh.transport import Pass, Transport
 
 SETTLE_S = 5.0
+_ANNOUNCEMENT_S = 0.25
 
 
 class Dialer:
@@ -22,6 +24,7 @@ class Dialer:
         self._relays = relays
         self._lock = asyncio.Lock()
         self._own: tuple[Address | None, tuple[Address, ...]] = (None, ())
+        self._dialled_relays: set[Address] = set()
         self._dialled: set[Address] = set()
         self._needless: set[Address] = set()
         self._stale_since_s: float | None = None
@@ -34,16 +37,22 @@ class Dialer:
             neighbours = transport.neighbours()
             self._needless.update(end for node in state.roster.nodes if node.id in neighbours for end in node.endpoints)
             missing = wanted - self._dialled - self._needless
-            if own == self._own and not missing and self._dialled <= wanted and relays <= self._dialled:
+            if own == self._own and not missing and relays == self._dialled_relays:
                 self._stale_since_s = None
                 return
             self._stale_since_s = self._stale_since_s or time.monotonic()
-            urgent = at_once or own != self._own or not relays <= self._dialled
+            urgent = at_once or own != self._own or not relays <= self._dialled_relays
             if urgent or time.monotonic() >= self._stale_since_s + SETTLE_S:
                 await transport.open(self._pass(), own[0], sorted(wanted))
-                self._own, self._dialled, self._needless, self._stale_since_s = own, wanted, set(), None
+                self._own, self._dialled, self._dialled_relays = own, wanted, relays
+                self._needless, self._stale_since_s = set(), None
                 for peer in self._board.peers.values():
                     peer.greet()
+
+    async def announce(self) -> None:
+        """Everyone hears each announcement, so a larger cluster makes them less often."""
+        self._board.transport.announce()
+        await asyncio.sleep(max(0, len(self._board.peers) - 8) * _ANNOUNCEMENT_S)
 
     async def diagnose(self) -> list[str]:
         """Dials each address once more, since a session does not say why it has no link."""

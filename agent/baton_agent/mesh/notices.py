@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from nacl.exceptions import CryptoError
 from pydantic import AfterValidator, Field, TypeAdapter
 
+from baton_agent.mesh import certificates
 from baton_agent.mesh.addresses import MOST_ENDPOINTS, Address, is_host
 from baton_agent.mesh.keys import KEY_BYTES, Key
 from baton_agent.mesh.roster import NAME, Record
@@ -25,6 +26,11 @@ def _host(text: str) -> str:
     return text
 
 
+def _point(data: bytes) -> bytes:
+    certificates.api_public_key(data)
+    return data
+
+
 Clock = Annotated[float, Field(ge=0, lt=2e11)]
 
 
@@ -34,7 +40,7 @@ class Claim(Record):
     name: str = Field(pattern=f"^{NAME}$")
     endpoints: tuple[Address, ...] = Field(max_length=MOST_ENDPOINTS)
     hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = Field(max_length=MOST_HOSTS)
-    api_point: bytes
+    api_point: Annotated[bytes, AfterValidator(_point)]
 
 
 class Renewal(Record):

@@ -64,7 +64,13 @@ def default_listener(peers: Iterable[Address] = ()) -> Listener:
 def listener(asked: Address | None, stored: Listener | None) -> Listener | None:
     if asked:
         return Listener(address=addresses.bindable(asked), chosen=asked.port != 0)
-    return stored and stored.but(address=addresses.bindable(stored.address, or_any_port=not stored.chosen))
+    try:
+        return stored and stored.but(address=addresses.bindable(stored.address, or_any_port=not stored.chosen))
+    except BatonError as error:
+        raise BatonError(
+            f"{error} That address is remembered from the last run. If this state folder is a copy of another node's, "
+            "it would be a duplicate identity: delete it, then join with a new invite."
+        ) from error
 
 
 def claim(key: Key, name: str, listening: Listener | None, advertise: Address | None, extra: Iterable[str]) -> Claim:

@@ -60,6 +60,12 @@ class Switchboard:
         self.commit(self.state.with_roster(signed))
         return True
 
+    async def remind_revoked(self) -> None:
+        """The first notice may have been lost, and a relay sends nothing that would draw another."""
+        for revocation in self.state.roster.revoked:
+            if self.transport.reaches(revocation.node.id):
+                self._turn_away(revocation)
+
     def end(self, reason: str) -> None:
         if self.ending is None:
             self.ending = reason

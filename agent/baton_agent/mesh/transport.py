@@ -5,11 +5,13 @@ import base64
 import contextlib
 import json
 import os
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import zenoh
@@ -30,9 +32,11 @@ LANES = (
 )
 """Most urgent first. Each is a QUIC stream of its own, so a loss or a backlog in one does not hold up the others."""
 URGENT = 0
-KNOCK_S = 6.0
+KNOCK_S = 8.0
+DIAL_S = 4.0
+"""One attempt of a session that keeps dialling. Closing the session waits for it."""
 _MOST_WAITING_PACKETS = 4096
-_PORT_RELEASE_TRIES = 50
+_RECEIVE_BUFFER_BYTES = 4 << 20
 # With Zenoh's default threads, one dead node can stall the traffic between the others.
 _THREADS = "(rx:(worker_threads:8),net:(worker_threads:4),tx:(worker_threads:2),acc:(worker_threads:2))"
 
@@ -54,11 +58,17 @@ class Stranger(BatonError):
     """What answered at an address cannot be trusted."""
 
 
-def _endpoints(addresses: Iterable[Address]) -> list[str]:
-    return [f"quic/{address}?multistream=1" for address in addresses]
+def _endpoints(addresses: Iterable[Address], *, retry_ms: int | None = None) -> dict[str, Any]:
+    endpoints = [f"quic/{address}?multistream=1" for address in addresses]
+    if retry_ms is None:
+        return {"endpoints": endpoints, "timeout_ms": 0, "exit_on_failure": True}
+    retry = {"period_init_ms": 100, "period_max_ms": retry_ms, "period_increase_factor": 1.4}
+    return {"endpoints": endpoints, "timeout_ms": -1, "exit_on_failure": False, "retry": retry}
 
 
-def _configuration(tls: Pass, mode: str, listen: Address | None, connect: dict[str, Any]) -> zenoh.Config:
+def _configuration(
+    tls: Pass, mode: str, listen: dict[str, Any], connect: dict[str, Any], open_s: float
+) -> zenoh.Config:
     authority, certificate, key = (
         base64.b64encode(pem).decode()
         for pem in (
@@ -89,13 +99,13 @@ def _configuration(tls: Pass, mode: str, listen: Address | None, connect: dict[s
     }
     settings = {
         "mode": mode,
-        "listen": {"endpoints": _endpoints([listen] if listen else [])},
+        "listen": listen,
         "connect": connect,
         "scouting": {"delay": 0, "multicast": {"enabled": False}, "gossip": {"enabled": False}},
         "timestamping": {"enabled": False},
         "transport": {
             "shared_memory": {"enabled": False},
-            "unicast": {"max_links": 1, "open_timeout": int(KNOCK_S * 1000)},
+            "unicast": {"max_links": 1, "open_timeout": int(open_s * 1000)},
             "link": link,
         },
     }
@@ -128,38 +138,51 @@ def _close(session: zenoh.Session) -> None:
         session.close()  # type: ignore[no-untyped-call]
 
 
+def _widen_receive_buffers(_: zenoh.LinkEvent) -> None:
+    """Zenoh has no setting for QUIC's sockets, so this finds them among the process's own.
+
+    The usual 208 KB overflows when a busy host pauses for 10 ms, and QUIC takes that for congestion: a long link then
+    runs at two thirds of its rate. The kernel grants no more than net.core.rmem_max.
+    """
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            borrowed = socket.socket(fileno=int(entry.name))
+            try:
+                if borrowed.proto == socket.IPPROTO_UDP:
+                    borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
+            finally:
+                borrowed.detach()
+
+
 class Transport:
     """Its callbacks run on the event loop. With no session open, packets are dropped."""
 
     def __init__(self, own_id: str, on_packet: Callable[[bytes], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._own_id = own_id
+        self._spellings = (f"baton/{own_id}", f"baton/{own_id}/**")
         self._on_packet = on_packet
         self._session: zenoh.Session | None = None
+        self._subscriber: zenoh.Subscriber[None] | None = None
+        self._closings: list[asyncio.Future[None]] = []
         self._publishers: dict[tuple[str, int], zenoh.Publisher] = {}
         self._arrived: deque[bytes] = deque(maxlen=_MOST_WAITING_PACKETS)
         self._drain_is_due = False
 
     async def open(self, tls: Pass, listen: Address | None, dial: Iterable[Address]) -> None:
         """Becomes a router that keeps dialling. Zenoh cannot change a session, so this replaces the last one."""
-        await self.close()
-        retry = {"period_init_ms": 200, "period_max_ms": 3000, "period_increase_factor": 1.5}
-        connect = {"endpoints": _endpoints(dial), "timeout_ms": -1, "exit_on_failure": False, "retry": retry}
-        for tries_left in reversed(range(_PORT_RELEASE_TRIES)):
-            try:
-                self._adopt(await _open(_configuration(tls, "router", listen, connect)))
-                return
-            except zenoh.ZError as error:
-                # QUIC holds the last session's port until its connections have drained.
-                if not tries_left:
-                    raise BatonError(f"Cannot listen on {listen}: {error}") from error
-                await asyncio.sleep(0.1)
+        # The last session holds the port until its dials have ended, or for 30 s if a handshake was left half done.
+        # This one dials meanwhile, and listens when it can.
+        self._retire()
+        if self._closings:
+            # Keeps the old router's leaving and the new one's coming apart: see `announce`.
+            await asyncio.sleep(0.15)
+        ports = _endpoints([listen] if listen else [], retry_ms=200)
+        self._adopt(await _open(_configuration(tls, "router", ports, _endpoints(dial, retry_ms=3000), DIAL_S)))
 
     async def knock(self, tls: Pass, address: Address) -> None:
         """Dials one address once, and forwards for nobody. Raises `Unanswered` or `Stranger`."""
-        connect = {"endpoints": _endpoints([address]), "timeout_ms": 0, "exit_on_failure": True}
         try:
-            self._adopt(await _open(_configuration(tls, "peer", None, connect)))
+            self._adopt(await _open(_configuration(tls, "peer", _endpoints([]), _endpoints([address]), KNOCK_S)))
         except zenoh.ZError as error:
             if "not valid for name" in str(error):
                 raise Stranger(f"{address} is a node of this cluster, but not certified for that address") from error
@@ -169,10 +192,23 @@ class Transport:
             raise Unanswered(f"{address} {cause}") from error
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        self._publishers.clear()
-        if session:
-            await asyncio.to_thread(_close, session)
+        self._retire()
+        if self._closings:
+            await asyncio.wait(self._closings)
+
+    def announce(self) -> None:
+        """Tells every router afresh where this node is.
+
+        When one router leaves and another comes within Zenoh's 100 ms between route computations, the newcomer may
+        never be told of existing subscriptions. Zenoh spreads only a changed one, so two spellings take turns, and
+        they overlap so that no packet falls between them.
+        """
+        if self._session:
+            last, self._spellings = self._subscriber, self._spellings[::-1]
+            on_sample = zenoh.handlers.Callback(self._arrive, indirect=False)
+            self._subscriber = self._session.declare_subscriber(self._spellings[0], on_sample)
+            if last:
+                last.undeclare()  # type: ignore[no-untyped-call]
 
     def send(self, recipient: str, lane: int, packet: bytes) -> None:
         if self._session:
@@ -203,9 +239,20 @@ class Transport:
             )
         return self._publishers[recipient, lane]
 
+    def _retire(self) -> None:
+        session, self._session = self._session, None
+        self._publishers.clear()
+        if session and self._subscriber:
+            # A closing session keeps its links for a while, and must not attract packets.
+            self._subscriber.undeclare()  # type: ignore[no-untyped-call]
+            self._closings = [closing for closing in self._closings if not closing.done()]
+            self._closings.append(self._loop.run_in_executor(None, _close, session))
+
     def _adopt(self, session: zenoh.Session) -> None:
-        session.declare_subscriber(f"baton/{self._own_id}", zenoh.handlers.Callback(self._arrive, indirect=False))
-        self._session = session
+        on_link = zenoh.handlers.Callback(_widen_receive_buffers, indirect=False)
+        session.info.declare_link_events_listener(on_link, history=True)
+        self._session, self._subscriber = session, None
+        self.announce()
 
     def _arrive(self, sample: zenoh.Sample) -> None:
         """Runs on Zenoh's threads."""

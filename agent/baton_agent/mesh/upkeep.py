@@ -38,7 +38,14 @@ class Upkeep:
         """By the chore that last failed with it."""
 
     async def run(self) -> None:
-        chores = (self._dialer.adjust, self.renew, self._compare_clocks, self._look_for_company)
+        chores = (
+            self._dialer.adjust,
+            self._dialer.announce,
+            self.renew,
+            self._board.remind_revoked,
+            self._compare_clocks,
+            self._look_for_company,
+        )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._repeat(chore)) for chore in chores]
             await self._board.ended.wait()
@@ -97,6 +104,8 @@ class Upkeep:
                 if self.problems.get(chore.__name__) != str(error):
                     log.warning("%s", error)
                 self.problems[chore.__name__] = str(error)
+            except Exception:
+                log.exception("The mesh's upkeep failed, and will try again.")
             await asyncio.sleep(EVERY_S)
 
     @property

@@ -6,6 +6,8 @@ up a probe.
 """
 
 import math
+import statistics
+from dataclasses import dataclass, field
 
 FIRST_BYTES = 64 << 10
 MOST_BYTES = 5 << 20
@@ -15,6 +17,15 @@ _SMALLEST_CHUNK_BYTES = 4 << 10
 _SHORTEST_ROUND_S = 0.02
 _LEAST_QUEUE_S = 0.015
 _MOST_QUEUE_S = 0.15
+
+
+@dataclass(slots=True)
+class _Round:
+    start_s: float
+    delivered_bytes: int = 0
+    trips_s: list[float] = field(default_factory=list)
+    was_full: bool = False
+    was_idle: bool = False
 
 
 class Window:
@@ -28,7 +39,7 @@ class Window:
         self._mean_s = 0.15
         self._deviation_s = 0.1
         self._receipt_s = -math.inf
-        self._start_round(0.0)
+        self._round = _Round(0.0)
 
     @property
     def chunk_bytes(self) -> int:
@@ -42,11 +53,11 @@ class Window:
     def has_room(self) -> bool:
         """To be asked only with something to send."""
         full = self.flying_bytes >= self.size_bytes
-        self._was_full |= full
+        self._round.was_full |= full
         return not full
 
     def take(self, size_bytes: int, now_s: float) -> None:
-        self._was_idle |= not self.flying_bytes and now_s - self._receipt_s > _SHORTEST_ROUND_S
+        self._round.was_idle |= not self.flying_bytes and now_s - self._receipt_s > _SHORTEST_ROUND_S
         self.flying_bytes += size_bytes
 
     def release(self, size_bytes: int) -> None:
@@ -60,13 +71,13 @@ class Window:
         self._deviation_s += (abs(trip_s - self._mean_s) - self._deviation_s) / 4
         self._mean_s += (trip_s - self._mean_s) / 8
         self._shortest_s = min(self._shortest_s, trip_s)
-        self._round_shortest_s = min(self._round_shortest_s, trip_s)
-        self._round_bytes += size_bytes
+        self._round.trips_s.append(trip_s)
+        self._round.delivered_bytes += size_bytes
         self._receipt_s = now_s
-        if sent_s >= self._round_start_s and now_s - self._round_start_s >= _SHORTEST_ROUND_S:
-            if self._was_full and not self._was_idle:
-                self._resize(self._round_bytes / (now_s - self._round_start_s))
-            self._start_round(now_s)
+        if sent_s >= self._round.start_s and now_s - self._round.start_s >= _SHORTEST_ROUND_S:
+            if self._round.was_full and not self._round.was_idle:
+                self._resize(self._round.delivered_bytes / (now_s - self._round.start_s))
+            self._round = _Round(now_s)
 
     def forget_path(self) -> None:
         """After an outage, the next path may be nothing like the last."""
@@ -76,14 +87,12 @@ class Window:
     def _resize(self, bytes_per_s: float) -> None:
         if self.size_bytes == self._least_bytes:
             # We are queueing as little as we can, so a longer trip means a longer path.
-            self._shortest_s = self._round_shortest_s
-        wanted = bytes_per_s * (self._shortest_s + _LEAST_QUEUE_S + min(self._shortest_s / 2, _MOST_QUEUE_S))
+            self._shortest_s = min(self._round.trips_s)
+        allowance_s = _LEAST_QUEUE_S + min(self._shortest_s / 2, _MOST_QUEUE_S)
+        wanted = bytes_per_s * (self._shortest_s + allowance_s)
+        queue_s = statistics.fmean(self._round.trips_s) - self._shortest_s
+        if queue_s < allowance_s / 2:
+            # The path has more room. The rate is a round old, and following it alone would halve the growth.
+            wanted = max(wanted, 1.5 * self.size_bytes)
         gradual = min(max(wanted, 0.75 * self.size_bytes), 2 * self.size_bytes)
         self.size_bytes = max(self._least_bytes, min(int(gradual), MOST_BYTES))
-
-    def _start_round(self, now_s: float) -> None:
-        self._round_start_s = now_s
-        self._round_bytes = 0
-        self._round_shortest_s: float = math.inf
-        self._was_full: bool = False
-        self._was_idle: bool = False
