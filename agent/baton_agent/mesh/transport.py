@@ -177,7 +177,12 @@ class Transport:
             # Keeps the old router's leaving and the new one's coming apart: see `announce`.
             await asyncio.sleep(0.15)
         ports = _endpoints([listen] if listen else [], retry_ms=200)
-        self._adopt(await _open(_configuration(tls, "router", ports, _endpoints(dial, retry_ms=3000), DIAL_S)))
+        if not self._closings:
+            ports |= {"timeout_ms": 5000, "exit_on_failure": True}
+        try:
+            self._adopt(await _open(_configuration(tls, "router", ports, _endpoints(dial, retry_ms=3000), DIAL_S)))
+        except zenoh.ZError as error:
+            raise BatonError(f"Cannot listen on {listen}: something else has just taken the port.") from error
 
     async def knock(self, tls: Pass, address: Address) -> None:
         """Dials one address once, and forwards for nobody. Raises `Unanswered` or `Stranger`."""
