@@ -202,6 +202,24 @@ def test_a_node_that_was_paused_blames_nobody(size, pause_s):
     assert not [death for death in cluster.changes_to(State.DEAD) if death.observer == sleeper]
 
 
+def test_time_spent_paused_does_not_count_against_a_suspect_or_a_member_yet_to_be_heard():
+    cluster = Cluster(3, CLEAN_LAN, 0)
+    sleeper, suspect, unheard = cluster.nodes
+    cluster.start(sleeper)
+    cluster.start(suspect)
+    cluster.run(2)
+    cluster.cut = every_link(cluster)
+    cluster.run(2)
+    assert cluster[sleeper].member(suspect).state is State.SUSPECT
+    cluster.pause(sleeper, 60)
+    cluster.run(60)
+    cluster.cut = set()
+    cluster.start(unheard)
+    cluster.run(5)
+    assert cluster.all_alive()
+    assert not [death for death in cluster.changes_to(State.DEAD) if death.observer == sleeper]
+
+
 def test_a_node_that_is_late_for_every_tick_still_finds_a_death():
     cluster = booted(2, LAN, 0)
     survivor, victim = cluster.nodes
