@@ -26,6 +26,8 @@ def conda_channel() -> rattler.Channel:
 def pip(prefix: Path, *arguments: str | Path, env: Mapping[str, str] = os.environ) -> str:
     """Run our own pip on another environment, which therefore needs none. The builder's packages stay out of sight."""
     clean = {name: value for name, value in env.items() if not name.startswith("PYTHON")} | {"PYTHONNOUSERSITE": "1"}
+    # Even downloading a source archive runs its build tools, which the builder need not have.
+    clean["PATH"] = f"{prefix / 'bin'}:{env.get('PATH', os.defpath)}"
     return run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", *arguments, env=clean)
 
 

@@ -62,6 +62,8 @@ def _freeze(environment: Path, toolchain: Path, source: Path, folder: Path) -> N
         run(*python, "-m", "PyInstaller", *OPTIONS, f"--distpath={folder}", entry, cwd=work, env=env)
     # PyInstaller's launcher needs zlib before it has set a library path, and a bare host has none of its own.
     run(toolchain / "bin/patchelf", "--set-rpath", "$ORIGIN/_internal", folder / "baton/baton")
+    for origin in folder.glob("baton/_internal/*.dist-info/direct_url.json"):
+        origin.unlink()  # it holds a path in the builder's cache
     with scratch_folder() as work:
         (work / "agent/_internal").mkdir(parents=True)
         for library in (folder / "baton/_internal").iterdir():

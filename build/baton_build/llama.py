@@ -52,7 +52,7 @@ def _build(recipe: Recipe, flavour: Flavour, pin: Pin, folder: Path) -> None:
         _copy_converter(source / "vendor/llama.cpp", folder / "converter")
         _leave_out_common_library(source / "CMakeLists.txt")
         options = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--wheel-dir", work)
-        pip(toolchain, "--isolated", "wheel", *options, source, env=_compiler_environment(toolchain, flavour, source))
+        pip(toolchain, "--isolated", "wheel", *options, source, env=_compiler_environment(flavour, source))
         run(python, "-I", "-m", "wheel", "unpack", "--dest", work / "wheel", *work.glob("*.whl"))
         [unpacked] = (work / "wheel").iterdir()
         _make_relocatable(unpacked, toolchain)
@@ -73,11 +73,10 @@ def _leave_out_common_library(cmake_lists: Path) -> None:
     cmake_lists.write_text(text.replace(*COMMON_LIBRARY_EDIT))
 
 
-def _compiler_environment(toolchain: Path, flavour: Flavour, source: Path) -> dict[str, str]:
+def _compiler_environment(flavour: Flavour, source: Path) -> dict[str, str]:
     """Nothing of the builder's is inherited: a stray CFLAGS=-march=native would tie the package to this CPU."""
     hide_build_folder = f"-ffile-prefix-map={source}=."
     return {
-        "PATH": f"{toolchain / 'bin'}:{os.defpath}",
         "CC": "x86_64-conda-linux-gnu-gcc",
         "CXX": "x86_64-conda-linux-gnu-g++",
         "CFLAGS": hide_build_folder,
