@@ -12,7 +12,7 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh.streams import Priority, Stream, StreamError
 from baton_agent.models.catalogue import Contents, layers_in_words
 from baton_agent.models.copies import Copies, Copy
-from baton_agent.models.transfer import SERVICE, Offer, PeerFailure, Reply, Request
+from baton_agent.models.transfer import SERVICE, Offer, PeerFailure, Reply, Request, abandon, one_ahead
 
 SAVE_EVERY_S = 1.0
 PATIENCE_S = 1.0
@@ -67,6 +67,7 @@ class Fetch:
         self._needed: set[int] = set()
         self._missing: set[int] = set()
         self._done_bytes = self._total_bytes = 0
+        self._unwritten_bytes = 0  # Received, and shown as progress, but not yet checked.
         # By peer: its awaited offer, its name, and the pieces that it sent wrong, with None for the catalogue.
         self._asking: dict[str, asyncio.Task[Offer]] = {}
         self._names: dict[str, str] = {}
@@ -93,7 +94,7 @@ class Fetch:
 
     def close(self) -> None:
         for task in self._asking.values():
-            _abandon(task)
+            abandon(task)
 
     async def _take_stock(self, copy: Copy) -> None:
         contents = copy.contents
@@ -107,7 +108,7 @@ class Fetch:
         held, doubted = await asyncio.to_thread(copy.survey)
         self._missing = self._needed - held
         self._done_bytes = self._total_bytes - contents.size_bytes(self._missing | (self._needed & doubted))
-        self._report(0)
+        self._report()
         for number in sorted(self._needed & doubted):
             if await asyncio.to_thread(copy.read, number) is None:
                 self._missing.add(number)
@@ -161,6 +162,7 @@ class Fetch:
                 await self._receive(self._copy, peer, wanted, outcome)
             finally:
                 self._claimed -= wanted
+                self._unwritten_bytes = 0
 
     def _begin(self, serialised: bytes) -> Copy | None:
         is_right = hashlib.sha256(serialised).hexdigest() == self.digest
@@ -169,19 +171,26 @@ class Fetch:
     async def _receive(self, copy: Copy, peer: str, wanted: set[int], outcome: _Round) -> None:
         """Stops at the first wrong piece, since the rest are better had from another peer."""
         request = Request(wants="pieces", digest=self.digest, pieces=sorted(wanted))
-        async with _saving(copy) as saver, self._peers.ask(peer, request) as reply:
+        pieces = copy.contents.pieces
+        async with (
+            _saving(copy) as saver,
+            self._peers.ask(peer, request) as reply,
+            contextlib.aclosing(
+                one_ahead(reply.piece(pieces[number].size_bytes, self._arrived) for number in request.pieces)
+            ) as arrivals,
+        ):
             for number in request.pieces:
-                piece = copy.contents.pieces[number]
-                if (content := await reply.piece(piece.size_bytes, self._arrived)) is None:
-                    outcome.failures.append(f"{reply.name} could not read its {piece.file}")
+                if (content := await anext(arrivals)) is None:
+                    outcome.failures.append(f"{reply.name} could not read its {pieces[number].file}")
                     continue
                 if not await asyncio.to_thread(copy.write, number, content):
                     self._spoilt[peer].add(number)
-                    reply.decline(f"a piece of {piece.file} failed its checksum")
+                    reply.decline(f"a piece of {pieces[number].file} failed its checksum")
                     return
                 outcome.gained = True
                 wanted.remove(number)
                 self._claimed.remove(number)
+                self._unwritten_bytes -= len(content)
                 self._count(copy.contents, number)
                 if saver.done():
                     saver.result()
@@ -209,17 +218,18 @@ class Fetch:
     def _file(self, number: int | None) -> str:
         return self._copy.contents.pieces[number].file if self._copy and number is not None else "the list of pieces"
 
-    def _arrived(self, partial_bytes: int) -> None:
+    def _arrived(self, size_bytes: int) -> None:
         self.waiting_for = None
-        self._report(partial_bytes)
+        self._unwritten_bytes += size_bytes
+        self._report()
 
     def _count(self, contents: Contents, number: int) -> None:
         self._missing.discard(number)
         self._done_bytes += contents.pieces[number].size_bytes
-        self._report(0)
+        self._report()
 
-    def _report(self, partial_bytes: int) -> None:
-        self._progress(self._done_bytes + partial_bytes, self._total_bytes)
+    def _report(self) -> None:
+        self._progress(self._done_bytes + self._unwritten_bytes, self._total_bytes)
 
 
 @contextlib.asynccontextmanager
@@ -239,13 +249,8 @@ async def _saving(copy: Copy) -> AsyncIterator[asyncio.Task[None]]:
         asyncio.get_running_loop().run_in_executor(None, _save_if_possible, copy)
         raise
     finally:
-        _abandon(saver)
+        abandon(saver)
     await asyncio.to_thread(copy.save)
-
-
-def _abandon(task: asyncio.Task[object]) -> None:
-    if not task.cancel():
-        task.exception()  # Or asyncio would log it as lost.
 
 
 def _save_if_possible(copy: Copy) -> None:

@@ -68,7 +68,7 @@ def copy(source: Path, target: Path, meter: Meter, take: Callable[[bytes], None]
 
 def buffer(size_bytes: int) -> mmap.mmap:
     """Memory that goes back to the system when it is dropped. malloc would keep tens of megabytes after a copy."""
-    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 
 
 def read_range(path: Path, start: int, end: int) -> mmap.mmap | None:

@@ -6,9 +6,10 @@ pieces      for each in turn, its bytes in one or more messages, or an empty mes
 """
 
 import asyncio
+import contextlib
 import mmap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from typing import Literal, Protocol
 
 import pydantic
@@ -88,14 +89,32 @@ def _offer(source: Source, allowed: set[int]) -> bytes:
 
 
 async def _send_pieces(stream: Stream, source: Source, numbers: Sequence[int]) -> None:
-    """The disk reads one piece ahead of the link."""
-    reads = (asyncio.create_task(asyncio.to_thread(source.read, number)) for number in numbers)
-    ahead = next(reads, None)
-    while ahead:
-        content = await ahead or b""
-        ahead = next(reads, None)
-        for start in range(0, len(content) or 1, MESSAGE_BYTES):
-            await stream.send(content[start : start + MESSAGE_BYTES])
+    async with contextlib.aclosing(one_ahead(asyncio.to_thread(source.read, number) for number in numbers)) as reads:
+        async for content in reads:
+            if content is None:
+                await stream.send(b"")
+                continue
+            for start in range(0, len(content), MESSAGE_BYTES):
+                await stream.send(content[start : start + MESSAGE_BYTES])
+
+
+async def one_ahead[T](jobs: Iterable[Coroutine[None, None, T]]) -> AsyncGenerator[T]:
+    """Runs each job while the result of the one before is in use, so that the disk and the link work at once."""
+    tasks = map(asyncio.create_task, jobs)
+    ahead = next(tasks, None)
+    try:
+        while ahead:
+            result = await ahead
+            ahead = next(tasks, None)
+            yield result
+    finally:
+        if ahead:
+            abandon(ahead)
+
+
+def abandon(task: asyncio.Task[object]) -> None:
+    if not task.cancel() and not task.cancelled():
+        task.exception()  # Or asyncio would log it as lost.
 
 
 class Reply:
@@ -136,6 +155,5 @@ class Reply:
             if not (message := await self.message()):
                 return None
             # What would overflow is dropped. The checksum judges the rest.
-            content.write(message[: size_bytes - content.tell()])
-            arrived(content.tell())
+            arrived(content.write(message[: size_bytes - content.tell()]))
         return content

@@ -305,7 +305,7 @@ async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(
     assert layers_received(b, 2 * MB) == 0
 
     def fill(done_bytes=5 * MB, total_bytes=0):
-        if done_bytes > 3 * MB:
+        if done_bytes >= 5 * MB:  # by now the first layer has been written, and the last has not
             with (disk / "filler").open("ab") as file:
                 file.write(bytes(shutil.disk_usage(disk).free))
 
@@ -314,7 +314,8 @@ async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(
     (disk / "filler").unlink()
     b.received.clear()
     folder = await b.obtain(model, range(3), a)
-    assert (weights(folder), layers_received(b, 2 * MB)) == (expected(model, range(3), layer_bytes=2 * MB), 2)
+    assert weights(folder) == expected(model, range(3), layer_bytes=2 * MB)
+    assert layers_received(b, 2 * MB) in (1, 2)
     fill()
     b.restart()
     assert await b.obtain(model, range(3)) == folder

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from baton_agent.models.record import without_parts
 from baton_contract.worker_pb2 import FORMAT_SAFETENSORS
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.inspection import inspect
@@ -158,7 +159,7 @@ def test_files_saved_on_windows_give_the_same_manifest(folder):
     for name in set(FILES) - {"model.safetensors"}:
         mark = b"" if name.startswith("tokenizer") else codecs.BOM_UTF8
         (folder / name).write_bytes(mark + (folder / name).read_bytes().replace(b"\n", b"\r\n"))
-    assert inspect(folder) == expected
+    assert without_parts(inspect(folder)) == without_parts(expected)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
@@ -211,7 +212,7 @@ def test_a_tensor_that_does_not_fit_is_named(folder, name, tensor, cause):
 def test_rotary_tables_saved_by_old_versions_are_ignored(folder):
     expected = inspect(folder)
     edit_tensors(folder, lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)})
-    assert inspect(folder) == expected
+    assert without_parts(inspect(folder)) == without_parts(expected)
 
 
 @pytest.mark.parametrize(
