@@ -107,11 +107,11 @@ class Host(Namespace):
 
 
 class Network:
-    """Skips the test, with the reason, where it cannot be built."""
+    """Skips the test, with the reason, where it cannot be built. In CI it fails the test."""
 
     def __enter__(self):
         if reason := obstacle():
-            pytest.skip(reason)
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
         self._processes = contextlib.ExitStack()
         self._hosts = 0
         self.core = Namespace(self, "core")
