@@ -11,7 +11,7 @@ BOOTSTRAP := .bootstrap/ready
 BUILD := PYTHONPATH=build .bootstrap/bin/python -m baton_build
 BIN := .venv/bin
 
-.PHONY: help run test env tools lint proto lock package sabotage acceptance bench
+.PHONY: help run test env tools lint proto lock package sabotage acceptance bench soak
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -53,6 +53,9 @@ acceptance: env ## Serve a real model from the package in dist/, on a bare host
 
 bench: env ## Measure Baton beside its peers
 	$(BIN)/python -m tests.benchmarks
+
+soak: env ## Load three hosts behind NAT for ten minutes (as root; it makes network namespaces)
+	$(BIN)/python -m tests.soak
 
 $(BOOTSTRAP): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Baton needs Python 3.10 or later to set up. Name one: make PYTHON=...")'
