@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 
-from tests.benchmarks import estimates, report, serving
+from tests.benchmarks import cluster, copying, estimates, report, serving
 from tests.gguf_models import convert
 from tests.harness import BATON
 from tests.models import SMOL_LARGE, download
@@ -16,10 +16,14 @@ def figures(options):
     if "estimates" in options.parts:
         yield from estimates.compare(download(options.model), "16-bit", [1, 3])
         yield from estimates.compare(convert(options.model, "q4_k_m"), "Q4_K_M", [1])
+    if "copying" in options.parts:
+        yield from copying.measure()
+    if "cluster" in options.parts:
+        yield from cluster.measure()
 
 
 def main():
-    parts = ["serving", "estimates"]
+    parts = ["serving", "estimates", "copying", "cluster"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--model", default=SMOL_LARGE, help="a Hugging Face repository")
