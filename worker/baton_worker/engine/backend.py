@@ -5,7 +5,7 @@ A backend is a package with two modules, each imported only when a model of its 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -57,6 +57,8 @@ class Vocabulary:
     named: Mapping[str, str]  # for the chat template: "bos_token", "eos_token" and so on
     chat_template: str | None
     strips_leading_space: bool  # whether decoding drops the space that starts a text, as SentencePiece does
+    added: Mapping[str, int] = field(default_factory=dict)  # other tokens that are read wherever a text spells them
+    chat_beginning: int | None = None  # the token that a chat must start with, even if its template does not write it
 
 
 class Tokenizer(Protocol):

@@ -1,5 +1,6 @@
 """Turns a request's prompt into token ids, or refuses it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -51,7 +52,6 @@ class Prompts:
         return self.tokenizer.encode(text, parse_special=True, add_special=not has_beginning)
 
     def _encode_conversation(self, messages: Sequence[Message]) -> list[int]:
-        """As in transformers, the template alone decides on a beginning token."""
         self._refuse_if_huge("".join(f"{message.name}\n{message.content}" for message in messages), "messages")
         source = self.tokenizer.vocabulary.chat_template
         if not source:
@@ -66,18 +66,30 @@ class Prompts:
         except Exception as error:  # a template is a program, and can raise anything
             raise Refused(f"The model's chat template failed: {error}", param="messages") from None
 
-        # Tokens can merge across spans, so only the text as a whole gives exactly the ids that the model trained on.
-        whole = self.tokenizer.encode("".join(span.text for span in spans), parse_special=True, add_special=False)
-        controls = set(self.tokenizer.vocabulary.special.values())
-        if [token for token in whole if token in controls] == [s.control for s in spans if s.control is not None]:
-            return whole
-        tokens = []
-        for span in spans:
-            if span.control is None:
-                tokens += self.tokenizer.encode(span.text, parse_special=False, add_special=False)
-            else:
-                tokens.append(span.control)
-        return tokens
+        # Tokens merge across spans, and a control token can swallow or add the space beside it. So only the text as a
+        # whole gives exactly the ids that the model trained on.
+        first, *others = self._template.cut_typed_controls(spans)
+        tokens = self.tokenizer.encode(first, parse_special=True, add_special=False)
+        for piece in others:
+            tokens += self._encode_continuation(piece)
+        # The unknown token is also what a tokenizer gives for a character that it lacks.
+        unknown = self.tokenizer.vocabulary.special.get(self.tokenizer.vocabulary.named.get("unk_token", ""))
+        controls = Counter(token for token in tokens if token in self._template.control_ids and token != unknown)
+        if typed := controls - Counter(span.control for span in spans if span.control is not None):
+            spelling = self.tokenizer.spelling(next(iter(typed))).decode(errors="replace")
+            raise Refused(
+                f"A message holds text that this model can only read as its control token {spelling!r}. Remove it.",
+                param="messages",
+            )
+        beginning = self.tokenizer.vocabulary.chat_beginning
+        return tokens if beginning is None or beginning in tokens else [beginning, *tokens]
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """SentencePiece puts a space in front of a text, so a word goes first to take it, and is then dropped."""
+        word, both = (self.tokenizer.encode(each, parse_special=True, add_special=False) for each in ("a", f"a{text}"))
+        if both[: len(word)] == word:
+            return both[len(word) :]
+        return self.tokenizer.encode(text, parse_special=True, add_special=False)
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -3,9 +3,10 @@
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,6 +17,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton_contract.worker_pb2 import Message
 from baton_worker.engine.backend import Vocabulary
+
+
+# Some models leave their role markers unlisted as control tokens: DeepSeek's, and gpt-oss's in llama.cpp. Tags such as
+# </think> are not among these, because templates look for them in messages.
+_ROLE_MARKER = re.compile("<[|\uff5c].+[|\uff5c]>")
+_UP_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=\W)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,9 @@ class ChatTemplate:
 
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
         self._template = _ENVIRONMENT.from_string(source, globals=dict(vocabulary.named))
-        self._special = vocabulary.special
+        markers = {text: token for text, token in vocabulary.added.items() if _ROLE_MARKER.fullmatch(text)}
+        self._special = {**vocabulary.special, **markers}
+        self.control_ids = frozenset(self._special.values())
         self._control = re.compile(f"({_any_of(self._special)})")
         self._beginnings = {text[:end] for text in self._special for end in range(1, len(text))}
         self._longest = max(map(len, self._special), default=0)
@@ -80,11 +89,29 @@ class ChatTemplate:
             if piece
         ]
 
-    def _disguise(self, text: str) -> str:
-        starts, at = set(), 0
+    def cut_typed_controls(self, spans: Sequence[Span]) -> list[str]:
+        """The spans' text, cut inside each control token that the template did not write, and nowhere else.
+
+        The cut goes between a word and its punctuation, which a tokenizer would part anyway.
+        """
+        cuts, offset = set(), 0
+        for span in spans:
+            for found in self._spelt_controls(span.text) if span.control is None else ():
+                word = _UP_TO_LAST_WORD_END.match(found[0])
+                cuts.add(offset + found.start() + (word.end() if word else 1))
+            offset += len(span.text)
+        text = "".join(span.text for span in spans)
+        return [text[start:end] for start, end in pairwise([0, *sorted(cuts), offset])]
+
+    def _spelt_controls(self, text: str) -> Iterator[re.Match[str]]:
+        """Those that overlap too."""
+        at = 0
         while found := self._control.search(text, at):
-            starts.add(found.start())
+            yield found
             at = found.start() + 1
+
+    def _disguise(self, text: str) -> str:
+        starts = {found.start() for found in self._spelt_controls(text)}
         # The beginning of a control token at the very end could be completed by whatever the template puts next.
         end = len(text.rstrip())
         starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings)

@@ -11,6 +11,7 @@ from baton_worker.fast.model import Model
 
 # The kinds that llama.cpp reads in a text only when asked to.
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 _NAMED = {
     "bos_token": llama_cpp.llama_vocab_bos,
     "eos_token": llama_cpp.llama_vocab_eos,
@@ -48,17 +49,22 @@ class GgufTokenizer:
     def __init__(self, model: Model) -> None:
         self._model = model
         tokens = range(model.token_count)
-        special = [token for token in tokens if llama_cpp.llama_vocab_get_attr(model.vocabulary, token) & _SPECIAL]
+        kinds = [llama_cpp.llama_vocab_get_attr(model.vocabulary, token) for token in tokens]
         named = {name: token_of(model.vocabulary) for name, token_of in _NAMED.items()}
+        if unknown := [token for token in tokens if kinds[token] & llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN]:
+            named["unk_token"] = unknown[0]
         # Decoding takes away the space that encoding puts in front.
         probe = b"".join(map(self.spelling, self._tokenize("a", parse_special=False, add_special=False)))
         self.vocabulary = Vocabulary(
             size=model.token_count,
             stop_ids=frozenset(token for token in tokens if llama_cpp.llama_vocab_is_eog(model.vocabulary, token)),
-            special={text: token for token in special if (text := self._text(token))},
+            special={text: token for token in tokens if kinds[token] & _SPECIAL and (text := self._text(token))},
             named={name: self._text(token) for name, token in named.items() if token in tokens},
             chat_template=model.header.chat_template,
             strips_leading_space=probe.startswith(b" "),
+            added={self._text(token): token for token in tokens if kinds[token] & _ADDED},
+            # llama.cpp adds it to every prompt, so some exporters take it out of the template.
+            chat_beginning=named["bos_token"] if llama_cpp.llama_vocab_get_add_bos(model.vocabulary) else None,
         )
 
     def encode(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:

@@ -59,6 +59,7 @@ class ReferenceTokenizer:
             named={name: text for name, text in wrapper.special_tokens_map.items() if isinstance(text, str)},
             chat_template=_default_template(wrapper.chat_template),
             strips_leading_space=self._strips_leading_space(),
+            added={added.content: token for token, added in self._added.items() if not added.special},
         )
 
     def encode(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:
