@@ -8,7 +8,7 @@ from baton_contract.worker_pb2 import Conversation, Finished, GenerateRequest, S
 from baton_worker.engine.answer import Answer
 from baton_worker.engine.backend import Vocabulary
 
-END = b"</s>"
+END, TURN = b"</s>", b"<|turn|>"
 
 
 @dataclass
@@ -21,7 +21,8 @@ class Spellings:
     @property
     def vocabulary(self):
         stop_ids = frozenset(token for token, piece in enumerate(self.pieces) if piece == END)
-        return Vocabulary(len(self.pieces), stop_ids, {}, {}, None, self.strips_leading_space)
+        special = {piece.decode(): token for token, piece in enumerate(self.pieces) if piece == TURN}
+        return Vocabulary(len(self.pieces), stop_ids, special, {}, None, self.strips_leading_space)
 
     def spelling(self, token):
         return self.pieces[token]
@@ -43,6 +44,7 @@ def play(pieces, *, strips_leading_space=False, **request):
         ("END", [b"EN", b"D!", b"x"], ""),
         ("\n", [b"?\n", b"x"], "?"),
         ("END", [b"EN", END], "EN"),
+        ("<|turn|>", [b"a<", TURN, b"x"], "a<"),
         ("aab", [b"a", b"a", b"a", b"b", b"x"], "a"),
         ("猫", [b"x", b"\xe7", b"\x8c", b"\xab", b"y"], "x"),
     ],

@@ -34,7 +34,9 @@ class Answer:
         self._tokenizer = tokenizer
         self._text = TextStream(list(request.stop))
         self._max_tokens = min(room_tokens, request.max_tokens) if request.HasField("max_tokens") else room_tokens
-        self._stop_ids = frozenset() if request.ignore_eos else vocabulary.stop_ids
+        # A control token adds no text, so a stop string that spells one has to be found by its id.
+        asked = frozenset(vocabulary.special[stop] for stop in request.stop if stop in vocabulary.special)
+        self._stop_ids = asked if request.ignore_eos else asked | vocabulary.stop_ids
         self._silent_ids = vocabulary.stop_ids.union(vocabulary.special.values())
         self._scored = request.sampling.HasField("top_logprobs")
         self._is_chat = request.HasField("conversation")
