@@ -94,3 +94,10 @@ def test_chunks_shrink_on_a_slow_host(elapsed_s, chunk):
     scheduler.add(sequence(0, 1000))
     scheduler.record_time(scheduler.next_step(), elapsed_s)
     assert shape(scheduler.next_step()) == [(0, 256, chunk, 0)]
+
+
+def test_a_step_that_the_clock_did_not_see_leaves_the_chunk_size_alone():
+    scheduler = Scheduler(parallel=1, cache_tokens=4 * MAX_STEP_TOKENS)
+    scheduler.add(sequence(1, 3 * MAX_STEP_TOKENS))
+    scheduler.record_time(scheduler.next_step(), 0.0)
+    assert shape(scheduler.next_step()) == [(1, MAX_STEP_TOKENS, MAX_STEP_TOKENS, 0)]

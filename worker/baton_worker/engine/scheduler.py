@@ -75,7 +75,7 @@ class Scheduler:
     def record_time(self, step: Step, elapsed_s: float) -> None:
         """Size later chunks by how long this step took."""
         tokens = sum(len(row.tokens) for row in step.rows)
-        if tokens >= _MIN_CHUNK_TOKENS:
+        if tokens >= _MIN_CHUNK_TOKENS and elapsed_s > 0:  # a coarse clock may not have moved
             self._tokens_per_s = tokens / elapsed_s
 
     def _chunk_tokens(self, *, beside_streams: bool) -> int:

@@ -18,7 +18,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton_contract.worker_pb2 import Message
 from baton_worker.engine.backend import Vocabulary
 
-
 # Some models leave their role markers unlisted as control tokens: DeepSeek's, and gpt-oss's in llama.cpp. Tags such as
 # </think> are not among these, because templates look for them in messages.
 _ROLE_MARKER = re.compile("<[|\uff5c].+[|\uff5c]>")
