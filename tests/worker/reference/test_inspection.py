@@ -157,15 +157,16 @@ def test_an_incomplete_folder_is_refused(folder, name, cause):
 def test_files_saved_on_windows_give_the_same_manifest(folder):
     expected = inspect(folder)
     for name in set(FILES) - {"model.safetensors"}:
-        mark = b"" if name.startswith("tokenizer") else codecs.BOM_UTF8
-        (folder / name).write_bytes(mark + (folder / name).read_bytes().replace(b"\n", b"\r\n"))
+        (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes().replace(b"\n", b"\r\n"))
     assert without_parts(inspect(folder)) == without_parts(expected)
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
-def test_a_byte_order_mark_that_transformers_cannot_read_is_named(folder, name):
-    (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
-    assert f"{name} begins with a byte-order mark" in refusal(folder)
+@pytest.mark.parametrize("name", [*(name for name in FILES if name != "model.safetensors"), INDEX])
+def test_a_file_named_in_other_letter_case_is_not_passed_over(folder, name):
+    shard(folder, 3)
+    twin = (folder / name).with_suffix((folder / name).suffix.upper())
+    (folder / name).rename(twin)
+    assert refusal(folder) == f"{twin.name} in {folder} has the wrong letter case. Rename it to {name}."
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sentencepiece
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -130,6 +131,30 @@ def test_a_tokenizer_may_come_as_a_vocabulary_and_merges(folder):
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert {"vocab.json", "merges.txt"} < set(inspect(folder).files)
     assert tokenizer_of(folder).encode("in the", parse_special=False, add_special=False) == expected
+
+
+def test_a_tokenizer_may_come_as_a_sentencepiece_model(folder):
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the cat sat on the mat"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=272,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+        )
+    tokenizer, theirs = tokenizer_of(folder), sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    assert "tokenizer.model" in inspect(folder).files
+    for text in random_texts():
+        assert tokenizer.encode(text, parse_special=True, add_special=True) == theirs.encode(text, add_bos=True)
+        assert spell(tokenizer, text) == f" {text}".encode()
+
+    (folder / "tokenizer.model").write_bytes(b"")
+    with pytest.raises(ModelError, match=r"tokenizer\.model holds no vocabulary"):
+        inspect(folder)
 
 
 def test_control_tokens_are_spelt_and_padding_ids_are_not(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from baton_worker.engine.backend import ModelError
-from baton_worker.reference.files import COPY_AGAIN, opened, read_json
+from baton_worker.reference.files import COPY_AGAIN, is_there, opened, read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 SUFFIX = ".safetensors"
@@ -33,7 +33,7 @@ class Checkpoint:
 def read_checkpoint(folder: Path, chosen: str | None = None) -> Checkpoint:
     """`chosen` is a weights file that the user pointed at. It stands for all the shards if it is one of them."""
     single = chosen or _single_file(folder)
-    if (folder / INDEX_FILE).exists() and (chosen or not single):
+    if (chosen or not single) and is_there(folder / INDEX_FILE):
         homes = _read_index(folder)
         shards = sorted(set(homes.values()))
         if not chosen or chosen in shards:

@@ -1,6 +1,8 @@
 """Opens the files of a model's folder, turning each way that one can be unusable into words."""
 
+import glob
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +14,19 @@ COPY_AGAIN = "Download or copy the model again."
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def is_there(path: Path) -> bool:
+    """A broken link counts, so that it is reported. A twin in other letter case is refused, not passed over."""
+    if os.path.lexists(path):
+        return True
+    if twin := next(path.parent.glob(glob.escape(path.name), case_sensitive=False), None):
+        raise ModelError(f"{twin.name} in {path.parent} has the wrong letter case. Rename it to {path.name}.")
+    return False
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     try:
-        if not path.is_file():
+        if not (is_there(path) and path.is_file()):
             raise ModelError(f"{path.name} is missing from {path.parent}. {COPY_AGAIN}")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

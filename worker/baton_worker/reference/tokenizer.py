@@ -2,9 +2,11 @@
 
 import codecs
 import json
-import os
 import re
+import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from baton_worker.engine.backend import ModelError, Vocabulary
 from baton_worker.reference.architectures import Config
-from baton_worker.reference.files import COPY_AGAIN, one_line, opened, read_json
+from baton_worker.reference.files import COPY_AGAIN, is_there, one_line, opened, read_json
 from baton_worker.reference.settings import CONFIG_FILE, remote_code
 
 _GENERATION_FILE = "generation_config.json"
@@ -34,10 +36,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def tokenizer_files(folder: Path) -> list[str]:
-    """Every file beside the config that the tokenizer is made from. A broken link counts, so that it is reported."""
-    optional = [name for name in _OPTIONAL_FILES if os.path.lexists(folder / name)]
+    """Every file beside the config that the tokenizer is made from."""
+    optional = [name for name in _OPTIONAL_FILES if is_there(folder / name)]
     for names in _VOCABULARY_FILES:
-        if all(os.path.lexists(folder / name) for name in names):
+        if all(is_there(folder / name) for name in names):
             return [*names, *optional]
     raise ModelError(f"{folder} has no tokenizer: tokenizer.json is missing. {COPY_AGAIN}")
 
@@ -101,29 +103,44 @@ class ReferenceTokenizer:
 
 def _load(folder: Path, config: Config) -> Any:
     names = tokenizer_files(folder)
-    marked = []
-    for name in (*names, CONFIG_FILE):
-        with opened(folder / name) as file:
-            if file.read(3) == codecs.BOM_UTF8 and name.endswith(".json") and name != _GENERATION_FILE:
-                marked.append(name)
     written = read_json(folder / _SETTINGS_FILE) if _SETTINGS_FILE in names else {}
     if written.get("auto_map") and not tokenizer_class_from_name(str(written.get("tokenizer_class"))):
         raise remote_code(_SETTINGS_FILE, written.get("tokenizer_class"))
-    try:
-        wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
-    except Exception as error:
-        # transformers opens these files itself, and its errors do not say which one was at fault.
-        if marked:
-            raise ModelError(f"{marked[0]} begins with a byte-order mark. Save it as UTF-8 without one.") from error
-        for name in names:
-            if name.endswith(".json"):
-                read_json(folder / name)
-        raise ModelError(
-            f"The tokenizer cannot be made from {', '.join(names)} ({one_line(error)}). {COPY_AGAIN}"
-        ) from error
+    with _without_byte_order_marks(folder, [*names, CONFIG_FILE]) as source:
+        try:
+            wrapper = AutoTokenizer.from_pretrained(
+                source, config=config, trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:
+            # transformers opens these files itself, and its errors do not say which one was at fault.
+            for name in names:
+                if name.endswith(".json"):
+                    read_json(folder / name)
+            raise ModelError(
+                f"The tokenizer cannot be made from {', '.join(names)} ({one_line(error)}). {COPY_AGAIN}"
+            ) from error
     if not hasattr(wrapper, "backend_tokenizer"):
         raise ModelError(f"The tokenizer class {type(wrapper).__name__} is not supported. Use a GGUF of this model.")
+    # transformers makes a tokenizer of an empty tokenizer.model, and it drops every word of a prompt.
+    if set(wrapper.encode("a", add_special_tokens=False)) <= set(wrapper.all_special_ids):
+        raise ModelError(f"{names[0]} holds no vocabulary. {COPY_AGAIN}")
     return wrapper
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path, names: list[str]) -> Iterator[Path]:
+    """A folder in which transformers can read these files. Clean ones need no copy, so they load on a full disk."""
+    marked = False
+    for name in names:
+        with opened(folder / name) as file:
+            marked |= file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name in names:
+            Path(copy, name).write_bytes((folder / name).read_bytes().removeprefix(codecs.BOM_UTF8))
+        yield Path(copy)
 
 
 def _stop_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
@@ -139,5 +156,4 @@ def _stop_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
 
 
 def _default_template(templates: str | dict[str, str] | None) -> str | None:
-    template = templates.get("default") if isinstance(templates, dict) else templates
-    return template.removeprefix("\ufeff") if template else None
+    return (templates.get("default") if isinstance(templates, dict) else templates) or None
