@@ -36,6 +36,16 @@ def test_corrupt_weights_fail_the_load_and_are_named(path):
         load_whole(path)
 
 
+def test_tokens_that_the_file_suppresses_are_never_drawn(path):
+    usual, _ = generate(load_whole(path).slice, [1, 2, 3], 4)
+    other = path.parent / "other" / path.name
+    other.parent.mkdir()
+    write_model(other, metadata={"tokenizer.ggml.suppress_tokens": usual})
+    tokens, logits = generate(load_whole(other).slice, [1, 2, 3], 4)
+    assert not set(tokens) & set(usual)
+    assert set(np.flatnonzero(np.isneginf(logits[0]))) == set(usual)
+
+
 def test_a_sound_model_is_inspected_loaded_and_run_in_silence(path, capfd):
     inspect(path)
     generate(load_whole(path, cache_tokens=8192).slice, [1, 2, 3], 3)

@@ -75,6 +75,10 @@ class WholeModel:
         memory = llama_cpp.llama_get_memory(context.handle)
         assert memory
         self._memory = memory
+        # Tokens that the file says must never be drawn, such as those that stand for images.
+        count = ctypes.c_int32()
+        listed = llama_cpp.llama_vocab_get_suppress_tokens(self._model.vocabulary, ctypes.pointer(count))
+        self._suppressed = [listed[index] for index in range(count.value)] if listed else []
         self._batch = _Batch()
         self._sequences: dict[int, _Sequence] = {}
         self._free_slots = set(range(llama_cpp.llama_n_seq_max(context.handle)))
@@ -90,7 +94,9 @@ class WholeModel:
         shape = (sum(row.outputs for row in rows), self._model.token_count)
         if not shape[0]:
             return np.empty(shape, np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context.handle), shape)
+        logits: Floats = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context.handle), shape)
+        logits[:, self._suppressed] = -np.inf
+        return logits
 
     def free(self, sequence: int) -> None:
         if held := self._sequences.pop(sequence, None):
