@@ -16,6 +16,10 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 20_000
+# Parsing holds up the whole agent, and its time and memory follow the number of values, not of bytes. Numbers are
+# cheap, and a prompt can be a million of them.
+MAX_STRINGS_AND_CONTAINERS = 250_000
+MAX_VALUES = 1_100_000
 
 type Count = Annotated[int, Field(ge=1, lt=2**32)]
 type TokenId = Annotated[int, Field(ge=0, lt=2**32)]
@@ -181,7 +185,24 @@ class CompletionRequest(Generation):
         return self._for_worker(self.max_tokens, self.logprobs, token_ids=pb.TokenIds(ids=self.prompt))
 
 
+def _refuse_if_intricate(body: bytes) -> None:
+    # With the escapes gone, every quotation mark opens or closes a string.
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (count := unescaped.count(b'"') // 2) <= MAX_STRINGS_AND_CONTAINERS:
+        structure = b"".join(unescaped.split(b'"')[::2])
+        count += structure.count(b"[") + structure.count(b"{")
+        if count <= MAX_STRINGS_AND_CONTAINERS and structure.count(b",") < MAX_VALUES:
+            return
+    raise ApiError(
+        413,
+        f"The body is over the limit of {MAX_VALUES:,} JSON values, or of {MAX_STRINGS_AND_CONTAINERS:,} strings, "
+        "lists and objects. Send fewer messages, parts or tokens.",
+        code="body_too_large",
+    )
+
+
 def parse[Request: Generation](kind: type[Request], body: bytes) -> Request:
+    _refuse_if_intricate(body)
     try:
         given = from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:

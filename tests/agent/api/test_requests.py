@@ -5,7 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_agent.api.errors import ApiError
-from baton_agent.api.requests import ChatRequest, CompletionRequest, parse
+from baton_agent.api.requests import (
+    MAX_MESSAGES,
+    MAX_STRINGS_AND_CONTAINERS,
+    MAX_VALUES,
+    ChatRequest,
+    CompletionRequest,
+    parse,
+)
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 COMPLETION = {"model": "m", "prompt": "hi"}
@@ -83,6 +90,24 @@ def test_requests_without_a_seed_each_get_their_own():
 def test_a_body_that_is_not_a_json_object_is_refused(body):
     with pytest.raises(ApiError, match="JSON"):
         parse(ChatRequest, body)
+
+
+@pytest.mark.parametrize(
+    ("value", "count"), [(0, MAX_VALUES), *((value, MAX_STRINGS_AND_CONTAINERS) for value in ("\\", [], {}))]
+)
+def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(value, count):
+    body = json.dumps(CHAT | {"user": "\\", "metadata": [value] * count}).encode() + b"not JSON"
+    with pytest.raises(ApiError, match="over the limit") as refusal:
+        parse(ChatRequest, body)
+    assert refusal.value.response().status_code == 413
+
+
+def test_the_limit_on_values_admits_the_longest_prompts_and_any_text():
+    assert len(read(CompletionRequest, prompt=[7] * 2**20).token_ids.ids) == 2**20
+    text = '\\"[{,' * MAX_VALUES
+    assert read(CompletionRequest, prompt=text).text == text
+    messages = message(name="n", content=[{"type": "text", "text": "hi"}])["messages"] * (MAX_MESSAGES // 2)
+    assert len(read(ChatRequest, messages=messages).conversation.messages) == len(messages)
 
 
 def test_a_body_saved_on_windows_is_read():
