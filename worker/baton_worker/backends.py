@@ -1,9 +1,13 @@
 """Which backend takes a model. Each is imported only when chosen, so that a GGUF never costs an import of torch."""
 
+import re
 from pathlib import Path
 
 from baton_contract.worker_pb2 import FORMAT_GGUF, Inspection, LoadRequest
-from baton_worker.engine.backend import Loaded, ModelError, Progress
+from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progress
+
+# torch, CUDA and the C library say it in words, under several types of exception.
+_NO_MEMORY = re.compile("can(not|'t) allocate memory|out of memory", re.IGNORECASE)
 
 
 def inspect(path: Path) -> Inspection:
@@ -23,6 +27,19 @@ def inspect(path: Path) -> Inspection:
 
 
 def load(request: LoadRequest, progress: Progress) -> Loaded:
+    try:
+        return _load(request, progress)
+    except Exception as error:
+        cause = error.__cause__ or error  # a backend may have taken it for a fault of the model
+        if not (isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause))):
+            raise
+        raise OutOfMemory(
+            f"Memory ran out ({str(cause).rstrip('.') or 'an allocation failed'}). "
+            "Free some, or lower --context or --parallel."
+        ) from error
+
+
+def _load(request: LoadRequest, progress: Progress) -> Loaded:
     if request.format == FORMAT_GGUF:
         from baton_worker.fast import loading as fast
 

@@ -13,7 +13,7 @@ import grpc
 from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, worker_pb2_grpc
 from baton_contract import worker_pb2 as pb
 from baton_worker import backends
-from baton_worker.engine.backend import ModelError, Progress
+from baton_worker.engine.backend import ModelError, OutOfMemory, Progress
 from baton_worker.engine.entry import Entry
 from baton_worker.engine.prompts import Prompts
 from baton_worker.engine.stage import Stage
@@ -49,6 +49,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             loaded = await self._compute(backends.load, request, self._progress)
         except ModelError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, _within_metadata_limit(str(error)))
+        except OutOfMemory as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _within_metadata_limit(str(error)))
         self._settings = request
         self._stage = Stage(loaded.slice, is_last=request.end_layer == request.layer_count)
         if loaded.tokenizer:
@@ -121,7 +123,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             self._busy = True
             try:
                 return work(*arguments)
-            except ModelError:
+            except (ModelError, OutOfMemory):
                 raise
             except Exception:
                 _crash()

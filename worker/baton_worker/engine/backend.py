@@ -20,6 +20,10 @@ class ModelError(Exception):
     """The model cannot be served, however often it is tried. The message gives the cause and the remedy."""
 
 
+class OutOfMemory(Exception):
+    """A load was refused memory, which may be free by the next try. The message gives the cause and the remedy."""
+
+
 @dataclass
 class Progress:
     """Written by the computing thread and reported to the agent, which tells a slow worker from a hung one by it."""

@@ -112,7 +112,7 @@ def _failure(what: str) -> Exception:
     reasons = log.reasons()
     # Memory may be free by the next try, so a lack of it is not the model's fault.
     if "allocate" in reasons:
-        return MemoryError(f"{what}: {reasons}. Free some memory, or lower --context or --parallel.")
+        return MemoryError(f"{what}: {reasons}")
     return ModelError(f"{what}: {reasons}. Download or convert the model again, or use its safetensors version.")
 
 
