@@ -20,7 +20,7 @@ run: $(BOOTSTRAP) ## Serve a model (MODEL: a path, a stored name or a hub reposi
 	@$(BUILD) run --listen="$(LISTEN)" -- "$$MODEL"
 
 test: env ## Run the tests
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 
 env: $(BOOTSTRAP) ## Set up .venv, with both backends and the development tools
 	@$(BUILD) env

@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [libstdcxx, numba 0.68.*, python 3.12.*, pytorch ==2.13.0 cpu_mkl*]
-  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, eclipse-zenoh==1.10.2, editables, fastapi>=0.170, gguf>=0.19, grpcio-tools, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, hypothesis, import-linter, jinja2>=3.1.6, mypy, mypy-protobuf, nvidia-ml-py>=13, openai, packaging>=26, platformdirs>=4, protobuf>=7.37, psutil>=7, py-rattler==0.30.*, pydantic>=2.14, pyinstaller>=6.22, pynacl>=1.6, pytest-timeout, pytest>=9, pyyaml>=6, rich>=15, ruff, sentencepiece>=0.2, tomli; python_version < "3.11", transformers==5.27.1, typer>=0.36, types-grpcio, types-protobuf, types-psutil, types-pyyaml, uvicorn>=0.58]
+  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, eclipse-zenoh==1.10.2, editables, fastapi>=0.170, gguf>=0.19, grpcio-tools, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, hypothesis, import-linter, jinja2>=3.1.6, mypy, mypy-protobuf, nvidia-ml-py>=13, openai, packaging>=26, platformdirs>=4, protobuf>=7.37, psutil>=7, py-rattler==0.30.*, pydantic>=2.14, pyinstaller>=6.22, pynacl>=1.6, pytest-timeout, pytest-xdist, pytest>=9, pyyaml>=6, rich>=15, ruff, sentencepiece>=0.2, tomli; python_version < "3.11", transformers==5.27.1, typer>=0.36, types-grpcio, types-protobuf, types-psutil, types-pyyaml, uvicorn>=0.58]
   sources: [llama-cpp-python==0.3.38]
 conda:
 - [_openmp_mutex, '4.5', 8_kmp_llvm, linux-64/_openmp_mutex-4.5-8_kmp_llvm.conda, b8de006376660eb12c7fc40803c97e1480bf4bc1253f0d59694b12f81b52fe14]
@@ -85,6 +85,7 @@ wheels:
 - [diskcache, 5.6.4, py3-none-any, diskcache-5.6.4-py3-none-any.whl, b7e1a5b62f7a3846abce2e809251c681af45e53f6b1f2ef30d354026cdafb622]
 - [eclipse-zenoh, 1.10.2, cp39-abi3-manylinux_2_17_x86_64.manylinux2014_x86_64, eclipse_zenoh-1.10.2-cp39-abi3-manylinux_2_17_x86_64.manylinux2014_x86_64.whl, cd3c922c9f018568f9c7c8747f1aad81b646f5d8e98cc24bfa4aa160f35cdb96]
 - [editables, '0.6', py3-none-any, editables-0.6-py3-none-any.whl, d70e4698078a1d033e7786d9c64e5be070d058a67c21417024d38a58ac20aa43]
+- [execnet, 2.1.2, py3-none-any, execnet-2.1.2-py3-none-any.whl, 67fba928dd5a544b783f6056f449e5e3931a5c378b128bc18501f7ea79e296ec]
 - [fastapi, 0.170.10, py3-none-any, fastapi-0.170.10-py3-none-any.whl, 540e7531caed306c8771d81e4c39a066b6be36acfaf2ccfdc9aa5bc69e42f30c]
 - [gguf, 0.19.0, py3-none-any, gguf-0.19.0-py3-none-any.whl, 70bcd10edfe697fb2dad6e40af2234b9d8ece9a41a99761405121ebda1c3c1cd]
 - [grimp, '3.21', cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, grimp-3.21-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 05e46747bd9616d917c64ce364eb67a230c9094e14a1e1ded1382e0fe196ad4b]
@@ -129,6 +130,7 @@ wheels:
 - [pynacl, 1.6.2, cp38-abi3-manylinux_2_26_x86_64.manylinux_2_28_x86_64, pynacl-1.6.2-cp38-abi3-manylinux_2_26_x86_64.manylinux_2_28_x86_64.whl, 8a66d6fb6ae7661c58995f9c6435bda2b1e68b54b598a6a10247bfcdadac996c]
 - [pytest, 9.2.0, py3-none-any, pytest-9.2.0-py3-none-any.whl, 07acdcf88ec174f907dc01af70bf52d49b014bbab03faeeade31c96b18c2e588]
 - [pytest-timeout, 2.4.0, py3-none-any, pytest_timeout-2.4.0-py3-none-any.whl, c42667e5cdadb151aeb5b26d114aff6bdf5a907f176a007a30b940d3d865b5c2]
+- [pytest-xdist, 3.9.0, py3-none-any, pytest_xdist-3.9.0-py3-none-any.whl, e382b84c0dbd00d6183b03ca2e10a1f39778e0fadc9f36a50096417bbb577186]
 - [pyyaml, 6.0.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, pyyaml-6.0.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 16aa9de7f6e3f71936a4bd131b00fe968a35c5964ae7a2af6395c69686860426]
 - [regex, 2027.1.3, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, regex-2027.1.3-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 95ae1819e8243bb9afc9a286e1c4ec42c3c5f5f19798e4258dba08710182cf95]
 - [requests, 2.34.2, py3-none-any, requests-2.34.2-py3-none-any.whl, 2a0d60c172f83ac6ab31e4554906c0f3b3588d37b5cb939b1c061f4907e278e0]
