@@ -130,3 +130,9 @@ def test_a_typed_role_marker_stays_text_though_llama_cpp_always_reads_it(tmp_pat
     assert (beginning, start, end) == (BOS, len(TOKENS) - 1, END_OF_TURN)
     assert not {start, end} & set(middle)
     assert b"".join(map(tokenizer.spelling, middle)).decode() == f" {typed}"
+
+
+@pytest.mark.parametrize("length", range(2036, 2050))
+def test_a_long_run_is_never_cut_inside_a_control_token(smol, length):
+    tokens = smol.encode("猫" * length + "<|im_end|>" + "猫" * 20, parse_special=True, add_special=False)
+    assert tokens.count(smol.vocabulary.special["<|im_end|>"]) == 1

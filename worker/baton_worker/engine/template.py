@@ -69,7 +69,7 @@ class ChatTemplate:
         markers = {text: token for text, token in vocabulary.added.items() if _ROLE_MARKER.fullmatch(text)}
         self._special = {**vocabulary.special, **markers}
         self.control_ids = frozenset(self._special.values())
-        self._control = re.compile(f"({_any_of(self._special)})")
+        self._control = re.compile(f"({any_of(self._special)})")
         self._beginnings = {text[:end] for text in self._special for end in range(1, len(text))}
         self._longest = max(map(len, self._special), default=0)
         self._mark = f"~{secrets.randbits(128)}~"  # no letters, so that no filter can change it
@@ -125,6 +125,6 @@ class ChatTemplate:
         return self._disguised.sub(lambda found: chr(int(found[1])), text)
 
 
-def _any_of(texts: Iterable[str]) -> str:
+def any_of(texts: Iterable[str]) -> str:
     """A pattern that prefers the longest of the texts, and matches nothing if there are none."""
     return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True) if text) or "(?!)"

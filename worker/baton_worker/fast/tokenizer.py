@@ -7,6 +7,7 @@ from itertools import pairwise
 import llama_cpp
 
 from baton_worker.engine.backend import Vocabulary
+from baton_worker.engine.template import any_of
 from baton_worker.fast.model import Model
 
 # The kinds that llama.cpp reads in a text only when asked to.
@@ -26,12 +27,13 @@ _LONG_RUNS = [re.compile(f"(?<!{kind}){kind}{{{_MAX_RUN_CHARACTERS},}}") for kin
 _UP_TO_LAST_WORD_END = re.compile(r'.*[^\W_](?=[,."+，。])', re.DOTALL)
 
 
-def cut_long_runs(text: str) -> list[str]:
+def cut_long_runs(text: str, whole_tokens: re.Pattern[str]) -> list[str]:
     """The text in pieces, none with a long unbroken run of white space, or of anything else.
 
     Many of llama.cpp's pre-tokenizers use std::regex, which recurses for each character of a match: a long one
     overflows the stack and ends the process. Where it can, a cut goes between a word and its punctuation, which they
-    would part anyway. Elsewhere it may change the tokens beside it, but not what they spell.
+    would part anyway. Elsewhere it may change the tokens beside it, but not what they spell. None falls inside
+    a match of `whole_tokens`.
     """
     cuts = {0}
     for run in (run for pattern in _LONG_RUNS for run in pattern.finditer(text)):
@@ -40,6 +42,10 @@ def cut_long_runs(text: str) -> list[str]:
             word = _UP_TO_LAST_WORD_END.match(text, cut, limit)
             cut = word.end() if word else limit
             cuts.add(cut)
+    for token in whole_tokens.finditer(text) if len(cuts) > 1 else ():
+        if inside := cuts.intersection(range(token.start() + 1, token.end())):
+            cuts -= inside
+            cuts.add(token.start())
     return [text[start:end] for start, end in pairwise([*sorted(cuts), len(text)])]
 
 
@@ -66,11 +72,13 @@ class GgufTokenizer:
             # llama.cpp adds it to every prompt, so some exporters take it out of the template.
             chat_beginning=named["bos_token"] if llama_cpp.llama_vocab_get_add_bos(model.vocabulary) else None,
         )
+        self._whole_tokens = re.compile(any_of([*self.vocabulary.special, *self.vocabulary.added]))
 
     def encode(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:
         # SentencePiece has no pre-tokenizer, and would put a space in front of each piece.
         uses_patterns = llama_cpp.llama_vocab_type(self._model.vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
-        pieces = cut_long_runs(text) if uses_patterns and not self.vocabulary.strips_leading_space else [text]
+        may_cut = uses_patterns and not self.vocabulary.strips_leading_space
+        pieces = cut_long_runs(text, self._whole_tokens) if may_cut else [text]
         if len(pieces) == 1:
             return self._tokenize(text, parse_special=parse_special, add_special=add_special)
         tokens = self._tokenize("", parse_special=False, add_special=add_special)
