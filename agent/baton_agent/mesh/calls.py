@@ -1,10 +1,11 @@
 """Typed questions and answers over streams. A node asks itself in the same way as any other."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -14,6 +15,8 @@ from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import Stream, StreamError
 from baton_agent.waiting import race
+
+log = logging.getLogger(__name__)
 
 MEMBERS = (Role.MEMBER,)
 WORKING_NODES = (Role.MEMBER, Role.COMPUTE)
@@ -69,8 +72,13 @@ class Call[Question, Answer]:
                     raise BatonError(message[1:].decode())
                 yield self._answer.validate_json(message[1:])
 
-    async def poll(self, mesh: Mesh, nodes: Iterable[str], question: Question, timeout_s: float) -> dict[str, Answer]:
-        """The answers of those that answer in time. This node's own is always waited for."""
+    async def poll(
+        self, mesh: Mesh, nodes: Iterable[str], question: Question, timeout_s: float, *, strict: bool = False
+    ) -> dict[str, Answer]:
+        """The answers of those that answer in time. This node's own is always waited for.
+
+        Another node's refusal is only logged, unless `strict`, so that one broken node cannot stop the rest.
+        """
         answers = {}
 
         async def one(node: str) -> None:
@@ -79,6 +87,19 @@ class Call[Question, Answer]:
                     answers[node] = await self.ask(mesh, node, question)
             except (TimeoutError, StreamError):
                 pass
+            except (BatonError, ValueError) as error:
+                if node == mesh.node.id:
+                    raise
+                cause = error if isinstance(error, BatonError) else "Install the same release of Baton on every node."
+                words = f"{known.name if (known := mesh.roster.get(node)) else node} could not answer {self.name!r}: "
+                if strict:
+                    raise BatonError(f"{words}{cause}") from None
+                _warn_once(f"{words}{cause}")
 
         await asyncio.gather(*map(one, nodes))
         return answers
+
+
+@lru_cache(maxsize=64)
+def _warn_once(words: str) -> None:
+    log.warning("%s", words)
