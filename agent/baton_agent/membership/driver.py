@@ -32,7 +32,10 @@ _FAREWELL_S = 0.2
 
 
 def saved_names(path: Path) -> list[Entry]:
-    return restore_names(path.read_bytes()) if path.exists() else []
+    try:
+        return restore_names(path.read_bytes()) if path.exists() else []
+    except BatonError as error:
+        raise BatonError(f"{path}: {error}") from None
 
 
 class Cluster:
@@ -42,6 +45,8 @@ class Cluster:
         self.mesh = mesh
         self.id = mesh.node.id
         self.changes = Changes()
+        # The one that membership has been given. The mesh adopts a newer one a moment before it tells us.
+        self._roster = mesh.roster
         self._names_file = names_file
         self._unsaved = False
         self._timer: asyncio.TimerHandle | None = None
@@ -55,7 +60,7 @@ class Cluster:
 
     @property
     def nodes(self) -> list[Node]:
-        return [node for node in self.mesh.roster.nodes if node.role in WORKING_NODES]
+        return [node for node in self._roster.nodes if node.role in WORKING_NODES]
 
     @property
     def coordinator(self) -> str:
@@ -70,7 +75,7 @@ class Cluster:
         """Why a node cannot be counted on, as a clause. A suspect still can, and so can one not yet in our roster."""
         if self.mesh.roster.revocation(node):
             return f"{self.name(node)} was revoked"
-        state = self.membership.member(node).state if self.mesh.roster.get(node) else None
+        state = self.membership.member(node).state if self._roster.get(node) else None
         words = {State.DEAD: "is not responding", State.LEFT: "has left"}
         return f"{self.name(node)} {words[state]}" if state in words else None
 
@@ -111,6 +116,7 @@ class Cluster:
         self._apply(self.membership.tick(time.monotonic()))
 
     def _follow_roster(self) -> None:
+        self._roster = self.mesh.roster
         self._apply(self.membership.set_roster(self._ids(), time.monotonic()))
         self.changes.notify()
 
