@@ -26,6 +26,7 @@ type _Call = grpc.aio.UnaryStreamCall[GenerateRequest, GenerateEvent]
 LAST_EVENTS = ("refusal", "finished", "failure")
 _PROBE = GenerateRequest(token_ids=TokenIds(ids=[0]), max_tokens=1)
 _RELINK_PAUSE_S = 0.1
+_FAILED_PAUSE_S = 2.0
 
 
 class Phase(enum.StrEnum):
@@ -103,16 +104,21 @@ class Pipeline:
         return self._epoch.generate(request)
 
     async def run(self) -> None:
-        """Runs until a slice fails for good, or until it is cancelled."""
+        """Runs until it is cancelled, since even a slice that has failed starts afresh when its node restarts."""
         try:
-            while self.phase is not Phase.FAILED:
+            while True:
                 try:
                     await self._run_epoch()
                 except SliceFailed as failure:
                     self._enter(Phase.FAILED, str(failure))
                 except BatonError as ending:
                     self._enter(Phase.LOADING if self.phase is Phase.LOADING else Phase.RESTARTING, str(ending))
-                    await asyncio.sleep(_RELINK_PAUSE_S)
+                except Exception as fault:
+                    reason = f"This is a fault in Baton, in linking {self._placement.cargo.name}: {fault!r}"
+                    if reason != self.reason:
+                        log.exception("%s", reason)
+                    self._enter(Phase.FAILED, reason)
+                await asyncio.sleep(_FAILED_PAUSE_S if self.phase is Phase.FAILED else _RELINK_PAUSE_S)
         finally:
             if self._epoch:
                 self._epoch.close("Its slices were withdrawn.")
@@ -156,7 +162,7 @@ class Pipeline:
             if await self._answers(self._epoch):
                 for stream in streams:
                     await stream.send(b"")
-                if self.phase is Phase.RESTARTING:
+                if self.phase is not Phase.LOADING:
                     log.info("%s answers again.", self._placement.cargo.name)
                 self._enter(Phase.READY, None)
         await asyncio.Future()
