@@ -69,9 +69,14 @@ class Route:
     async def _recovering(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         router, fruitless, waiting_since_s = self._router, 0, time.monotonic()
         cause: str | None = None
+        digest = ""
         while True:
             accepted = False
             placement = await self._next_placement(cause, waiting_since_s)
+            # A node that was cut off may never have seen the name undeployed.
+            if request.HasField("replay") and placement.cargo.digest != digest:
+                raise Unavailable(f"{self.name} was replaced by another model in mid-answer.", temporary=False)
+            digest = placement.cargo.digest
             try:
                 async with aclosing(generate_at(router.cluster.mesh, placement, request, router.tries)) as events:
                     async for event in events:
