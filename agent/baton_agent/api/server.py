@@ -24,8 +24,6 @@ from baton_agent.node.folder import StateFolder, socket_address
 KEEP_ALIVE_S = 120
 # Streams have been given their error by the time a listener stops. This is for clients that do not read it.
 FAREWELL_S = 3
-# A killed worker lingers for as long as a dead disk or driver holds it. The node leaves without it.
-WORKERS_GONE_S = 30
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]+)):(?P<port>[0-9]{1,5})")
 _REMEDIES = {

@@ -11,4 +11,9 @@ def key() -> None:
     state = StateFolder.locate()
     if (held := credentials.load(state.mesh)) and held.node.role is not Role.MEMBER:
         raise BatonError(COMPUTE_ONLY)
+    if held and held.authority is None and not state.key_file.exists():
+        raise BatonError(
+            "The cluster's API key has not reached this node. It comes when this node and the coordinator are both "
+            "running. `baton key` on the coordinator prints it too."
+        )
     print(state.key())

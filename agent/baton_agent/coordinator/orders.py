@@ -1,5 +1,6 @@
 """The changes that only the coordinator can make, as any member asks for them."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ from baton_agent.mesh.calls import Call
 from baton_agent.mesh.mesh import INVITE_S
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import StreamError
-from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import DELETE
 
 _DELETE_S = 60.0
@@ -42,6 +42,7 @@ UNDEPLOY: Call[Order, None] = Call("undeploy", Order, None)
 REMOVE: Call[Order, list[str]] = Call("remove", Order, list[str])
 INVITE: Call[Invitation, str] = Call("invite", Invitation, str)
 REVOKE: Call[Order, Role] = Call("revoke", Order, Role)
+# Answered once, and then held open. The key can change only at the coordinator's restart, which breaks the stream.
 KEY: Call[None, str] = Call("key", None, str)
 
 
@@ -64,7 +65,7 @@ async def follow[Question, Answer](
         raise BatonError(f"The coordinator stopped answering: {error.reason}. {remedy}") from None
 
 
-def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder) -> None:
+def serve_orders(cluster: Cluster, coordinator: Coordinator, api_key: str) -> None:
     mesh = cluster.mesh
 
     async def plan(order: Order) -> views.View:
@@ -79,7 +80,7 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
         named = {each["digest"] for each in models if each["name"].lower() == name.lower()}
         # The same weights may be stored under another name too, and running from those copies.
         copies = named - {each["digest"] for each in models if each["name"].lower() != name.lower()}
-        deleted = await DELETE.poll(mesh, cluster.present(), (name, sorted(copies)), _DELETE_S)
+        deleted = await DELETE.poll(mesh, cluster.present(), (name, sorted(copies)), _DELETE_S, strict=True)
         if not any(deleted.values()):
             raise BatonError(no_such_model(cluster, name, held))
         return [node.name for node in cluster.nodes if node.id not in deleted]
@@ -91,8 +92,9 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
         mesh.revoke(order.name)
         return mesh.roster.revoked[-1].node.role
 
-    async def key(_: None) -> str:
-        return state.key()
+    async def key(_: None) -> AsyncGenerator[str]:
+        yield api_key
+        await asyncio.Future()
 
     PLAN.serve(mesh, plan)
     DEPLOY.serve_many(mesh, lambda order: views.progress(coordinator.deploy(order.name, order.wishes), cluster.name))
@@ -100,4 +102,4 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
     REMOVE.serve(mesh, remove)
     INVITE.serve(mesh, invite)
     REVOKE.serve(mesh, revoke)
-    KEY.serve(mesh, key)
+    KEY.serve_many(mesh, key)

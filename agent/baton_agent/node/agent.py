@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import shutil
+import secrets
 from collections.abc import AsyncIterator
 from typing import Self
 
@@ -13,7 +13,7 @@ from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
-from baton_agent.mesh.credentials import write_private
+from baton_agent.mesh import credentials
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.settings import Settings
@@ -24,13 +24,16 @@ from baton_agent.node.inventory import serve_inventory
 from baton_agent.node.reports import Reporter
 from baton_agent.node.ring import Ring
 from baton_agent.node.slices import Slices
-from baton_agent.node.supervisor import Policy
+from baton_agent.node.supervisor import Policy, sweep
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
 DRAIN_S = 20.0
+# A killed worker lingers for as long as a dead disk or driver holds it. The node leaves without it.
+_WORKERS_GONE_S = 30.0
 _FIRST_KEY_S = 30.0
+_KEY_RETRY_S = 1.0
 _POLL_S = 0.2
 
 
@@ -39,7 +42,9 @@ class Agent:
         self.is_member = mesh.node.role is Role.MEMBER
         self.cluster = cluster = Cluster(mesh, state.names)
         self.router = Router(cluster)
-        self.key = state.key() if self.is_member else None
+        # Until the cluster's key arrives, a member has one that nobody knows.
+        key = state.key() if mesh.is_coordinator or state.key_file.exists() else secrets.token_hex()
+        self.key = key if self.is_member else None
         self._state = state
         self._has_key = asyncio.Event()
         self._slices = Slices(cluster, state, policy, cap_bytes)
@@ -49,7 +54,7 @@ class Agent:
         serve_inventory(mesh, Store(state.models), self._slices.library)
         self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
         if self._coordinator:
-            orders.serve_orders(cluster, self._coordinator, state)
+            orders.serve_orders(cluster, self._coordinator, key)
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -57,8 +62,11 @@ class Agent:
         cls, state: StateFolder, settings: Settings, policy: Policy, cap_bytes: int | None = None
     ) -> AsyncIterator[tuple[Self, asyncio.Task[None]]]:
         """For the process that has claimed `state`. The task ends only by raising why the node cannot go on."""
-        shutil.rmtree(state.workers, ignore_errors=True)  # left by an agent that was killed
-        agent = cls(mesh := await Mesh.load(state.mesh, settings), state, policy, cap_bytes)
+        sweep(state)
+        before, mesh = credentials.load(state.mesh), await Mesh.load(state.mesh, settings)
+        if not mesh.is_coordinator and (before is None or before.node.id != mesh.node.id):
+            _forget_former_cluster(state)
+        agent = cls(mesh, state, policy, cap_bytes)
         async with mesh:
             life = asyncio.create_task(agent._run())
             try:
@@ -69,7 +77,7 @@ class Agent:
             finally:
                 agent.router.stop()
                 life.cancel()
-                await asyncio.wait([life])
+                await asyncio.wait([life], timeout=_WORKERS_GONE_S)
                 await agent.cluster.leave()
 
     async def drain(self) -> None:
@@ -94,18 +102,31 @@ class Agent:
             await race(self._has_key.wait(), cluster.changes.until(lambda: cluster.absence(cluster.coordinator)))
 
     async def _fetch_key(self) -> None:
-        """A member asks at each start, and whenever the coordinator returns, since that is when the key can change."""
         cluster = self.cluster
         while self.is_member:
             await cluster.changes.until(lambda: not cluster.absence(cluster.coordinator))
             try:
-                self.key = await orders.send(cluster, orders.KEY, None)
-                if self.key != self._state.key():
-                    write_private(self._state.key_file, f"{self.key}\n".encode())
-            except (BatonError, OSError) as error:
-                log.debug("The API key was not fetched: %s", error)
-                await asyncio.sleep(1)
-                continue
-            self._has_key.set()
-            await cluster.changes.until(lambda: cluster.absence(cluster.coordinator))
+                async for key in orders.follow(cluster, orders.KEY, None):
+                    self._adopt_key(key)
+            except BatonError as error:
+                log.debug("The API key will be fetched again: %s", error)
+            await asyncio.sleep(_KEY_RETRY_S)
         await asyncio.Future()
+
+    def _adopt_key(self, key: str) -> None:
+        is_new, self.key, path = key != self.key, key, self._state.key_file
+        self._has_key.set()
+        if is_new or not path.exists():
+            try:
+                credentials.write_private(path, f"{key}\n".encode())
+            except OSError as error:
+                log.warning("Cannot save %s: %s. Use `baton key` on another member.", path, error.strerror)
+
+
+def _forget_former_cluster(state: StateFolder) -> None:
+    """What a node that has just joined had made for itself. Its store stays."""
+    state.key_file.unlink(missing_ok=True)
+    if state.database.exists():
+        for name in DesiredState(state).all():
+            log.warning("%s is no longer deployed, since this node has joined a cluster. Deploy it there.", name)
+        state.database.unlink()
