@@ -27,7 +27,7 @@ def create_control_app(cluster: Cluster, openai: ASGIApp, url: str) -> FastAPI:
         return {"url": url} | await status.status(cluster)
 
     @app.get("/control/models")
-    async def models() -> list[View]:
+    async def models() -> View:
         return await status.models(cluster)
 
     @app.post("/control/plan")

@@ -61,18 +61,21 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
     state = StateFolder.locate()
     try:
         with client.connect(state) as node:
-            entries = client.checked(node.get("/control/models")).json()
+            report = client.checked(node.get("/control/models")).json()
+        entries, away = report["models"], report["unasked"]
     except client.NoNode:
         from baton_agent.coordinator.offline import is_deployed
 
-        stored = summarise(Store(state.models))
+        stored, away = summarise(Store(state.models)), []
         entries = [model | {"deployed": is_deployed(state, model["name"]), "nodes": []} for model in stored]
     if as_json:
         print(json.dumps({"models": entries}, indent=2))
     elif entries:
         print(_table(entries))
-    else:
+    elif not away:
         print("The store is empty. Add a model with `baton import PATH` or `baton pull REPO`.", file=sys.stderr)
+    if away:
+        print(f"{', '.join(away)} could not be asked, so any models stored there are not listed.", file=sys.stderr)
 
 
 def _table(entries: list[dict[str, Any]]) -> str:

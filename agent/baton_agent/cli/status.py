@@ -60,6 +60,10 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
     for part in slices:
         if part["copied_bytes"] < part["copy_bytes"]:
             copied = f"{format_bytes(part['copied_bytes'])} of {format_bytes(part['copy_bytes'])}"
-            yield f"{part['node']} has {copied} for layers {layers(part)}. {part['waiting_for'] or ''}".rstrip()
+            yield f"{part['node']} has {copied} for layers {layers(part)}."
+        if part["waiting_for"]:
+            yield f"{part['node']} is waiting: {part['waiting_for']}."
+        if part["shortage"]:
+            yield f"Node {part['shortage']}."
         if part["last_exit"] and part["last_exit"] not in reason:
             yield f"Last exit, at {part['last_exit_at']}: {part['last_exit']}"

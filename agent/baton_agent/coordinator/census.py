@@ -1,21 +1,23 @@
 """Asks the nodes what they have, and puts that to the planner."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from baton_agent.coordinator import placement as planner
+from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.listings import Placement
 from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.roster import Node, Role
-from baton_agent.models.library import unobtainable
+from baton_agent.models.library import Holding, unobtainable
 from baton_agent.node.inventory import DESCRIBE, LIST, Model
 from baton_agent.node.reports import ANSWER_S, SURVEY, Survey
+from baton_agent.node.resources import Resources
 from baton_agent.node.slices import contract_mismatch
 from baton_agent.sizes import format_bytes
-from baton_contract.worker_pb2 import CONTRACT_VERSION
+from baton_contract.worker_pb2 import CONTRACT_VERSION, Manifest
 
 
 class OutOfReach(BatonError):
@@ -47,14 +49,30 @@ async def find_model(cluster: Cluster, name: str, known: Model | None) -> Model:
     return await DESCRIBE.ask(cluster.mesh, min(holders, key=lambda node: bool(holders[node]["problem"])), name)
 
 
+def unasked(cluster: Cluster, held: Collection[str]) -> list[str]:
+    """The names of the members whose stores are not among these."""
+    return [node.name for node in cluster.nodes if node.role is Role.MEMBER and node.id not in held]
+
+
 def no_such_model(cluster: Cluster, name: str, held: Mapping[str, list[dict[str, Any]]]) -> str:
     names = sorted({each["name"] for models in held.values() for each in models}, key=str.lower)
-    unasked = [node.name for node in cluster.nodes if node.role is Role.MEMBER and node.id not in held]
+    away = unasked(cluster, held)
     return (
         f"The store has no model named {name!r}. {f'It has {", ".join(names)}.' if names else 'It is empty.'} "
-        + (f"{', '.join(unasked)} could not be asked. " if unasked else "")
+        + (f"{', '.join(away)} could not be asked. " if away else "")
         + "Add one with `baton import PATH` or `baton pull REPO`."
     )
+
+
+def _copy_bytes(manifest: Manifest, parts: Sequence[SlicePlan], holding: Holding) -> int:
+    """What a node must fetch to run these slices. It is an upper limit, since the model's parts may overlap."""
+    layers = {layer for part in parts for layer in part.layers} - set(holding.layers)
+    if holding.whole or not layers:
+        return 0
+    if not manifest.layer_parts:
+        return sum(part.total.weights_bytes for part in parts)
+    needed = [manifest.common_part, *(manifest.layer_parts[layer] for layer in layers)]
+    return sum(extent.end - extent.start for part in needed for extent in part.extents)
 
 
 @dataclass(frozen=True)
@@ -64,6 +82,8 @@ class Census:
     nodes: Sequence[Node]
     surveys: Mapping[str, Survey]
     silent: Collection[str]  # those that did not answer, and are not known to be gone
+    # Those whose disks proved too full for a plan, with the slices that each may keep.
+    cramped: Mapping[str, Sequence[SlicePlan]] = field(default_factory=dict)
 
     @classmethod
     async def take(cls, cluster: Cluster, digest: str) -> Self:
@@ -72,21 +92,14 @@ class Census:
         return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
 
     def place(self, model: Model, wishes: Wishes, beside: Sequence[Placement]) -> Plan:
-        try:
-            plan = planner.place(model.manifest, self._hosts(beside), wishes)
-        except DoesNotFit as error:
-            raise self._with_causes(error, beside) from None
-        if len(self.nodes) > 1:  # or else the model was found in this node's own store
-            self.require_weights(plan)
-        return replace(plan, reasons=(*plan.reasons, *self._left_out()))
+        return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, wishes))
 
     def mend(self, model: Model, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
-        try:
-            plan = planner.mend(model.manifest, self._hosts(beside), old.cargo.wishes, old.plan, lost)
-        except DoesNotFit as error:
-            raise self._with_causes(error, beside) from None
-        self.require_weights(plan)
-        return plan
+        kept = [part for index, part in enumerate(old.plan.slices) if index not in lost]
+        wishes = old.cargo.wishes
+        return self._solve(
+            model, beside, kept, lambda hosts: planner.mend(model.manifest, hosts, wishes, old.plan, lost)
+        )
 
     def has_room(self, plan: Plan, beside: Sequence[Placement]) -> bool:
         return all(fits(plan.on(host.id), host.resources) for host in self._hosts(beside))
@@ -98,18 +111,52 @@ class Census:
             where = f"The only copy is on a node that is not there ({away})." if away else "Import the model again."
             raise OutOfReach(f"No node that is up holds {missing}. {where}")
 
+    def _solve(
+        self,
+        model: Model,
+        beside: Sequence[Placement],
+        kept: Sequence[SlicePlan],
+        plan_on: Callable[[list[Host]], Plan],
+    ) -> Plan:
+        """The planner knows nothing of disks, so it is asked again if a node cannot store what it was given."""
+        if not (hosts := self._hosts(beside)):
+            raise OutOfReach(" ".join(["No node can take the model.", *self._left_out()]))
+        try:
+            plan = plan_on(hosts)
+        except DoesNotFit as error:
+            raise self._with_causes(error, beside) from None
+        self.require_weights(plan)
+        cramped = {
+            node: [part for part in kept if part.node == node and node not in self.cramped]
+            for node in plan.nodes
+            if _copy_bytes(model.manifest, plan.on(node), self.surveys[node].holding) > self.surveys[node].disk_bytes
+        }
+        if cramped:
+            return replace(self, cramped={**self.cramped, **cramped})._solve(model, beside, kept, plan_on)
+        return replace(plan, reasons=(*plan.reasons, *self._left_out()))
+
+    def _room(self, node: str, beside: Sequence[Placement]) -> Resources:
+        room = remaining(self.surveys[node].resources, [part for other in beside for part in other.plan.on(node)])
+        if node not in self.cramped:
+            return room
+        spare = remaining(room, self.cramped[node])
+        pairs = zip(room.cards, spare.cards, strict=True)
+        cards = tuple(replace(card, free_bytes=card.free_bytes - left.free_bytes) for card, left in pairs)
+        return replace(room, memory_bytes=room.memory_bytes - spare.memory_bytes, cards=cards)
+
     def _hosts(self, beside: Sequence[Placement]) -> list[Host]:
         return [
             Host(
                 node.id,
                 node.name,
-                remaining(survey.resources, [part for other in beside for part in other.plan.on(node.id)]),
+                self._room(node.id, beside),
                 may_enter=node.role is Role.MEMBER,
                 round_trips_s=survey.round_trips_s,
                 holds_model=survey.holding.whole,
             )
             for node in self.nodes
             if (survey := self.surveys.get(node.id)) and survey.contract_version == CONTRACT_VERSION
+            if node.id not in self.cramped or self.cramped[node.id]
         ]
 
     def _left_out(self) -> Iterable[str]:
@@ -118,6 +165,9 @@ class Census:
                 yield f"{node.name} is left out, because it did not answer."
             elif survey.contract_version != CONTRACT_VERSION:
                 yield contract_mismatch(node.name, survey.contract_version, CONTRACT_VERSION)
+            elif node.id in self.cramped:
+                free = format_bytes(survey.disk_bytes)
+                yield f"{node.name} is given no new layers, because its disk has {free} free."
 
     def _with_causes(self, error: DoesNotFit, beside: Sequence[Placement]) -> DoesNotFit:
         words = [str(error), *self._left_out()]

@@ -55,4 +55,8 @@ def state(listing: Listing, cluster: Cluster, reports: Mapping[str, NodeReport])
         return found
     if trouble := obstacle(listing, cluster):
         return Phase.WAITING if trouble.temporary else Phase.FAILED, trouble.reason
-    return (Phase.RESTARTING, lost) if lost else found
+    if lost:
+        return Phase.RESTARTING, lost
+    if placement and placement.entry not in reports:
+        return found[0], f"Node {cluster.name(placement.entry)}, which runs the first slice, did not answer."
+    return found

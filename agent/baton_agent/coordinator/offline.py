@@ -45,7 +45,6 @@ def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int 
         if listing.current and name != model.name and is_deployed(state, name)
     ]
     room = memory.without_workers(resources.measure(), [], cap_bytes)
-    census = Census(
-        [node.but(role=Role.MEMBER)], {node.id: Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding())}, ()
-    )
+    survey = Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding(whole=True), disk_bytes=0)
+    census = Census([node.but(role=Role.MEMBER)], {node.id: survey}, ())
     return views.plan(model.name, census.place(Model.of(model), wishes, beside), lambda _: node.name)

@@ -32,7 +32,7 @@ class SliceReport:
     copied_bytes: int = 0
     copy_bytes: int = 0
     loaded_fraction: float = 0.0
-    shortage: str | None = None  # of memory
+    shortage: str | None = None  # of memory or disk space
     waiting_for: str | None = None  # weights that nobody has offered
     failure: str | None = None
 
@@ -53,6 +53,7 @@ class Survey:
     cap_bytes: int | None
     round_trips_s: dict[str, float]
     holding: Holding
+    disk_bytes: int  # free for copies
 
 
 # The question is whether to ask each worker for fresh figures.
@@ -113,4 +114,5 @@ class Reporter:
         holding = await self._slices.library.holding(digest)
         members = self._cluster.membership.members().values()
         round_trips_s = {member.node: member.round_trip_s for member in members if member.round_trip_s is not None}
-        return Survey(CONTRACT_VERSION, self._slices.room(), self._slices.cap_bytes, round_trips_s, holding)
+        slices = self._slices
+        return Survey(CONTRACT_VERSION, slices.room(), slices.cap_bytes, round_trips_s, holding, slices.disk_bytes())

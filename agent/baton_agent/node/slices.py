@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 from pathlib import Path
 
 from baton_agent.coordinator.listings import Listings, SliceTask
@@ -11,6 +12,8 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import WORKING_NODES
 from baton_agent.mesh.roster import Role
 from baton_agent.models import library
+from baton_agent.models.catalogue import layers_in_words
+from baton_agent.models.files import SPARE_DISK_BYTES
 from baton_agent.models.store import Store
 from baton_agent.node import memory, resources
 from baton_agent.node.folder import StateFolder
@@ -90,6 +93,11 @@ class Slices:
         ]
         return memory.without_workers(free, holdings, self.cap_bytes)
 
+    def disk_bytes(self) -> int:
+        """What copies may still take."""
+        copies = self._state.copies
+        return max(0, shutil.disk_usage(copies if copies.exists() else self._state.root).free - SPARE_DISK_BYTES)
+
     def _follow(self) -> None:
         placements = () if self._stopped else self._listings.placements().values()
         tasks = [task for placement in placements for task in placement.tasks if task.part.node == self._cluster.id]
@@ -111,7 +119,7 @@ class Slices:
             if task.cargo.contract_version != CONTRACT_VERSION:
                 raise BatonError(contract_mismatch("This node", CONTRACT_VERSION, task.cargo.contract_version))
             await self._wait_for_room(part)
-            path = await self.library.obtain(task.cargo.digest, task.part.layers, self._sources, part.note_copy)
+            path = await self._obtain(part)
             part.supervisor = Supervisor(self._assignment(task, path), self._state, self._policy)
             self._cluster.changes.notify()
             await part.supervisor.run()
@@ -130,10 +138,33 @@ class Slices:
                 part.has_room, part.shortage = True, None
                 return
             part.shortage = (
-                f"{self._cluster.mesh.node.name} no longer has room for layers {wanted.first_layer}-"
-                f"{wanted.end_layer - 1}, which need {format_bytes(wanted.estimated_bytes, round_up=True)}"
+                f"{self._cluster.mesh.node.name} no longer has room for {layers_in_words(wanted.layers)} "
+                f"({format_bytes(wanted.estimated_bytes, round_up=True)} of memory)"
             )
             await asyncio.sleep(_ROOM_CHECK_S)
+
+    async def _obtain(self, part: LocalSlice) -> Path:
+        """A full disk is a shortage and not a failure: another node may take the slice, or space may be made."""
+        layers = part.task.part.layers
+
+        def lacks_disk() -> bool:
+            return part.copied_bytes < part.copy_bytes and self.disk_bytes() < sum(
+                each.copy_bytes - each.copied_bytes for each in self.live()
+            )
+
+        while True:
+            try:
+                return await self.library.obtain(part.task.cargo.digest, layers, self._sources, part.note_copy)
+            except BatonError:
+                if not lacks_disk():
+                    raise
+            part.shortage = (
+                f"{self._cluster.mesh.node.name} has no disk space for {layers_in_words(layers)} "
+                f"({format_bytes(part.copy_bytes - part.copied_bytes, round_up=True)} in {self._state.copies})"
+            )
+            while lacks_disk():  # noqa: ASYNC110
+                await asyncio.sleep(_ROOM_CHECK_S)
+            part.shortage = None
 
     def _assignment(self, task: SliceTask, path: Path) -> Assignment:
         part = task.part

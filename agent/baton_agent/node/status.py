@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from baton_agent.coordinator import health, views
-from baton_agent.coordinator.census import stores
+from baton_agent.coordinator.census import stores, unasked
 from baton_agent.coordinator.listings import Listing, Listings
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.effects import State
@@ -28,15 +28,17 @@ async def status(cluster: Cluster) -> views.View:
     }
 
 
-async def models(cluster: Cluster) -> list[dict[str, Any]]:
+async def models(cluster: Cluster) -> views.View:
     """A model that several members hold is listed once."""
     merged: dict[tuple[object, ...], dict[str, Any]] = {}
-    for node, store in (await stores(cluster)).items():
+    held = await stores(cluster)
+    for node, store in held.items():
         for model in store:
             deployed = Listings(cluster).get(model["name"]) is not None
             key = (model["name"].lower(), model.get("digest"), model["problem"])
             merged.setdefault(key, model | {"deployed": deployed, "nodes": []})["nodes"].append(cluster.name(node))
-    return sorted(merged.values(), key=lambda model: model["name"].lower())
+    listed = sorted(merged.values(), key=lambda model: model["name"].lower())
+    return {"models": listed, "unasked": unasked(cluster, held)}
 
 
 def _node(cluster: Cluster, node: Node, reports: Mapping[str, NodeReport]) -> views.View:
