@@ -74,6 +74,8 @@ def undeploy(name: Name) -> None:
             desired = DesiredState(state)
             desired.require(order["name"])
             desired.forget(order["name"])
+        if not offline.is_alone(state):
+            print("The other nodes may go on serving it until this one runs again.", file=sys.stderr)
     print(f"{order['name']} is undeployed.")
 
 

@@ -21,7 +21,7 @@ from baton_agent.coordinator import offline, orders
 from baton_agent.coordinator.listings import Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
-from baton_agent.errors import BatonError
+from baton_agent.errors import COMPUTE_ONLY, BatonError
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.settings import Settings
 from baton_agent.models import names
@@ -110,19 +110,26 @@ async def _run(
 
 async def _deploy(agent: Agent, order: Order | None, url: str) -> None:
     """Ends only by raising, if the model fails and leaves a lone node with nothing to serve."""
-    event = {}
-    try:
-        if order:
+    cluster, event = agent.cluster, {}
+    while order:
+        try:
+            if not agent.is_member:
+                raise BatonError(f"{order.name} was not deployed. {COMPUTE_ONLY}")
             with showing_rollout(order.name) as show:
-                async for event in orders.follow(agent.cluster, orders.DEPLOY, order):
+                async for event in orders.follow(cluster, orders.DEPLOY, order):
                     show(event)
             with contextlib.suppress(OSError):
                 print(f"{event['ready']} is ready at {url}/v1", flush=True)
-    except BatonError as error:
-        has_work = len(agent.cluster.nodes) > 1 or Listings(agent.cluster).placements()
-        if not has_work and not event.get("withdrawn"):
-            raise
-        log.error("Error: %s\nThe node goes on serving what it served before.", error)
+        except BatonError as error:
+            if absence := cluster.absence(cluster.coordinator):  # as after a power cut, if this node boots first
+                log.info("%s will be deployed when the coordinator is back: %s.", order.name, absence)
+                await cluster.changes.until(lambda: not cluster.absence(cluster.coordinator))
+                continue
+            has_work = len(cluster.nodes) > 1 or Listings(cluster).placements()
+            if not has_work and not event.get("withdrawn"):
+                raise
+            log.error("Error: %s\nThe node goes on serving what it served before.", error)
+        break
     await asyncio.Future()
 
 

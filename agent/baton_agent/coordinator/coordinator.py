@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -16,6 +17,9 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.node.inventory import Model
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import ANSWER_S, RELEASED, REPORT, SliceReport
+from baton_agent.waiting import race
+
+log = logging.getLogger(__name__)
 
 PROGRESS_EVERY_S = 0.25
 _STOPPING = "The coordinator is stopping."
@@ -50,22 +54,27 @@ class Coordinator:
 
     async def run(self) -> None:
         try:
-            await self._tending.run()
+            await race(self._tending.run(), self._sweep())
         finally:
             self._withdraw(self._rollouts, _STOPPING)
 
     def holds(self, name: str) -> bool:
-        return self._desired.holds(name) or any(each.name.lower() == name.lower() for each in self._rollouts)
+        return self._desired.holds(name) or bool(self._rollouts_of(name))
 
     async def plan(self, name: str, wishes: Wishes) -> Placement:
         """What `deploy` would run. It may have the memory of the deployment that it would replace."""
-        return self._running_as(name, wishes) or (await self._plan(name, wishes))[2]
+        if (running := self._running_as(name, wishes)) is None:
+            return (await self._plan(name, wishes))[2]
+        if (listing := self._listings.get(name)) and listing.trouble:
+            raise BatonError(listing.trouble.reason)
+        return running
 
     def deploy(self, name: str, wishes: Wishes) -> Rollout:
         rollout = Rollout(name, wishes)
         rollout.task = asyncio.create_task(self._roll_out(rollout))
         self._rollouts.add(rollout)
         rollout.task.add_done_callback(lambda _: self._rollouts.discard(rollout))
+        rollout.task.add_done_callback(lambda _: self._cluster.changes.notify())
         return rollout
 
     async def undeploy(self, name: str) -> None:
@@ -74,10 +83,32 @@ class Coordinator:
             self._desired.require(name)
         self._desired.forget(name)
         listing = self._listings.get(name)
-        rollouts = [each for each in self._rollouts if each.name.lower() == name.lower()]
-        self._withdraw(rollouts, f"{listing.name if listing else name} was undeployed.")
+        self._withdraw(self._rollouts_of(name), f"{listing.name if listing else name} was undeployed.")
         self._listings.delete(name)
         await self._wait_until_released(listing.placements if listing else [])
+
+    async def _sweep(self) -> None:
+        """Withdraws what nobody is deploying or has deployed.
+
+        Other nodes bring that back if this one's saved names are behind theirs, as after a power cut or on a full disk.
+        """
+        swept: dict[str, Listing] = {}
+        async for _ in self._cluster.changes.watch():
+            at_rest = {name: each for name, each in self._listings.all().items() if not self._rollouts_of(name)}
+            try:
+                for name, listing in at_rest.items():
+                    if listing == swept.get(name):
+                        continue
+                    if name not in self._desired.all():
+                        self._listings.delete(name)
+                    elif listing.next:
+                        self._listings.put(listing.but(next=None, has_answered=True))
+            except BatonError as error:
+                log.warning("%s", error)
+            swept = {name: listing for name, listing in at_rest.items() if listing == self._listings.get(name)}
+
+    def _rollouts_of(self, name: str) -> list[Rollout]:
+        return [each for each in self._rollouts if each.name.lower() == name.lower()]
 
     def _withdraw(self, rollouts: Iterable[Rollout], reason: str) -> None:
         for rollout in rollouts:
@@ -99,10 +130,13 @@ class Coordinator:
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
             async with self._turn:
-                if self._running_as(rollout.name, rollout.wishes):
+                name, wishes = rollout.name, rollout.wishes
+                planned = None if self._running_as(name, wishes) else await self._plan(name, wishes)
+                # After a restart, tending may have placed the same in the meantime.
+                if planned is None or self._running_as(name, wishes):
                     await self._wait_until_ready(rollout, lambda listing: listing.current)
                 else:
-                    await self._replace(rollout, *await self._plan(rollout.name, rollout.wishes))
+                    await self._replace(rollout, *planned)
         except (BatonError, OSError) as error:
             return str(error)
         return None
@@ -128,9 +162,7 @@ class Coordinator:
     async def _roll_back(self, before: Listing, failed: Placement, *, was_stopped: bool) -> None:
         if not before.has_answered:
             self._listings.delete(before.name)
-            # On a full disk the row stays, but it is unconfirmed, and so is never resumed.
-            with contextlib.suppress(BatonError):
-                self._desired.forget(before.name)
+            self._desired.forget_unconfirmed()
         else:
             self._listings.put(before if was_stopped else (self._listings.get(before.name) or before).but(next=None))
         await self._wait_until_released([failed])

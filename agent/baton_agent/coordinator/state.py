@@ -49,13 +49,15 @@ class DesiredState:
         self._run("INSERT OR IGNORE INTO deployments (name) VALUES (?)", name)
 
     def confirm(self, name: str, desire: Desire) -> None:
-        self._run("UPDATE deployments SET desire = ? WHERE name = ?", desire.model_dump_json(), name)
+        self._run("UPDATE deployments SET name = ?, desire = ? WHERE name = ?", name, desire.model_dump_json(), name)
 
     def forget(self, name: str) -> None:
         self._run("DELETE FROM deployments WHERE name = ?", name)
 
     def forget_unconfirmed(self) -> None:
-        self._run("DELETE FROM deployments WHERE desire IS NULL")
+        """On a full disk the rows stay, but they are never resumed."""
+        with contextlib.suppress(BatonError):
+            self._run("DELETE FROM deployments WHERE desire IS NULL")
 
     def _run(self, statement: str, *values: str) -> list[Any]:
         try:
