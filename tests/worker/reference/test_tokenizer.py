@@ -123,6 +123,13 @@ def test_a_typed_control_token_that_cannot_stay_text_is_refused(folder):
         chat_ids(folder, "{{ messages[0].content }}", "a猫")
 
 
+def test_a_text_that_the_tokenizer_fails_on_is_refused_with_its_reason(folder):
+    lacking = Tokenizer(models.BPE({"a": 0}, [], unk_token="<absent>"))
+    PreTrainedTokenizerFast(tokenizer_object=lacking).save_pretrained(folder)
+    with pytest.raises(Refused, match=r"tokenizer failed.*<absent>"):
+        chat_ids(folder, "{{ messages[0].content }}", "a猫")
+
+
 def test_a_tokenizer_may_come_as_a_vocabulary_and_merges(folder):
     expected = tokenizer_of(folder).encode("in the", parse_special=False, add_special=False)
     (folder / "vocab.json").write_text(json.dumps(AutoTokenizer.from_pretrained(folder).get_vocab()))

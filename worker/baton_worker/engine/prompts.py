@@ -26,6 +26,15 @@ class Prompts:
         self._context_tokens = context_tokens
 
     def encode(self, request: GenerateRequest) -> list[int]:
+        try:
+            return self._encode(request)
+        except Refused:
+            raise
+        except Exception as error:  # the agent would take a failed call for a lost worker, and keep trying
+            param = "messages" if request.HasField("conversation") else "prompt"
+            raise Refused(f"The model's tokenizer failed on this text: {error}", param=param) from error
+
+    def _encode(self, request: GenerateRequest) -> list[int]:
         if request.HasField("replay"):
             param, tokens = "prompt", list(request.replay.prompt)
         elif request.HasField("conversation"):
