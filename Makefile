@@ -48,8 +48,8 @@ package: $(BOOTSTRAP) ## Build the package into dist/, if it passes the gates
 sabotage: env ## Show that a broken tree gives no package
 	$(BIN)/python -m pytest -v tests/acceptance/test_sabotage.py
 
-acceptance: env ## Serve a real model from the package in dist/, on a bare host
-	$(BIN)/python -m pytest -v tests/acceptance/test_bare_host.py
+acceptance: env ## Serve a real model from the package in dist/, on a bare host and across a cluster
+	$(BIN)/python -m pytest -v tests/acceptance/test_bare_host.py tests/acceptance/test_cluster.py
 
 bench: env ## Measure Baton beside its peers
 	$(BIN)/python -m tests.benchmarks
