@@ -32,6 +32,9 @@ def test_two_commands_add_a_member_which_has_the_key_and_can_invite_and_be_revok
         wait_for(lambda: "direct" in second.run("status").stdout and " ms" in first.run("status").stdout)
         assert "expired" in Node(tmp_path / "late").refusal("serve", *ANY_PORT, "--join", expired)
     wait_for(lambda: states(first)["second"] == "left")
+    assert "second could not be asked" in first.run("models").stderr
+    StateFolder(second.state).key_file.unlink()
+    assert "has not reached this node" in second.refusal("key")
 
     with second.running("--join", line):
         wait_for(lambda: states(first)["second"] == "alive")

@@ -28,6 +28,8 @@ from baton_contract.worker_pb2 import GenerateRequest
 from tests.agent.models.fakes import store_model
 
 MB = 10**6
+# The model needs 69.6 MB, or 11.6 MB for each of its six layers.
+NOTHING, HALF, ALL = MB, 40 * MB, 100 * MB
 WORKER = Path(__file__).parent.parent / "node/scripted_worker.py"
 QUICK_HANGS = HangLimits(pulse_s=0.15, lifeless_s=1.0)
 
@@ -156,3 +158,14 @@ async def failure_of(events):
             async for _ in events:
                 pass
     return caught.value
+
+
+async def midway(rig, tokens=40):
+    """An answer of which some tokens have come. Awaiting it gives the whole text."""
+    events = rig.generate(f"count {tokens}")
+    start = [await anext(events) for _ in range(4)]
+
+    async def finish():
+        return "".join(event.delta.text for event in start + [event async for event in events])
+
+    return asyncio.create_task(finish())

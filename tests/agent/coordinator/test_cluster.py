@@ -12,7 +12,6 @@ from baton_agent.coordinator import orders
 from baton_agent.coordinator.listings import Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.errors import BatonError
-from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import StreamError
 from baton_agent.models.store import Store
 from baton_agent.node import reports, status
@@ -20,40 +19,9 @@ from baton_agent.node.entries import generate_at
 from baton_agent.node.pipeline import Interrupted
 from baton_agent.node.ring import LINK, Seat
 from baton_contract.worker_pb2 import GenerateRequest
-from tests.agent.coordinator.rig import MB, Rig, counted, eventually, failure_of
+from tests.agent.coordinator.rig import ALL, HALF, MB, NOTHING, counted, eventually, failure_of, midway
 
 pytestmark = pytest.mark.anyio
-
-# The model needs 69.6 MB, or 11.6 MB for each of its six layers.
-NOTHING, HALF, ALL = MB, 40 * MB, 100 * MB
-
-
-@pytest.fixture
-def cluster(tmp_path, rigs):
-    async def make(*caps, store="a", compute=""):
-        """Nodes a, b and so on, with these limits on memory. The first is the coordinator."""
-        for name, cap_bytes in zip("abcd", caps, strict=False):
-            rig = Rig(tmp_path / name, models=["alpha"] * (name in store))
-            inviter = next((each for each in reversed(rigs) if each.name not in compute), None)
-            invite = inviter and await inviter.invite(Role.COMPUTE if name in compute else Role.MEMBER)
-            rigs.append(rig)
-            await rig.boot(cap_bytes, invite=invite, listens=True)
-        for rig in rigs:
-            await rigs[0].until_sees(rig, "alive")
-        return rigs
-
-    return make
-
-
-async def midway(rig, tokens=40):
-    """An answer of which some tokens have come. Awaiting it gives the whole text."""
-    events = rig.generate(f"count {tokens}")
-    start = [await anext(events) for _ in range(4)]
-
-    async def finish():
-        return "".join(event.delta.text for event in start + [event async for event in events])
-
-    return asyncio.create_task(finish())
 
 
 async def pids_by_node(rig):
@@ -67,14 +35,14 @@ async def test_a_model_stored_on_any_node_is_spread_over_the_fewest_and_every_me
     for rig in (a, b, c):
         await rig.until("ready")
         assert (await rig.answer(), rig.agent.key) == ("0 3", a.state.key())
-    (model,) = await status.models(b.agent.cluster)
+    (model,) = (await status.models(b.agent.cluster))["models"]
     assert (model["nodes"], model["deployed"]) == (["c"], True)
 
     with pytest.raises(BatonError, match="alpha is deployed"):
         await c.order(orders.REMOVE, Order("alpha"))
     await c.undeploy()
     assert await b.order(orders.REMOVE, Order("alpha")) == []
-    assert await status.models(a.agent.cluster) == []
+    assert await status.models(a.agent.cluster) == {"models": [], "unasked": []}
     assert not [path for rig in (a, b, c) for path in rig.state.root.rglob("weights")]
 
 
