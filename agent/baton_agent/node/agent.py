@@ -89,7 +89,8 @@ class Agent:
                     await asyncio.sleep(_POLL_S)
 
     async def _is_computing(self) -> bool:
-        workers = [part.worker for part in self._slices.live() if part.worker]
+        """A worker whose ring has broken still holds its sequences, but none of them can finish."""
+        workers = [part.worker for part in self._slices.live() if part.worker and part.is_linked]
         return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_POLL_S) for w in workers)))
 
     async def _run(self) -> None:

@@ -46,6 +46,10 @@ class LocalSlice:
     def worker(self) -> Worker | None:
         return self.supervisor.worker if self.supervisor else None
 
+    @property
+    def is_linked(self) -> bool:
+        return self.linking is not None and not self.linking.done()
+
     def note_copy(self, done_bytes: int, total_bytes: int) -> None:
         self.copied_bytes, self.copy_bytes = done_bytes, total_bytes
 

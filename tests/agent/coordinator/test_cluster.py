@@ -226,3 +226,13 @@ async def test_a_node_that_is_stopping_finishes_its_answers_and_takes_no_more(ri
     await draining
     await rig.stop()
     assert await answer == counted(20)
+
+
+async def test_a_node_that_is_stopping_does_not_wait_for_the_answers_of_a_broken_ring(cluster, monkeypatch):
+    a, b = await cluster(HALF, HALF)
+    b.script({"link": "keep a sequence"})
+    await a.deploy()
+    await a.stop()
+    await b.until_sees(a, "left")
+    monkeypatch.setattr("baton_agent.node.agent.DRAIN_S", None)
+    await asyncio.wait_for(b.agent.drain(), 30)

@@ -57,6 +57,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                     await asyncio.sleep(0.1)
                     self.pulse.progress += 1
                     self.pulse.loaded_fraction = 0.5
+            case "keep a sequence":  # as a cache does when its ring breaks in mid-answer
+                self.pulse.sequences += 1
             case "deadlock":
                 await asyncio.Event().wait()
             case "spin":
