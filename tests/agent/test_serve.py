@@ -162,6 +162,11 @@ def test_a_full_disk_refuses_changes_but_serving_and_restarts_go_on(small_disk, 
         wait_for(lambda: cramped.deployment()["slices"][0]["restarts"] and cramped.deployment()["state"] == "ready")
         assert answer(cramped) == expected
 
+    with pytest.raises(OSError, match="No space left"):
+        (small_disk / "more filler").write_bytes(bytes(2**22))
+    with cramped.running("tiny"):
+        assert answer(cramped) == expected
+
 
 def test_no_worker_outlives_a_killed_agent_and_the_next_one_resumes_and_stops_cleanly(node, expected, tmp_path):
     victim = Node(tmp_path)

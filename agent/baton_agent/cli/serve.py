@@ -21,11 +21,11 @@ from baton_agent.coordinator import offline, orders
 from baton_agent.coordinator.listings import Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.durable import replace_file
 from baton_agent.errors import COMPUTE_ONLY, BatonError
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.settings import Settings
 from baton_agent.models import names
-from baton_agent.models.files import replace_file
 from baton_agent.models.importing import import_model
 from baton_agent.models.store import Store
 from baton_agent.node.agent import DRAIN_S, Agent

@@ -12,12 +12,12 @@ from pathlib import Path
 from random import Random
 from typing import NoReturn
 
+from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.membership.effects import Effect, MemberChanged, NameChanged, Send, State
 from baton_agent.membership.names import Entry, restore_names, save_names
 from baton_agent.membership.protocol import Membership
 from baton_agent.mesh.calls import WORKING_NODES
-from baton_agent.mesh.credentials import write_private
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Node
 from baton_agent.mesh.streams import Stream
@@ -162,6 +162,6 @@ class Cluster:
 
     def _save(self, entries: list[Entry]) -> None:
         try:
-            write_private(self._names_file, save_names(entries))
+            replace_file(self._names_file, save_names(entries))
         except OSError as error:
             log.warning("Cannot save %s: %s. Serving goes on.", self._names_file, error.strerror)

@@ -1,11 +1,10 @@
 """What a node keeps on disk. It is one file, so that a crash leaves all of a change or none."""
 
 import json
-import os
-import tempfile
 from functools import cached_property
 from pathlib import Path
 
+from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.mesh import certificates
 from baton_agent.mesh.addresses import Address
@@ -76,22 +75,8 @@ class Credentials(Record):
         return self.but(grant=self.grant.but(roster=signed))
 
 
-def write_private(path: Path, content: bytes) -> None:
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as draft:
-        draft.write(content)
-        draft.flush()
-        os.fsync(draft.fileno())
-        Path(draft.name).replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
 def save(folder: Path, credentials: Credentials) -> None:
-    write_private(folder / _FILE, credentials.encode())
+    replace_file(folder / _FILE, credentials.encode())
 
 
 def load(folder: Path) -> Credentials | None:

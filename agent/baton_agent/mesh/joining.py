@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
+from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, credentials, notices
 from baton_agent.mesh import settings as local
@@ -103,7 +104,7 @@ def _pending_key(folder: Path) -> Key:
     """Stored first, so that a node whose grant was lost can ask again as itself."""
     path = folder / _PENDING_KEY
     if not path.exists() or path.stat().st_size != KEY_BYTES:
-        credentials.write_private(path, Key.generate().seed)
+        replace_file(path, Key.generate().seed)
     return Key(path.read_bytes())
 
 

@@ -6,10 +6,10 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable
 
+from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, certificates
 from baton_agent.mesh import settings as local
-from baton_agent.mesh.credentials import write_private
 from baton_agent.mesh.dialer import Dialer
 from baton_agent.mesh.notices import Grant, Renewal
 from baton_agent.mesh.settings import Settings
@@ -90,7 +90,7 @@ class Upkeep:
             raise BatonError(f"{state.node.name} is a {state.node.role} node, and only members serve the API.")
         # OpenSSL takes a key only from a file.
         path, key = self._board.folder / "api.pem", certificates.key_pem(certificates.api_key(state.key))
-        write_private(path, key + certificates.certificate_pem(state.grant.api_certificate))
+        replace_file(path, key + certificates.certificate_pem(state.grant.api_certificate))
         self._https = self._https or ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._https.load_cert_chain(path)
         return self._https
@@ -147,5 +147,5 @@ class Upkeep:
         elif time.monotonic() >= self._diagnose_s:
             self._diagnose_s = time.monotonic() + _DIAGNOSE_EVERY_S
             self._diagnosis = "; ".join(await self._dialer.diagnose())
-        if self._diagnosis:
+        if self._diagnosis and not self._board.transport.neighbours():  # a link may have come up meanwhile
             raise BatonError(f"This node has no link to any other: {self._diagnosis}.")

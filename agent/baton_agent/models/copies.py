@@ -20,9 +20,10 @@ from pathlib import Path
 
 import pydantic
 
+from baton_agent.durable import replace_file, sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Contents, runs_of
-from baton_agent.models.files import read_range, replace_file, require_space, stamp, sync, writing_to
+from baton_agent.models.files import read_range, require_space, stamp, writing_to
 from baton_agent.models.store import FILES
 from baton_contract import HOLES_FILE
 from baton_contract.worker_pb2 import Extent, Part

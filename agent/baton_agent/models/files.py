@@ -4,7 +4,6 @@ import contextlib
 import errno
 import hashlib
 import mmap
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -88,27 +87,6 @@ def stamp(path: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Whole or not at all, even across a power cut. The caller sees to it that nobody else is writing it."""
-    draft = path.with_name(f"{path.name}.new")
-    try:
-        draft.write_bytes(content)
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    """Makes a file's content, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def require_space(folder: Path, needed_bytes: int) -> None:

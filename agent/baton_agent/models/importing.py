@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models import names
 from baton_agent.models.catalogue import Catalogue, Hasher, divide
-from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, scan, stamp, sync, writing_to
+from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, scan, stamp, writing_to
 from baton_agent.models.record import FileRecord, Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.models.store import FILES, Store, StoredModel
 from baton_contract import RELEASE

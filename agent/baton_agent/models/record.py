@@ -6,9 +6,9 @@ from pathlib import Path
 import pydantic
 from google.protobuf.message import DecodeError
 
+from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Catalogue
-from baton_agent.models.files import replace_file
 from baton_contract.worker_pb2 import Manifest
 
 VERSION = 1

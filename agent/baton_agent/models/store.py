@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Catalogue, Hasher, divide
-from baton_agent.models.files import Meter, Progress, quietly, scan, sha256_of, sync, writing_to
+from baton_agent.models.files import Meter, Progress, quietly, scan, sha256_of, writing_to
 from baton_agent.models.inspection import inspect_model
 from baton_agent.models.names import is_valid
 from baton_agent.models.record import Record, UnreadableRecord, read_record, without_parts, write_record

@@ -11,6 +11,7 @@ from baton_agent.api.recovery import Router
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.state import DesiredState
+from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh import credentials
@@ -119,7 +120,7 @@ class Agent:
         self._has_key.set()
         if is_new or not path.exists():
             try:
-                credentials.write_private(path, f"{key}\n".encode())
+                replace_file(path, f"{key}\n".encode())
             except OSError as error:
                 log.warning("Cannot save %s: %s. Use `baton key` on another member.", path, error.strerror)
 
