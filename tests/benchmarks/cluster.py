@@ -92,11 +92,12 @@ def _deploy(machine, name, slices):
 
 
 def _serve_smol(cluster):
-    """The coordinator, which holds the model, and another node."""
-    coordinator, *_, other = cluster.values()
+    """The coordinator, which holds the model, and whichever other node runs the most layers."""
+    coordinator = cluster[NAMES[0]]
     coordinator.run("import", download(SMOL), "--name", "smol")
     _deploy(coordinator, "smol", len(cluster))
-    return coordinator, other
+    others = [part for part in coordinator.deployment()["slices"] if part["node"] != coordinator.name]
+    return coordinator, cluster[max(others, key=lambda part: len(range(*part["layers"])))["node"]]
 
 
 def _story(machine):

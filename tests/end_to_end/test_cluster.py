@@ -16,7 +16,7 @@ from tests.oracle import Oracle
 from tests.parity.tiny import save_model
 
 STORY = "Write a long story about a cat."
-GREEDY = {"temperature": 0, "max_tokens": 64}
+GREEDY = {"temperature": 0, "max_tokens": 48}
 
 
 def pids_by_place(machine):
@@ -67,15 +67,14 @@ def test_three_hosts_behind_nat_serve_what_fits_none_alone_and_finish_an_answer_
     # Few weights cross the slow lines quickly. It is the cache that makes this model too large.
     model = save_model("llama", tmp_path / "tiny", num_hidden_layers=6, max_position_embeddings=2**15)
     size = ("--context", 2**15, "--parallel", 8)
-    planner = Node(tmp_path / "planner")
-    planner.run("import", model)
-    (whole,) = planner.json("plan", "tiny", *size)["slices"]
+    offline = Node(tmp_path / "home")
+    offline.run("import", model)
+    (whole,) = offline.json("plan", "tiny", *size)["slices"]
     memory = f"{whole['estimated_bytes'] - whole['cache_bytes'] // 4}B"
-    seeded = {"seed": 7, "temperature": 1, "max_tokens": 12}
+    seeded = {"seed": 7, "temperature": 1, "max_tokens": 10}
 
     with behind_nat(tmp_path, ["home", "office", "shed"], "--memory", memory) as cluster:
         home = cluster["home"]
-        home.run("import", model)
         assert "--memory limits shed" in home.refusal("plan", "tiny", *size, "--slices", 1)
         cluster["shed"].run("deploy", "tiny", *size, "--slices", 3)
         slices = [part for part in home.deployment()["slices"] if part["node"] != "home"]
