@@ -21,7 +21,7 @@ from tests.parity.tiny import save_model
 NAMES = ("a", "b", "c")
 STORY = "Write a long story about a cat."
 HOP_MS = 2
-HOP_ROUNDS, HOP_TOKENS = 9, 100
+HOP_ROUNDS = 9
 RECOVERY_S = 20
 IDLE_MB, IDLE_PERCENT, IDLE_S = 150, 2, 20
 LONG_LINK = Shape(delay_ms=100, megabits_per_s=100, buffer_ms=200)
@@ -29,29 +29,17 @@ LONG_LINK_SHARE = 0.7
 
 
 def measure():
-    for part in (hop, idle_and_worker_faults, node_faults, in_namespaces):
+    for part in (hops, idle_and_worker_faults, node_faults, in_namespaces):
         with tempfile.TemporaryDirectory() as folder:
             yield from part(Path(folder))
 
 
-def hop(folder):
-    """The same layers on two nodes and on three. The model is tiny, or its own jitter would hide the difference."""
-    model = save_model("llama", folder / "tiny", num_hidden_layers=6, eos_token_id=None)
-    with on_loopback(folder, NAMES) as cluster, cluster["a"].client() as client:
-        for slices in (2, 3):
-            cluster["a"].run("import", model, "--name", f"in{slices}")
-            _deploy(cluster["a"], f"in{slices}", slices)
-
-        def step_ms(name):
-            began_s = time.perf_counter()
-            reply = client.completions.create(model=name, prompt=[76], temperature=0, max_tokens=HOP_TOKENS)
-            assert reply.usage.completion_tokens == HOP_TOKENS
-            return 1000 * (time.perf_counter() - began_s) / HOP_TOKENS
-
-        rounds = [(step_ms("in2"), step_ms("in3")) for _ in range(HOP_ROUNDS)]
-    two_ms, three_ms = map(statistics.median, zip(*rounds, strict=True))
-    measured = f"{three_ms - two_ms:.2f} ms (a step takes {two_ms:.2f} ms on two nodes, {three_ms:.2f} ms on three)"
-    yield Figure(f"one more hop on loopback, to {HOP_MS} ms", measured, (three_ms - two_ms) / HOP_MS, ceiling=1)
+def hops(folder):
+    """A tiny model shows the bare path. A real one also empties the processor's caches between one hop and the next."""
+    tiny = save_model("llama", folder / "model", num_hidden_layers=6, eos_token_id=None)
+    with on_loopback(folder, NAMES) as cluster:
+        yield _hop(cluster["a"], "tiny", tiny, tokens=100)
+        yield _hop(cluster["a"], "SmolLM2-135M", download(SMOL), tokens=30)
 
 
 def idle_and_worker_faults(folder):
@@ -89,6 +77,28 @@ def in_namespaces(folder):
 def _deploy(machine, name, slices):
     machine.run("deploy", name, "--slices", slices, "--context", 512)
     assert len({part["node"] for part in machine.deployment(name)["slices"]}) == slices
+
+
+def _hop(machine, label, model, tokens):
+    """The same layers on two nodes and on three, in turns."""
+    names = {slices: f"{label}-in-{slices}" for slices in (2, 3)}
+    for slices, name in names.items():
+        machine.run("import", model, "--name", name)
+        _deploy(machine, name, slices)
+
+    def step_ms(name):
+        began_s = time.perf_counter()
+        reply = client.completions.create(model=name, prompt="Once upon", temperature=0, max_tokens=tokens)
+        assert reply.usage.completion_tokens == tokens
+        return 1000 * (time.perf_counter() - began_s) / tokens
+
+    with machine.client() as client:
+        rounds = [list(map(step_ms, names.values())) for _ in range(HOP_ROUNDS)]
+    two_ms, three_ms = map(statistics.median, zip(*rounds, strict=True))
+    measured = f"{three_ms - two_ms:.2f} ms (a step takes {two_ms:.2f} ms on two nodes, {three_ms:.2f} ms on three)"
+    return Figure(
+        f"one more hop on loopback, to {HOP_MS} ms: {label}", measured, (three_ms - two_ms) / HOP_MS, ceiling=1
+    )
 
 
 def _serve_smol(cluster):
