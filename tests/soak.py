@@ -79,7 +79,8 @@ def report(machines, outcomes):
         "Wrong answers among them": sum(outcome.is_wrong for outcome in outcomes),
         f"Time for {TOKENS} tokens": f"median {statistics.median(times_s):.1f} s, longest {max(times_s):.1f} s",
     }
-    return [*(f"{name}: {figure}" for name, figure in figures.items()), *deaths, *failures], not (deaths or failures)
+    lines = [f"{name}: {figure}" for name, figure in figures.items()]
+    return [*lines, *deaths, *dict.fromkeys(failures)], not (deaths or failures)
 
 
 def main():
