@@ -28,6 +28,15 @@ _CUDA_HOST_BYTES = 1024 * _MIB
 _CUDA_CARD_BYTES = 768 * _MIB
 # Several cards keep this many copies of a step's attention mask.
 _CUDA_MASK_COPIES = 4
+# The widths of a key and a value for which llama.cpp has fused attention on a card (ggml-cuda/fattn.cu). Some need
+# query heads to share each key head in multiples of the number given.
+_CUDA_FUSED_WIDTHS = {
+    **{(width, width): 1 for width in (40, 64, 72, 80, 96, 112, 128, 256)},
+    (192, 128): 8,
+    (320, 256): 32,
+    (512, 512): 2,
+    (576, 512): 2,
+}
 
 # So large that attention's share of the compute buffer has overtaken the rest, and grows at its final rate.
 _LARGE_POOL_TOKENS = 2**16
@@ -91,9 +100,25 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
     # On a card, logits cost memory once they are reserved.
     cuda.scratch_bytes += 4 * outline.token_count * MAX_STEP_TOKENS
     cuda.scratch_bytes_per_cache_token *= _CUDA_MASK_COPIES
+    cuda.scratch_bytes_per_cache_token += _unfused_bytes_per_token(outline, max(cpu.cache_bytes_per_token))
     # Each tensor passes through the host on its way to the card.
     cuda.runtime_bytes += _CUDA_HOST_BYTES + cpu.embedding_bytes + max(tensor_bytes.values())
     return cuda
+
+
+def _unfused_bytes_per_token(outline: Model, layer_cache_bytes: int) -> int:
+    """What attention adds for each cell of the pool if a card cannot fuse it. A CPU fuses any width."""
+    counts, prefix = outline.header.counts, f"{outline.header.architecture}.attention"
+    heads: int = llama_cpp.llama_model_n_head(outline.handle)
+    if not heads:
+        return 0
+    width = llama_cpp.llama_model_n_embd(outline.handle) // heads
+    widths = (counts.get(f"{prefix}.key_length", width), counts.get(f"{prefix}.value_length", width))
+    sharing = heads // (llama_cpp.llama_model_n_head_kv(outline.handle) or heads)
+    if widths in _CUDA_FUSED_WIDTHS and sharing % _CUDA_FUSED_WIDTHS[widths] == 0:
+        return 0
+    # Every head's float32 scores with two 16-bit copies for cuBLAS, and a layer's cache, transposed and converted.
+    return (4 + 2 + 2) * heads * MAX_STEP_TOKENS + 2 * layer_cache_bytes
 
 
 def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:
