@@ -11,7 +11,7 @@ from baton_agent.coordinator.census import Census, find_model
 from baton_agent.coordinator.listings import Listing, Listings, Placement
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.coordinator.state import Desire, DesiredState
-from baton_agent.coordinator.tending import Tending, new_placement
+from baton_agent.coordinator.tending import Tending, is_unplaced, new_placement
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.node.inventory import Model
@@ -116,11 +116,17 @@ class Coordinator:
             rollout.task.cancel()
 
     def _running_as(self, name: str, wishes: Wishes) -> Placement | None:
-        current = (listing := self._listings.get(name)) and listing.current
-        return current if current and current.cargo.wishes == wishes else None
+        """One that was rebuilt and answers is planned afresh, which is how its slices spread back."""
+        listing = self._listings.get(name)
+        if listing and listing.current and listing.current.cargo.wishes == wishes:
+            return listing.current if listing.trouble or not listing.current.rebuilt else None
+        return None
+
+    def _desire(self, name: str) -> Desire | None:
+        return next((desire for held, desire in self._desired.all().items() if held.lower() == name.lower()), None)
 
     async def _plan(self, name: str, wishes: Wishes) -> tuple[Model, Census, Placement]:
-        known = next((each.model for held, each in self._desired.all().items() if held.lower() == name.lower()), None)
+        known = desire.model if (desire := self._desire(name)) else None
         model = await find_model(self._cluster, name, known)
         census = await Census.take(self._cluster, model.digest)
         async with self._planning:
@@ -131,8 +137,11 @@ class Coordinator:
         try:
             async with self._turn:
                 name, wishes = rollout.name, rollout.wishes
+                if (desire := self._desire(name)) and desire.wishes == wishes:
+                    # After a restart, tending is about to place the very same.
+                    await self._cluster.changes.until(lambda: not is_unplaced(self._listings.get(name)))
                 planned = None if self._running_as(name, wishes) else await self._plan(name, wishes)
-                # After a restart, tending may have placed the same in the meantime.
+                # Or it may have found room in the meantime.
                 if planned is None or self._running_as(name, wishes):
                     await self._wait_until_ready(rollout, lambda listing: listing.current)
                 else:

@@ -30,7 +30,7 @@ def new_placement(model: Model, wishes: Wishes, plan: Plan) -> Placement:
     return Placement(id=identifier, cargo=cargo, plan=plan)
 
 
-def _is_unplaced(listing: Listing | None) -> bool:
+def is_unplaced(listing: Listing | None) -> bool:
     return listing is not None and not listing.placements and not listing.trouble
 
 
@@ -113,7 +113,7 @@ class Tending:
         desire, names = self._desire(listing), list(self._desired.all())
         # If memory is short, the deployments that were made first have it.
         older = names[: names.index(listing.name)]
-        await self._cluster.changes.until(lambda: not any(_is_unplaced(self._listings.get(name)) for name in older))
+        await self._cluster.changes.until(lambda: not any(is_unplaced(self._listings.get(name)) for name in older))
         model = await find_model(self._cluster, listing.name, desire.model)
         census = await Census.take(self._cluster, model.digest)
         try:
@@ -137,6 +137,13 @@ class Tending:
         if not lost and not any(part.waiting_for for part in parts):
             return listing.but(trouble=None)
 
+        if (
+            cluster.present() == [cluster.id]
+            and cluster.id not in placement.plan.nodes
+            and len(placement.plan.nodes) > 1
+        ):
+            # Replacing this pipeline would throw away, when the link heals, one that has been serving all along.
+            raise OutOfReach("The coordinator hears no other node, so it is probably the one that is cut off.")
         census = await Census.take(cluster, placement.cargo.digest)
         if set(census.silent) & set(placement.plan.nodes):
             return listing  # membership's verdict on that node comes first

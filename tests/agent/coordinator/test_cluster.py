@@ -123,6 +123,17 @@ async def test_without_the_coordinator_serving_and_restarts_go_on_and_it_adopts_
     assert (await a.column("pid"), await a.answer()) == (pids, "0 3")
 
 
+async def test_a_coordinator_that_hears_nobody_leaves_the_others_pipeline_alone(cluster):
+    a, b, c = await cluster(NOTHING, HALF, HALF)
+    await a.deploy()
+    await a.boot(ALL)
+    await a.until("ready")
+    nodes = await a.column("node")
+    await asyncio.gather(b.crash(), c.crash())
+    assert "probably the one that is cut off" in (await a.until("waiting"))["reason"]
+    assert await a.column("node") == nodes
+
+
 async def test_losing_the_coordinator_and_its_slice_says_so_and_the_model_returns_with_it(cluster):
     a, b = await cluster(ALL, ALL)
     await a.deploy(slices=2)
@@ -154,7 +165,7 @@ async def test_after_a_power_cut_the_nodes_resume_in_any_order(cluster, order):
         assert await rig.answer() == "0 2 4"
 
 
-async def test_a_node_that_returns_with_less_memory_has_its_slice_moved(cluster):
+async def test_a_node_that_returns_with_less_memory_has_its_slice_moved_until_the_next_deploy(cluster):
     a, b = await cluster(ALL, ALL)
     await a.deploy(slices=2)
     await b.until("ready")
@@ -162,6 +173,11 @@ async def test_a_node_that_returns_with_less_memory_has_its_slice_moved(cluster)
     await b.boot(NOTHING)
     assert await a.answer() == "0 3"
     assert await a.column("node") == ["a", "a"]
+
+    await b.boot(ALL)
+    await a.until_sees(b, "alive")
+    await a.deploy(slices=2)
+    assert sorted(await a.column("node")) == ["a", "b"]
 
 
 async def test_a_stale_entry_can_neither_link_a_slice_nor_answer(cluster):
