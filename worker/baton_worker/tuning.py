@@ -6,8 +6,8 @@ import os
 _ENVIRONMENT = {
     # MKL shares torch's OpenMP pool, and the package leaves its other threading layers out.
     "MKL_THREADING_LAYER": "GNU",
-    # Slices on one host take turns on its cores, so an idle thread may spin for about a millisecond and no more.
-    "KMP_BLOCKTIME": "1",
+    # Slices on one host take turns on its cores, so an idle thread may spin only for a moment.
+    "KMP_BLOCKTIME": "200us",
     "GOMP_SPINCOUNT": "20000",
 }
 

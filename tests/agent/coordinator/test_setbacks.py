@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton_agent.coordinator import coordinator, orders, tending
+from baton_agent.coordinator import orders, tending
 from baton_agent.coordinator.listings import Listing, Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
@@ -105,18 +105,21 @@ async def test_an_answer_is_never_continued_by_another_model_of_the_same_name(ri
 
 async def test_a_deploy_at_a_restart_takes_up_the_workers_that_the_restart_has_begun(rig, monkeypatch):
     await rig.deploy()
-    find = coordinator.find_model
+    find = tending.find_model
 
-    async def slowly(cluster, *arguments):
-        await cluster.changes.until(lambda: Listings(cluster).placements())
-        placed.extend(Listings(cluster).placements())
-        return await find(cluster, *arguments)
+    async def slowly(*arguments):
+        await asyncio.sleep(0.5)
+        return await find(*arguments)
 
-    placed = []
-    monkeypatch.setattr(coordinator, "find_model", slowly)
+    monkeypatch.setattr(tending, "find_model", slowly)
     await rig.boot()
-    await rig.deploy()
-    assert list(Listings(rig.agent.cluster).placements()) == placed
+    deploy, placed = rig.begin(), set()
+    while not deploy.done():
+        listing = Listings(rig.agent.cluster).get("alpha")
+        assert listing.next is None, "the deploy started workers of its own"
+        placed.update(placement.id for placement in listing.placements)
+        await asyncio.sleep(0.01)
+    assert (await deploy, len(placed)) == (None, 1)
 
 
 async def test_listings_that_the_coordinator_had_forgotten_are_put_right_when_they_come_back(rig):
