@@ -191,7 +191,7 @@ async def test_restarts_back_off_and_then_stop_until_the_next_deploy(rig, caplog
 
     assert re.findall(r"starts again in (\S+) s", caplog.text) == ["0.05", "0.1", "0.2"]
     assert status["reason"].startswith("Gave up after 3 tries.")
-    assert not psutil.pid_exists(survivor)
+    await eventually(lambda: asyncio.to_thread(lambda: not psutil.pid_exists(survivor)))
     assert not (await rig.failure()).temporary
     rig.script()
     await rig.deploy(slices=2)
