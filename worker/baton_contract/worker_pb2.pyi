@@ -33,20 +33,32 @@ class _Constant:
 class _ConstantEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Constant.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     CONSTANT_UNSPECIFIED: _Constant.ValueType  # 0
-    CONTRACT_VERSION: _Constant.ValueType  # 1
+    CONTRACT_VERSION: _Constant.ValueType  # 2
     PAGE_TOKENS: _Constant.ValueType  # 16
     """The cache pool is handed out in pages of this many tokens."""
     MAX_STEP_TOKENS: _Constant.ValueType  # 256
     """No step has more tokens or more rows than this, which bounds a worker's scratch memory."""
+    MAX_GUESSED_TOKENS: _Constant.ValueType  # 24
+    """No step has more outputs than LoadRequest.parallel and this many more, which check guessed tokens."""
+    KEPT_SEQUENCES: _Constant.ValueType  # 32
+    """A slice holds the cache of LoadRequest.parallel sequences and of this many more, which have ended and are kept for
+    their prefixes; but never of more than MAX_STEP_TOKENS in all.
+    """
 
 class Constant(_Constant, metaclass=_ConstantEnumTypeWrapper): ...
 
 CONSTANT_UNSPECIFIED: Constant.ValueType  # 0
-CONTRACT_VERSION: Constant.ValueType  # 1
+CONTRACT_VERSION: Constant.ValueType  # 2
 PAGE_TOKENS: Constant.ValueType  # 16
 """The cache pool is handed out in pages of this many tokens."""
 MAX_STEP_TOKENS: Constant.ValueType  # 256
 """No step has more tokens or more rows than this, which bounds a worker's scratch memory."""
+MAX_GUESSED_TOKENS: Constant.ValueType  # 24
+"""No step has more outputs than LoadRequest.parallel and this many more, which check guessed tokens."""
+KEPT_SEQUENCES: Constant.ValueType  # 32
+"""A slice holds the cache of LoadRequest.parallel sequences and of this many more, which have ended and are kept for
+their prefixes; but never of more than MAX_STEP_TOKENS in all.
+"""
 Global___Constant: _TypeAlias = Constant  # noqa: Y015
 
 class _Format:
@@ -324,6 +336,8 @@ class LoadRequest(_message.Message):
     PARALLEL_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder that holds exactly the manifest's files. In a copy from another node they are sparse, and beside them is
     `.holes`, a serialised Part: those bytes are not the model's, and a load that would read any of them must fail.
@@ -340,12 +354,18 @@ class LoadRequest(_message.Message):
     cache_tokens: _builtins.int
     """The pool that they share: whole pages, and at least context_tokens."""
     threads: _builtins.int
+    speculation: _builtins.bool
+    """First slice only: whether to guess tokens ahead, and a small model to guess with. That one is whole and on the CPU,
+    with the same context_tokens, parallel and cache_tokens.
+    """
     @_builtins.property
     def card_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each card in CUDA_VISIBLE_DEVICES, how many of the slice's layers it holds. The head goes with the last
         layer. Safetensors slices are all on one card or all on the CPU; a GGUF keeps its first layers on the CPU.
         """
 
+    @_builtins.property
+    def draft(self) -> Global___LoadRequest: ...
     def __init__(
         self,
         *,
@@ -359,10 +379,12 @@ class LoadRequest(_message.Message):
         parallel: _builtins.int = ...,
         cache_tokens: _builtins.int = ...,
         threads: _builtins.int = ...,
+        speculation: _builtins.bool = ...,
+        draft: Global___LoadRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "card_layers", b"card_layers", "context_tokens", b"context_tokens", "end_layer", b"end_layer", "first_layer", b"first_layer", "format", b"format", "layer_count", b"layer_count", "parallel", b"parallel", "path", b"path", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "card_layers", b"card_layers", "context_tokens", b"context_tokens", "draft", b"draft", "end_layer", b"end_layer", "first_layer", b"first_layer", "format", b"format", "layer_count", b"layer_count", "parallel", b"parallel", "path", b"path", "speculation", b"speculation", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -418,7 +440,7 @@ class PulseReply(_message.Message):
     """Rises whenever the work advances, at least once a layer where the backend can tell."""
     loaded_fraction: _builtins.float
     sequences: _builtins.int
-    """Sequences that hold cache on this slice."""
+    """Requests that hold cache on this slice. What is kept only for its prefix does not count."""
     steps: _builtins.int
     """Steps run so far."""
     def __init__(
@@ -446,18 +468,24 @@ class Frame(_message.Message):
 
     EPOCH_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    LANES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     payload: _builtins.bytes
     """Opaque to agents: a serialised Step forwards, and a StepResult from the last slice."""
+    lanes: _builtins.int
+    """In the frame that opens the first slice's epoch: how many of the ring's slices can compute at the same time,
+    because they share no cores and no card. That many steps are kept in flight. Zero means one.
+    """
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         payload: _builtins.bytes = ...,
+        lanes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "payload", b"payload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "lanes", b"lanes", "payload", b"payload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,31 +495,91 @@ Global___Frame: _TypeAlias = Frame  # noqa: Y015
 class Step(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    ORDERS_FIELD_NUMBER: _builtins.int
     FREE_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
     hidden: _builtins.bytes
     """After the first slice: little-endian float32, [tokens of all rows, hidden width]."""
     @_builtins.property
-    def free(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sequences to forget before the rows run."""
+    def orders(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheOrder]:
+        """Carried out in order, before the rows run."""
 
+    @_builtins.property
+    def free(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Row]: ...
     def __init__(
         self,
         *,
+        orders: _abc.Iterable[Global___CacheOrder] | None = ...,
         free: _abc.Iterable[_builtins.int] | None = ...,
         rows: _abc.Iterable[Global___Row] | None = ...,
         hidden: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "hidden", b"hidden", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "hidden", b"hidden", "orders", b"orders", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class CacheOrder(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    FORK_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    keep: _builtins.bool
+    """Its request is over, but its cache is kept for later forks."""
+    free: _builtins.bool
+    @_builtins.property
+    def fork(self) -> Global___Fork: ...
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        fork: Global___Fork | None = ...,
+        keep: _builtins.bool = ...,
+        free: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork", "free", b"free", "keep", b"keep", "order", b"order"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork", "free", b"free", "keep", b"keep", "order", b"order", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["fork", "keep", "free"]  # noqa: Y015
+    _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
+
+Global___CacheOrder: _TypeAlias = CacheOrder  # noqa: Y015
+
+@_typing.final
+class Fork(_message.Message):
+    """The sequence is new, and begins with the first tokens of another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    source: _builtins.int
+    tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        source: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
 @_typing.final
 class Row(_message.Message):
@@ -962,17 +1050,28 @@ class Finished(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_GUESSES_FIELD_NUMBER: _builtins.int
+    REJECTED_GUESSES_FIELD_NUMBER: _builtins.int
     reason: Global___Finished.Reason.ValueType
     completion_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    """Tokens of the prompt that were found in the cache."""
+    accepted_guesses: _builtins.int
+    """Guessed tokens that were checked, by what became of them."""
+    rejected_guesses: _builtins.int
     def __init__(
         self,
         *,
         reason: Global___Finished.Reason.ValueType = ...,
         completion_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        accepted_guesses: _builtins.int = ...,
+        rejected_guesses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_guesses", b"accepted_guesses", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "reason", b"reason", "rejected_guesses", b"rejected_guesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,8 +47,15 @@ class Slice(Protocol):
         [outputs, vocabulary]. The result is the caller's to change, and need last only until the next call.
         """
 
+    def fork(self, source: int, sequence: int, tokens: int) -> None:
+        """Start a new sequence with the first `tokens` of the source's cache.
+
+        The two share the whole pages among those, which neither is ever rewound into. The rest counts as a page of the
+        new sequence's own, for which the pool has room.
+        """
+
     def free(self, sequence: int) -> None:
-        """Return a sequence's cache to the pool."""
+        """Forget a sequence. Pages that no other shares return to the pool."""
 
 
 @dataclass(frozen=True)
@@ -86,3 +93,5 @@ class Loaded:
     slice: Slice
     tokenizer: Tokenizer | None  # the first slice's only
     compute: str  # see LoadReply
+    # False for a recurrent state, which keeps no earlier version: it is never rewound or forked.
+    keeps_history: bool = True
