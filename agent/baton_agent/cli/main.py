@@ -17,6 +17,7 @@ COMMANDS = {
     "pull": ("models", "pull", "Download a model from Hugging Face into the store."),
     "models": ("models", "models", "List the models in the store."),
     "remove": ("models", "remove", "Delete a model from the store."),
+    "convert": ("convert", "convert", "Turn a stored safetensors model into a quantised GGUF."),
     "plan": ("deployments", "plan", "Show how a model would be sliced, and its memory."),
     "deploy": ("deployments", "deploy", "Serve a stored model."),
     "undeploy": ("deployments", "undeploy", "Stop serving a model."),
@@ -26,7 +27,12 @@ COMMANDS = {
     "revoke": ("cluster", "revoke", "Put a node out of the cluster."),
     "relay": ("relay", "relay", "Carry traffic between nodes that cannot reach each other."),
     "simulate": ("simulate", "simulate", "Run the membership protocol on a simulated network."),
-    "install": ("install", "install", "Install Baton from the unpacked package."),
+    "verify": ("verify", "verify", "Check the installed files and the arithmetic, or one deployment."),
+    "backup": ("backup", "backup", "Write this node's state to a file."),
+    "restore": ("backup", "restore", "Make a node from a backup."),
+    "install": ("install", "install", "Install or upgrade Baton from the unpacked package."),
+    "rollback": ("install", "rollback", "Return to the version that was installed before this one."),
+    "uninstall": ("install", "uninstall", "Remove Baton, and keep its data."),
 }
 
 
