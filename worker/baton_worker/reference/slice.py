@@ -45,6 +45,13 @@ class ReferenceSlice:
         last = self._layers.stop == len(self._model.layers)
         return (self._logits(x[0], rows) if last else x[0]).cpu().numpy()
 
+    @torch.inference_mode()
+    def fork(self, source: int, sequence: int, tokens: int) -> None:
+        if part_page := self._tables.fork(source, sequence, tokens):
+            for cache in self._caches:
+                assert cache.store, "the source has had a step"
+                cache.store.copy_page(*part_page)
+
     def free(self, sequence: int) -> None:
         self._tables.free(sequence)
 

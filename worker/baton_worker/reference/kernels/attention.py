@@ -29,6 +29,9 @@ class PagedCache:
         self.keys = _untouched((pages, kv_heads, key_width, PAGE_TOKENS), device).mT
         self.values = _untouched((pages, kv_heads, PAGE_TOKENS, value_width), device)
 
+    def copy_page(self, source: int, to: int) -> None:
+        self.keys[to], self.values[to] = self.keys[source], self.values[source]
+
 
 def _untouched(shape: tuple[int, ...], device: torch.device) -> Tensor:
     if device.type != "cpu":
