@@ -1,42 +1,73 @@
-"""The worker program. `worker.proto` describes its command line."""
+"""The worker program. `worker.proto` and `baton_contract.jobs` describe its command line."""
 
 import argparse
 import faulthandler
+import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+from baton_contract.jobs import REFUSED_STATUS, Progress, progress_line
 from baton_worker import sandbox, tuning
+
+# Takes its arguments, its request and a way to report, and gives its result. A ModelError is its refusal.
+type Job = Callable[[list[str], bytes, Progress], bytes]
+
+
+def _inspect(arguments: list[str], request: bytes, progress: Progress) -> bytes:
+    from baton_worker.backends import inspect
+
+    return inspect(Path(*arguments)).SerializeToString()
+
+
+def _from(module: str) -> Job:
+    return lambda *arguments: importlib.import_module(module).run(*arguments)
+
+
+JOBS: dict[str, Job] = {
+    "inspect": _inspect,
+    "convert": _from("baton_worker.conversion.job"),
+    "compare": _from("baton_worker.comparison.job"),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="baton_worker")
-    parser.add_argument("job", choices=["serve", "inspect"])
+    parser.add_argument("job", choices=["serve", *JOBS])
     parser.add_argument("--parent", type=int, required=True)
-    parser.add_argument("path", type=Path, nargs="?")
-    arguments = parser.parse_intermixed_args()
+    parser.add_argument("arguments", nargs="*")
+    options = parser.parse_intermixed_args()
 
-    sandbox.die_with(arguments.parent)
+    sandbox.die_with(options.parent)
     sandbox.deny_network()
     faulthandler.enable(all_threads=False)  # a crash in native code leaves a stack among the last lines
     tuning.apply()
 
     # Everything else is imported only now, inside the sandbox and under its settings.
-    if arguments.job == "serve":
+    if options.job == "serve":
         from baton_worker.service import serve
 
         serve()
     else:
-        _inspect(arguments.path)
+        _run(JOBS[options.job], options.arguments)
 
 
-def _inspect(path: Path) -> None:
-    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as result:
+def _run(job: Job, arguments: list[str]) -> None:
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as output:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not corrupt the result
-        from baton_worker.backends import inspect
+        from baton_worker.engine.backend import ModelError
 
-        result.write(inspect(path).SerializeToString())
-    os._exit(0)  # unloading torch takes most of a second
+        try:
+            status, result = 0, job(arguments, b"" if os.isatty(0) else sys.stdin.buffer.read(), _report)
+        except ModelError as refusal:
+            status, result = REFUSED_STATUS, str(refusal).encode(errors="replace")
+        output.write(result)
+    os._exit(status)  # unloading torch takes most of a second
+
+
+def _report(label: str, done: int, total: int) -> None:
+    os.write(sys.stderr.fileno(), progress_line(label, done, total))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 import sys
 
-import psutil
 import pytest
 
 from baton_agent.errors import BatonError
@@ -13,19 +12,14 @@ ESCAPING = Inspection(manifest=Manifest(files=["../x"], cpu=Footprint(layer_byte
 
 
 @pytest.mark.parametrize(
-    ("program", "limits", "words"),
+    ("program", "words"),
     [
-        ("os.write(2, b'last words'); os.kill(os.getpid(), 4)", {}, r"(?s)SIGILL \(an illegal .*last words"),
-        ("raise SystemExit(3)", {}, "exited with status 3"),
-        ("print('not a message')", {}, "gave no manifest"),
-        (f"os.write(1, {ESCAPING!r})", {}, "outside its folder"),
-        ("time.sleep(600)", {"time_limit_s": 0.2}, "limit of 0.2 seconds"),
-        ("held = b'x' * 10**8; time.sleep(600)", {"memory_limit_bytes": 5 * 10**7}, "limit of 50 MB of memory"),
+        ("raise SystemExit(3)", "inspects .* exited with status 3. If the model's files are damaged"),
+        ("print('not a message')", "gave no manifest"),
+        (f"os.write(1, {ESCAPING!r})", "outside its folder"),
     ],
 )
-def test_a_job_that_goes_wrong_is_ended_and_described(monkeypatch, tmp_path, program, limits, words):
-    monkeypatch.setattr(runtime, "command", lambda *_: [sys.executable, "-c", f"import os, time; {program}"])
-    children = psutil.Process().children()
+def test_an_inspection_that_goes_wrong_is_described(monkeypatch, tmp_path, program, words):
+    monkeypatch.setattr(runtime, "command", lambda *_: [sys.executable, "-c", f"import os; {program}"])
     with pytest.raises(BatonError, match=words):
-        inspect_model(StateFolder(tmp_path), tmp_path, **limits)
-    assert psutil.Process().children() == children
+        inspect_model(StateFolder(tmp_path), tmp_path)

@@ -1,0 +1,138 @@
+"""Runs a short-lived job in the runtime, so that no model or document can hang, exhaust or crash an agent."""
+
+import collections
+import contextlib
+import os
+import selectors
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO
+
+import psutil
+
+from baton_agent.errors import BatonError
+from baton_agent.node import exits, runtime
+from baton_agent.node.folder import StateFolder
+from baton_agent.sizes import format_bytes
+from baton_contract.jobs import REFUSED_STATUS, Progress, read_progress
+
+_POLL_S = 0.05
+_READ_BYTES = 1 << 16
+_LAST_LINES = 6
+_LINE_CHARACTERS = 500
+
+
+class JobRefused(BatonError):
+    """The job said why it cannot be done, so trying again will not help."""
+
+
+@dataclass(frozen=True)
+class Job:
+    arguments: Sequence[str]  # Its name in the worker program's table, and then its own arguments.
+    purpose: str  # Follows "The job that", as in "inspects /models/Tiny".
+    memory_limit_bytes: int
+    # It is stopped after this long without reporting anything new.
+    stall_limit_s: float
+    request: bytes = b""
+    remedy: str = ""  # A sentence for an operator who sees it fail.
+    cards: Sequence[str] = ()  # The UUIDs of the cards that it may use.
+
+    def failure(self, ending: str, last_lines: Sequence[str] = ()) -> BatonError:
+        log = "".join(f"\n  {line}" for line in last_lines)
+        sentences = (f"The job that {self.purpose} {ending}.", self.remedy, log and f"Its last lines were:{log}")
+        return BatonError(" ".join(filter(None, sentences)))
+
+
+def run_job(state: StateFolder, job: Job, progress: Progress = lambda *_: None) -> bytes:
+    """Blocks until the job's result is whole. However this ends, and `progress` may raise, the job has ended too."""
+    name, *arguments = job.arguments
+    kills = exits.memory_kills()
+    with subprocess.Popen(
+        runtime.command(name, "--parent", str(os.getpid()), *arguments),
+        env=runtime.environment(state, job.cards),
+        cwd=state.scratch,
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        process_group=0,  # Ctrl-C is for the command, which then ends the job.
+    ) as process:
+        watch = _Watch(job, process, progress)
+        try:
+            watch.to_the_end()
+        finally:
+            process.kill()
+            process.wait()
+    if process.returncode == REFUSED_STATUS:
+        raise JobRefused(watch.output.decode(errors="replace"))
+    if process.returncode:
+        ending = exits.describe(process.returncode, out_of_memory=exits.memory_kills() > kills)
+        raise job.failure(ending, watch.last_lines)
+    return bytes(watch.output)
+
+
+class _Watch:
+    """Feeds a running job, gathers what it writes, and holds it to its limits."""
+
+    def __init__(self, job: Job, process: subprocess.Popen[bytes], progress: Progress) -> None:
+        self._job, self._process, self._progress = job, process, progress
+        self._unsent = memoryview(job.request)
+        self._open_line = b""
+        self._report: tuple[str, int, int] | None = None
+        self._deadline = time.monotonic() + job.stall_limit_s
+        self.output = bytearray()
+        self.last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+
+    def to_the_end(self) -> None:
+        process, usage = self._process, psutil.Process(self._process.pid)
+        assert process.stdin and process.stdout and process.stderr
+        os.set_blocking(process.stdin.fileno(), False)
+        with selectors.DefaultSelector() as selector:
+            selector.register(process.stdin, selectors.EVENT_WRITE, (process.stdin, self._feed))
+            selector.register(process.stdout, selectors.EVENT_READ, (process.stdout, self._read_output))
+            selector.register(process.stderr, selectors.EVENT_READ, (process.stderr, self._read_log))
+            while selector.get_map() or process.poll() is None:
+                # A process closes its pipes a moment before it can be waited for.
+                for key, _ in selector.select(_POLL_S if selector.get_map() else 0.001):
+                    pipe, attend = key.data
+                    if not attend(pipe):
+                        selector.unregister(pipe)
+                        pipe.close()
+                self._enforce_limits(usage)
+
+    def _feed(self, pipe: IO[bytes]) -> bool:
+        try:
+            self._unsent = self._unsent[os.write(pipe.fileno(), self._unsent) :]
+        except BrokenPipeError:  # How it ended will say why.
+            return False
+        return bool(self._unsent)
+
+    def _read_output(self, pipe: IO[bytes]) -> bool:
+        self.output += (data := pipe.read(_READ_BYTES))
+        return bool(data)
+
+    def _read_log(self, pipe: IO[bytes]) -> bool:
+        data = pipe.read(_READ_BYTES)
+        *lines, rest = (self._open_line + (data or b"\n")).split(b"\n")
+        self._open_line = rest[-_READ_BYTES:]
+        for line in lines:
+            if report := read_progress(line):
+                if report != self._report:
+                    self._report, self._deadline = report, time.monotonic() + self._job.stall_limit_s
+                self._progress(*report)
+            elif line.strip():
+                self.last_lines.append(line.decode(errors="replace")[:_LINE_CHARACTERS])
+        return bool(data)
+
+    def _enforce_limits(self, usage: psutil.Process) -> None:
+        job = self._job
+        if time.monotonic() > self._deadline:
+            ending = f"was stopped at its limit of {job.stall_limit_s:g} seconds without progress"
+            raise job.failure(ending, self.last_lines)
+        # Mapped files do not count. An rlimit would count them, and so refuse every large model.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            memory = usage.memory_info()
+            if memory.rss - memory.shared > job.memory_limit_bytes:
+                raise job.failure(f"was stopped at its limit of {format_bytes(job.memory_limit_bytes)} of memory")
