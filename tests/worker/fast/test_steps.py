@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Row
+from baton_contract.worker_pb2 import KEPT_SEQUENCES, MAX_STEP_TOKENS, PAGE_TOKENS, Row
 from baton_worker.engine.backend import ModelError, Progress
 from tests.gguf_models import convert, smol_gguf
 from tests.models import SMOL
@@ -126,25 +126,49 @@ def test_a_row_behind_the_cache_rewinds_it(tmp_path, family):
 
 @pytest.mark.parametrize("family", [recurrent, hybrid])
 def test_recurrent_state_can_start_again_but_is_not_rewound(tmp_path, family):
-    whole = load_whole(family(tmp_path / "tiny.gguf")).slice
-    text = tokens_of(0, 20)
+    loaded = load_whole(family(tmp_path / "tiny.gguf"))
+    whole, text = loaded.slice, tokens_of(0, 20)
+    assert not loaded.keeps_history
     expected = alone(whole, text)
     whole.forward([Row(sequence=1, tokens=tokens_of(1, 20))], None)
     with pytest.raises(ModelError, match="recurrent state"):
         whole.forward([Row(sequence=1, start=19, tokens=[5])], None)
+    with pytest.raises(ModelError, match="recurrent state"):
+        whole.fork(1, 2, 16)
     np.testing.assert_array_equal(whole.forward([Row(sequence=1, tokens=text, outputs=20)], None), expected)
 
 
-def test_a_rewind_past_reused_window_cells_is_refused(tmp_path):
+def test_cells_that_left_a_window_are_still_there_for_rewinds_and_forks(tmp_path):
     whole = load_whole(sliding(tmp_path / "tiny.gguf")).slice
-    whole.forward([Row(sequence=2, tokens=tokens_of(2, 20)), Row(sequence=1, tokens=tokens_of(1, 100))], None)
+    text = tokens_of(1, 100)
+    expected = alone(whole, text)
+    whole.forward([Row(sequence=2, tokens=tokens_of(2, 20)), Row(sequence=1, tokens=text)], None)
     whole.free(2)
-    # This fills the hole, and goes on into the oldest cells of the first sequence.
+    # This fills the hole, and would go on into the oldest cells of the first sequence.
     whole.forward([Row(sequence=3, tokens=tokens_of(3, 40))], None)
-    with pytest.raises(ModelError, match="sliding window"):
-        whole.forward([Row(sequence=1, start=26, tokens=[5])], None)
-    logits = whole.forward([Row(sequence=1, start=27, tokens=tokens_of(1, 28)[27:], outputs=1)], None).copy()
-    np.testing.assert_allclose(logits, alone(whole, tokens_of(1, 28))[27:], atol=TINY_TOLERANCE)
+    whole.fork(1, 4, 10)
+    rows = [Row(sequence=s, start=start, tokens=[text[start]], outputs=1) for s, start in [(1, 22), (4, 10)]]
+    np.testing.assert_allclose(whole.forward(rows, None), expected[[22, 10]], atol=TINY_TOLERANCE)
+
+
+@pytest.mark.parametrize("family", [write_model, sliding])
+def test_forks_share_cells_outlive_their_source_and_give_them_all_back(tmp_path, family):
+    loaded = load_whole(family(tmp_path / "tiny.gguf"), parallel=1)
+    whole, text = loaded.slice, tokens_of(0, 100)
+    assert loaded.keeps_history
+    expected = alone(whole, text)
+    whole.forward([Row(sequence=100, tokens=text)], None)
+    starts = range(99 - KEPT_SEQUENCES, 99)
+    for start in starts:
+        whole.fork(100, start, start)
+    whole.free(100)
+    rows = [Row(sequence=start, start=start, tokens=[text[start]], outputs=1) for start in starts]
+    np.testing.assert_allclose(whole.forward(rows, None), expected[starts], atol=TINY_TOLERANCE)
+    with pytest.raises(ValueError, match="cannot start with 100 tokens"):
+        whole.fork(98, 0, 100)
+    for start in starts:
+        whole.free(start)
+    whole.forward([Row(sequence=1, tokens=[5] * 256)], None)
 
 
 def test_a_step_that_breaks_the_contract_is_an_error_and_not_a_crash(tmp_path):
@@ -155,8 +179,8 @@ def test_a_step_that_breaks_the_contract_is_an_error_and_not_a_crash(tmp_path):
         whole.forward([Row(sequence=1, start=3, tokens=[5])], None)
     with pytest.raises(RuntimeError, match="invalid token"):
         whole.forward([Row(sequence=1, tokens=[len(TOKENS)])], None)
-    with pytest.raises(ValueError, match="2 sequences at once"):
-        whole.forward([Row(sequence=sequence, tokens=[5]) for sequence in (1, 2, 3)], None)
+    with pytest.raises(ValueError, match=f"{2 + KEPT_SEQUENCES} sequences at once"):
+        whole.forward([Row(sequence=sequence, tokens=[5]) for sequence in range(3 + KEPT_SEQUENCES)], None)
     whole.forward([Row(sequence=1, tokens=[5] * 256)], None)
     with pytest.raises(RuntimeError, match="pool is full"):
         whole.forward([Row(sequence=2, tokens=[5])], None)

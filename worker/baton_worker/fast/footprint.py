@@ -7,7 +7,7 @@ from typing import Any
 
 import llama_cpp
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Footprint
+from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
 from baton_worker.fast.library import native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
 
@@ -66,6 +66,9 @@ def cpu_footprint(outline: Model) -> Footprint:
     logits_bytes = 4 * outline.token_count
     compute_per_sequence = max(logits_bytes, _rate(least.compute_bytes, crowded.compute_bytes, max_parallel - 1))
 
+    # llama.cpp clears a row of logits for every sequence that it can hold, kept ones too.
+    spare_logits_bytes = outline.kept_sequences * logits_bytes + MAX_GUESSED_TOKENS * compute_per_sequence
+
     tensor_bytes = outline.header.tensor_bytes
     layer_bytes = [0] * outline.layer_count
     for name, size in tensor_bytes.items():
@@ -76,7 +79,7 @@ def cpu_footprint(outline: Model) -> Footprint:
         layer_bytes=layer_bytes,
         cache_bytes_per_token=_divide(cache_per_token, _cache_by_layer(outline)),
         embedding_bytes=embedding_bytes,
-        head_bytes=max(0, least.weights_bytes - sum(layer_bytes) - embedding_bytes),
+        head_bytes=max(0, least.weights_bytes - sum(layer_bytes) - embedding_bytes) + spare_logits_bytes,
         # The least cache stands for the padding of the pool.
         scratch_bytes=_COMPUTE_FACTOR * least.compute_bytes + least.cache_bytes,
         scratch_bytes_per_cache_token=_COMPUTE_FACTOR * compute_per_token + _BYTES_PER_CELL,
@@ -103,6 +106,7 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
     cuda.scratch_bytes_per_cache_token += _unfused_bytes_per_token(outline, max(cpu.cache_bytes_per_token))
     # Each tensor passes through the host on its way to the card.
     cuda.runtime_bytes += _CUDA_HOST_BYTES + cpu.embedding_bytes + max(tensor_bytes.values())
+    cuda.runtime_bytes += 4 * outline.token_count * outline.kept_sequences
     return cuda
 
 
@@ -123,7 +127,7 @@ def _unfused_bytes_per_token(outline: Model, layer_cache_bytes: int) -> int:
 
 def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:
     # A worker reserves logits for every token of a step, but touches only those of one token for each sequence.
-    context = Context(outline, cache_tokens=cache_tokens, parallel=parallel, outputs=parallel)
+    context = Context(outline, cache_tokens=cache_tokens, sequences=parallel, outputs=parallel)
     buffers = list(_entries(native.llama_get_memory_breakdown(context.handle).root))
     return _Account(
         weights_bytes=sum(buffer.weights_bytes for buffer in buffers),

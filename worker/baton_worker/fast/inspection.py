@@ -42,7 +42,7 @@ def inspect(path: Path) -> Manifest:
         why_not_sliceable=WHOLE_ONLY,
         cpu=cpu,
         cuda=cuda_footprint(outline, cpu) if has_cuda() else None,
-        max_parallel=llama_cpp.llama_max_parallel_sequences(),
+        max_parallel=outline.max_parallel,
     )
 
 

@@ -27,12 +27,13 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
         raise ModelError(
             f"{model.path} has {model.layer_count} layers, but the plan is for {request.layer_count}. Import it again."
         )
-    context = Context(model, cache_tokens=request.cache_tokens, parallel=request.parallel, threads=request.threads)
+    sequences = min(request.parallel + model.kept_sequences, model.max_sequences)
+    context = Context(model, cache_tokens=request.cache_tokens, sequences=sequences, threads=request.threads)
     whole = WholeModel(context, progress)
     # A device that cannot run this model should fail the load, and not the first request.
     whole.forward([Row(sequence=0, tokens=[0], outputs=1)], None)
     whole.free(0)
-    return Loaded(whole, GgufTokenizer(model), _describe(offload))
+    return Loaded(whole, GgufTokenizer(model), _describe(offload), model.keeps_history)
 
 
 def _offload(request: LoadRequest, header: Header) -> Offload:

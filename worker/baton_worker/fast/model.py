@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import llama_cpp
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS
+from baton_contract.worker_pb2 import KEPT_SEQUENCES, MAX_STEP_TOKENS
 from baton_worker.engine.backend import ModelError, Progress
 from baton_worker.fast.files import Header
 from baton_worker.fast.library import log, visible_cards
@@ -39,18 +39,23 @@ class Model:
         self.vocabulary = vocabulary
         self.token_count = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.layer_count = llama_cpp.llama_model_n_layer(handle)
+        self.keeps_history = not (llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle))
+        self.needs_twins = self.keeps_history and llama_cpp.llama_model_n_swa(handle) > 0  # see Cache
+        self.max_sequences: int = llama_cpp.llama_max_parallel_sequences() // (2 if self.needs_twins else 1)
+        self.kept_sequences = KEPT_SEQUENCES if self.keeps_history else 0
+        self.max_parallel = self.max_sequences - (self.kept_sequences if self.needs_twins else 0)
 
 
 class Context:
     """One cache pool that all sequences share, and the scratch memory of a step."""
 
     def __init__(
-        self, model: Model, *, cache_tokens: int, parallel: int = 1, threads: int = 1, outputs: int = MAX_STEP_TOKENS
+        self, model: Model, *, cache_tokens: int, sequences: int = 1, threads: int = 1, outputs: int = MAX_STEP_TOKENS
     ) -> None:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = padded_pool(cache_tokens)
         parameters.n_batch = parameters.n_ubatch = MAX_STEP_TOKENS
-        parameters.n_seq_max = parallel
+        parameters.n_seq_max = sequences
         parameters.n_outputs_max = outputs
         parameters.n_threads = parameters.n_threads_batch = threads
         # A token takes any free cell of a unified pool, so the pool cannot fragment. With swa_full, sliding-window

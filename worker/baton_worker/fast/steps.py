@@ -2,13 +2,13 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import llama_cpp
 import numpy as np
 
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Row
-from baton_worker.engine.backend import Floats, ModelError, Progress
+from baton_worker.engine.backend import Floats, Progress
+from baton_worker.fast.cache import Cache
 from baton_worker.fast.library import log
 from baton_worker.fast.model import Context
 
@@ -18,12 +18,6 @@ _LONG_STEP_PRODUCTS = 10**10
 _NO_CALLBACK = ctypes.cast(0, llama_cpp.ggml_abort_callback)
 _NO_DATA = ctypes.c_void_p()
 _POOL_FULL = 1
-
-
-@dataclass
-class _Sequence:
-    slot: int  # llama.cpp's sequence id
-    length: int = 0
 
 
 class _Batch:
@@ -72,25 +66,21 @@ class WholeModel:
         self._progress = progress
         self._tick = llama_cpp.ggml_abort_callback(tick)
         self._long_step_tokens = _LONG_STEP_PRODUCTS / llama_cpp.llama_model_n_params(self._model.handle)
-        memory = llama_cpp.llama_get_memory(context.handle)
-        assert memory
-        self._memory = memory
         # Tokens that the file says must never be drawn, such as those that stand for images.
         count = ctypes.c_int32()
         listed = llama_cpp.llama_vocab_get_suppress_tokens(self._model.vocabulary, ctypes.pointer(count))
         self._suppressed = [listed[index] for index in range(count.value)] if listed else []
         self._batch = _Batch()
-        self._sequences: dict[int, _Sequence] = {}
-        self._free_slots = set(range(llama_cpp.llama_n_seq_max(context.handle)))
+        self._cache = Cache(context)
 
     def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
         self._batch.native.n_tokens = 0
         for row in rows:
-            self._batch.add(row, self._seek(row).slot)
+            self._batch.add(row, self._cache.seek(row))
         if self._batch.native.n_tokens:
             self._decode()
         for row in rows:
-            self._sequences[row.sequence].length += len(row.tokens)
+            self._cache.extend(row)
         shape = (sum(row.outputs for row in rows), self._model.token_count)
         if not shape[0]:
             return np.empty(shape, np.float32)
@@ -98,37 +88,11 @@ class WholeModel:
         logits[:, self._suppressed] = -np.inf
         return logits
 
+    def fork(self, source: int, sequence: int, tokens: int) -> None:
+        self._cache.fork(source, sequence, tokens)
+
     def free(self, sequence: int) -> None:
-        if held := self._sequences.pop(sequence, None):
-            llama_cpp.llama_memory_seq_rm(self._memory, held.slot, -1, -1)
-            self._free_slots.add(held.slot)
-
-    def _seek(self, row: Row) -> _Sequence:
-        """The row's sequence, with its cache ending where the row starts."""
-        held = self._sequences.get(row.sequence)
-        if held is None:
-            if not self._free_slots:
-                raise ValueError(f"The model was loaded for {len(self._sequences)} sequences at once, and no more.")
-            held = self._sequences[row.sequence] = _Sequence(min(self._free_slots))
-            self._free_slots.remove(held.slot)
-        if row.start > held.length:
-            raise ValueError(f"A row starts at token {row.start}, but its sequence has only {held.length}.")
-        if row.start < held.length:
-            self._rewind(held, row.start)
-        return held
-
-    def _rewind(self, held: _Sequence, length: int) -> None:
-        model = self._model.handle
-        refusal = f"A sequence of this {self._model.header.architecture} model cannot be rewound to token {length}"
-        if length and (llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)):
-            raise ModelError(f"{refusal}: its recurrent state keeps no earlier version. Run it again from the start.")
-        # llama.cpp reuses cells that have left a sliding window, and would attend to what remains without a word.
-        oldest_needed = max(0, length + 1 - llama_cpp.llama_model_n_swa(model))
-        if length and llama_cpp.llama_memory_seq_pos_min(self._memory, held.slot) > oldest_needed:
-            raise ModelError(f"{refusal}: its sliding window has moved on. Run it again from the start.")
-        if not llama_cpp.llama_memory_seq_rm(self._memory, held.slot, length, -1):
-            raise ModelError(f"{refusal}: llama.cpp cannot cut its cache. Run it again from the start.")
-        held.length = length
+        self._cache.free(sequence)
 
     def _decode(self) -> None:
         context, batch = self._context.handle, self._batch.native
