@@ -15,6 +15,7 @@ COMMANDS = {
     "key": ("key", "key", "Print the API key."),
     "import": ("models", "import_", "Copy a model into the store."),
     "pull": ("models", "pull", "Download a model from Hugging Face into the store."),
+    "export": ("models", "export", "Write a stored model to a file, to carry to another host."),
     "models": ("models", "models", "List the models in the store."),
     "remove": ("models", "remove", "Delete a model from the store."),
     "convert": ("convert", "convert", "Turn a stored safetensors model into a quantised GGUF."),
