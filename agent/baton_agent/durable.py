@@ -4,13 +4,16 @@ import os
 import tempfile
 from pathlib import Path
 
+# Marks a file that is on its way to another name, and so means nothing once its writer has gone.
+DRAFT_PREFIX = ".baton-draft-"
+
 
 def replace_file(path: Path, content: bytes) -> None:
     """Whole or not at all, and for its owner alone. An equal file is left as it is, so a full disk stops no restart."""
     if path.is_file() and path.read_bytes() == content:
         return
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as draft:
+    with tempfile.NamedTemporaryFile(prefix=DRAFT_PREFIX, dir=path.parent, delete_on_close=False) as draft:
         draft.write(content)
         draft.flush()
         os.fsync(draft.fileno())

@@ -1,0 +1,72 @@
+"""Which of a state folder's files matter, and which are Baton's at all. The folder may hold other things too."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from baton_agent.durable import DRAFT_PREFIX
+from baton_agent.state.stamp import STAMP, read_stamp
+
+DATABASE = "deployments.sqlite"
+JOURNAL = f"{DATABASE}-journal"
+CREDENTIALS = "mesh/credentials.json"
+SET_ASIDE = "set-aside"
+# Says when the copy that it lies in was set aside.
+NOTE = "kept.json"
+# What makes the folder this node and no other.
+NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, CREDENTIALS, "mesh/names")
+# Their files have no names that mark them as Baton's.
+WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
+_OTHER_PATTERNS = (
+    "control.sock",
+    "node.lock",
+    "mesh/api.pem",
+    "mesh/joining.key",
+    "models/.downloads",
+    "models/.locks",
+    "models/.staging",
+    "copies/" + "[0-9a-f]" * 64,
+    "logs/*.layers-*-*.log",
+    "logs/*.layers-*-*.log.old",
+    f"{SET_ASIDE}/{DRAFT_PREFIX}",
+    f"{DRAFT_PREFIX}*",
+    f"mesh/{DRAFT_PREFIX}*",
+)
+
+
+def node_files(root: Path) -> list[str]:
+    return [name for name in NODE_FILES if (root / name).exists()]
+
+
+def records(root: Path) -> list[str]:
+    """The small file that describes each stored model."""
+    found = (path for path in root.glob("models/*/record.json") if path.with_name("files").is_dir())
+    return sorted(str(path.relative_to(root)) for path in found)
+
+
+def purge(root: Path) -> list[Path]:
+    """Deletes all that is Baton's, and the folder if that empties it. Returns what it left."""
+    if not root.is_dir():
+        return []
+    for path in list(_batons(root)):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    for folder in (*(root / name for name in ("models", "copies", "logs", "mesh", SET_ASIDE)), root):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+    return sorted(root.iterdir()) if root.exists() else []
+
+
+def _batons(root: Path) -> Iterator[Path]:
+    stamp = read_stamp(root)
+    yield from (root / name for name in NODE_FILES)
+    yield from ((root / record).parent for record in records(root))
+    yield from (note.parent for note in root.glob(f"{SET_ASIDE}/*/{NOTE}"))
+    for pattern in _OTHER_PATTERNS:
+        yield from root.glob(pattern)
+    if stamp:
+        yield from (root / name for name in WHOLE_FOLDERS if name not in stamp.shared)
+    yield root / STAMP  # last, so that a purge that was cut short can be run again
