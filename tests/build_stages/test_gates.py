@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -17,11 +19,11 @@ def gate(folder, *arguments):
     )
 
 
-def parity_gate(folder, files):
+def parity_gate(folder, files, *options):
     (folder / "suite").mkdir()
     for name, text in {"__init__.py": "", **files}.items():
         (folder / "suite" / name).write_text(text)
-    return gate(folder, "-m", "baton_gates.parity", "suite")
+    return gate(folder, "-m", "baton_gates.parity", "suite", *options)
 
 
 def test_a_suite_that_passes_passes_the_gate(tmp_path):
@@ -55,7 +57,37 @@ def test_any_test_that_does_not_run_and_pass_fails_the_gate(tmp_path, files, wor
 
 
 def test_an_empty_suite_fails_the_gate(tmp_path):
-    assert parity_gate(tmp_path, {}).returncode == pytest.ExitCode.NO_TESTS_COLLECTED
+    result = parity_gate(tmp_path, {})
+    assert result.returncode != 0
+    assert "has no test" in result.stderr
+
+
+def measuring(*errors):
+    row = "{'name': 'llama', 'check': 'slices', 'error': float(error), 'tolerance': 1e-4}"
+    cases = f"@pytest.mark.parametrize('error', {errors})"
+    return f"import pytest\n{cases}\ndef test_m(record_property, error): record_property('error', {row})\n"
+
+
+def test_the_report_has_the_largest_error_of_all_processes_and_the_tree_is_left_as_it_was(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --collect-only")
+    files = {"test_a.py": measuring(1e-5, 3e-5), "test_b.py": measuring(2e-5, 0), "test_c.py": PASSING}
+    assert parity_gate(tmp_path, files, "--report", "report.json", "--processes", "3").returncode == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["errors"] == [{"name": "llama", "check": "slices", "device": "cpu", "error": 3e-5, "tolerance": 1e-4}]
+    assert (report["passed"], report["tests"], report["tests_passed"], report["failures"]) == (True, 5, 5, [])
+    assert report["libraries"]["transformers"] == metadata.version("transformers")
+    assert sorted(path.name for path in (tmp_path / "suite").iterdir()) == ["__init__.py", *files]
+
+
+def test_the_report_names_a_test_that_crashed_and_an_error_that_is_no_number(tmp_path):
+    files = {"test_a.py": "import signal\ndef test_a(): signal.raise_signal(9)", "test_b.py": measuring("nan", 0)}
+    assert parity_gate(tmp_path, files, "--report", "report.json", "--processes", "2").returncode != 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert not report["passed"]
+    assert report["failures"] == [
+        "test_a.py::test_a did not pass: its process was killed by SIGKILL",
+        "llama (slices, cpu) has the error None, and the tolerance 0.0001",
+    ]
 
 
 def test_the_import_gate_finds_a_module_that_cannot_load_and_a_requirement_that_is_absent(tmp_path):

@@ -44,8 +44,8 @@ def test_slices_give_the_logits_of_transformers(models, model_type, cuts, device
     folder, oracle = models(model_type)
     assert oracle.logits(A).std() > 1, "the logits are too small for the tolerance to mean anything"
     error = largest_error(Pipeline(folder, cuts, device), oracle)
-    record_property("architecture", model_type)
-    record_property("largest_logit_error", error)
+    measure = {"name": model_type, "check": "slices", "device": device, "error": error, "tolerance": TOLERANCE}
+    record_property("error", measure)
     assert error < TOLERANCE
 
 

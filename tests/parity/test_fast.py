@@ -11,7 +11,7 @@ PROMPT = [BOS, *range(100, 140)]
 
 
 @pytest.mark.parametrize("card_layers", [0, LAYERS // 2, LAYERS] if visible_cards() else [0])
-def test_greedy_generation_equals_the_bindings_own(tmp_path, card_layers):
+def test_greedy_generation_equals_the_bindings_own(tmp_path, card_layers, record_property):
     path = write_model(tmp_path / "tiny.gguf")
     assert inspect(path).HasField("cuda" if card_layers else "cpu")
     loaded = load_whole(path, card_layers=[card_layers])
@@ -25,4 +25,8 @@ def test_greedy_generation_equals_the_bindings_own(tmp_path, card_layers):
     expected_tokens, expected_logits = generate_with_binding(path, PROMPT, 24, **placement)
     assert len(set(tokens)) > 4
     assert tokens == expected_tokens
-    np.testing.assert_allclose(logits, expected_logits, atol=1e-2 if card_layers else 1e-4)
+    device, tolerance = ("cuda", 1e-2) if card_layers else ("cpu", 1e-4)
+    error = np.abs(logits - expected_logits).max()
+    measure = {"name": "llama", "check": "GGUF whole", "device": device, "error": error, "tolerance": tolerance}
+    record_property("error", measure)
+    assert error <= tolerance
