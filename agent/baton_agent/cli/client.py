@@ -8,6 +8,7 @@ import httpx
 
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder, socket_address
+from baton_agent.service import layout
 
 # A node answers these at once. Only a deploy or an answer may take as long as it likes.
 QUICK_S = 30.0
@@ -32,11 +33,22 @@ def connect(state: StateFolder) -> Iterator[httpx.Client]:
         try:
             yield client
         except httpx.ConnectError as error:
-            raise NoNode(f"No node is running in {state.root}. Start one with `baton serve`.") from error
+            raise NoNode(f"No node is running in {state.root}. {_how_to_start(state)}") from error
         except httpx.TimeoutException as error:
             raise BatonError(f"The node in {state.root} does not answer. Is its process suspended?") from error
         except httpx.TransportError as error:
-            raise BatonError("The node stopped before it had answered. See the output of `baton serve`.") from error
+            output = "`journalctl -u baton`" if layout.is_services(state.root) else "the output of `baton serve`"
+            raise BatonError(f"The node stopped before it had answered. See {output}.") from error
+
+
+def _how_to_start(state: StateFolder) -> str:
+    if layout.is_services(state.root):
+        return (
+            "`journalctl -u baton` says why, and `systemctl start baton` starts it. "
+            "Without systemd, run `baton serve` as root."
+        )
+    other = " To reach this host's service, use sudo and leave BATON_STATE unset." if layout.is_set_up() else ""
+    return f"Start one with `baton serve`.{other}"
 
 
 def checked(response: httpx.Response) -> httpx.Response:

@@ -15,6 +15,7 @@ from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.settings import Settings
 from baton_agent.node.folder import StateFolder
+from baton_agent.service import account, notify
 
 
 def relay(
@@ -30,6 +31,7 @@ def relay(
     settings = Settings(listen=None if listen is None else Address.parse(listen), invite=join, is_relay=True)
     logging.basicConfig(format="%(asctime)s %(message)s")
     folder = StateFolder.locate()
+    account.give_up_root()
     with folder.claim(), contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError):
         if join is None:
             asyncio.run(_run(folder.mesh, settings))
@@ -46,4 +48,5 @@ async def _run(folder: Path, settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with await Mesh.load(folder, settings) as mesh:
         print(f"Relaying at {mesh.node.endpoints[0]} as {mesh.node.name}.", flush=True)
+        notify.ready()
         await mesh.ended()

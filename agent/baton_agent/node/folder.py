@@ -13,6 +13,8 @@ from typing import Self
 import platformdirs
 
 from baton_agent.errors import BatonError
+from baton_agent.service import account, layout
+from baton_agent.state import formats
 
 PRIVATE = 0o700
 
@@ -21,12 +23,27 @@ PRIVATE = 0o700
 class StateFolder:
     root: Path
 
+    @staticmethod
+    def default_root() -> Path:
+        """The folder that BATON_STATE names, or the service's for root and for its user, or else the platform's."""
+        if named := os.environ.get("BATON_STATE"):
+            return Path(named).expanduser().absolute()
+        if layout.is_set_up() and (os.geteuid() == 0 or account.is_service()):
+            return layout.STATE
+        return platformdirs.user_state_path("baton")
+
     @classmethod
     def locate(cls) -> Self:
-        """The folder that BATON_STATE names, or else the platform's. It is made if it is missing."""
-        named = os.environ.get("BATON_STATE")
-        root = Path(named).expanduser().absolute() if named else platformdirs.user_state_path("baton")
+        """`default_root`, made if it is missing and fit for use. If it is the service's, root becomes its user."""
+        root = cls.default_root()
+        is_chosen = root == layout.STATE or os.environ.get("BATON_STATE")
+        if layout.is_set_up() and not is_chosen and not any(root.glob("*")):
+            raise BatonError(
+                "This host's node is a system service, so run this command with sudo. "
+                "For a node of your own beside it, set BATON_STATE to a folder that you own."
+            )
         try:
+            account.adopt(root)
             root.mkdir(PRIVATE, parents=True, exist_ok=True)
             # A folder that has other uses, such as /tmp, keeps its mode. The key and the sockets have their own.
             if root.stat().st_mode & 0o777 != PRIVATE and not any(root.iterdir()):
@@ -35,7 +52,8 @@ class StateFolder:
             raise BatonError(
                 f"Cannot use {root} as the state folder: {error.strerror}. Set BATON_STATE to a folder that you own."
             ) from error
-        return cls(root)
+        formats.bring_up_to_date(state := cls(root))
+        return state
 
     @property
     def models(self) -> Path:
