@@ -16,7 +16,7 @@ from baton_agent.models.catalogue import Catalogue, Hasher, divide
 from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, scan, stamp, writing_to
 from baton_agent.models.record import FileRecord, Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.models.store import FILES, Store, StoredModel
-from baton_contract import RELEASE
+from baton_agent.release import build_name
 
 
 def import_model(store: Store, path: Path, name: str | None = None, progress: Progress = quietly) -> StoredModel:
@@ -47,6 +47,11 @@ class Arrival:
     def folder(self) -> Path:
         return self.store.folder / self.name
 
+    @property
+    def workspace(self) -> Path:
+        """For files that are made here. It goes with the staging folder, and is no part of the model."""
+        return self.staging / "work"
+
     def held(self) -> Record | None:
         """What the store already has under this name."""
         try:
@@ -63,8 +68,8 @@ class Arrival:
             f"--name, or delete that one with `baton remove {self.name}`."
         )
 
-    def take(self, path: Path, *, pulled: str | None = None) -> None:
-        """Stores the model at `path`. If it was `pulled`, its plain files are ours, and are linked, not copied."""
+    def take(self, path: Path, *, origin: str | None = None) -> None:
+        """Stores the model at `path`. With an `origin`, its plain files are ours, and are linked, not copied."""
         source = path if path.is_dir() else path.parent
         before = {entry: stamp(entry) for entry in _listing(source)}
         manifest = self.store.inspect(path, self.name, self.progress)
@@ -78,23 +83,23 @@ class Arrival:
         held = self.held()
         kept = self._still_good(held, paths, hashers) if held else {}
         staged = self._stage(
-            {file: paths[file] for file in paths if file not in kept}, hashers, link=pulled is not None
+            {file: paths[file] for file in paths if file not in kept}, hashers, link=origin is not None
         )
         fingerprint = _fingerprint(path, paths)
-        # Linking a file changes its stamp, and nobody else writes to a download.
-        if not pulled and (changed := [file for file in paths.values() if stamp(file) != before[file]]):
+        # Linking a file changes its stamp, and nobody else writes to ours.
+        if not origin and (changed := [file for file in paths.values() if stamp(file) != before[file]]):
             raise BatonError(f"{changed[0]} changed during the import. Import it again once it has been written.")
         if held and (different := [file for file in staged if staged[file].sha256 != held.files[file].sha256]):
             raise self.conflict(f"{different[0]} differs")
         record = Record(
             created=held.created if held else int(time.time()),
-            source=pulled or fingerprint,
+            source=origin or fingerprint,
             entry=str(path.relative_to(source)) if path.name in paths and path != source else ".",
             files=kept | staged,
             catalogue=Catalogue(
                 layer_count=len(manifest.cpu.layer_bytes), files={file: hashers[file].listing for file in paths}
             ),
-            release=RELEASE,
+            release=build_name(),
             serialised_manifest=without_parts(manifest),
         )
         with writing_to(self.store.folder):
@@ -143,6 +148,7 @@ class Arrival:
         return staged
 
     def _publish(self, record: Record) -> None:
+        shutil.rmtree(self.workspace, ignore_errors=True)
         for folder in (self.staging / FILES).glob("**/"):
             sync(folder)
         write_record(self.staging, record)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import mmap
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -101,27 +100,10 @@ class Library:
         await asyncio.to_thread(self._copies.discard, digest)
 
     async def _own_files(self, digest: str, progress: Callable[[int, int], None]) -> Path | None:
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
-
-        def pass_on(done_bytes: int, total_bytes: int) -> None:
-            if not abandoned.is_set():
-                progress(done_bytes, total_bytes)
-
-        def heed(label: str, done_bytes: int, total_bytes: int) -> None:
-            if abandoned.is_set():
-                raise BatonError("The check was cancelled.")
-            loop.call_soon_threadsafe(pass_on, done_bytes, total_bytes)
-
-        def check() -> Path | None:
-            if (stored := self._stored(digest)) is None:
-                return None
-            model = self._store.get(stored.name, heed)
-            return model.path if model.digest == digest else None
-
-        try:
-            return await asyncio.to_thread(check)
-        finally:
-            abandoned.set()
+        if (stored := await asyncio.to_thread(self._stored, digest)) is None:
+            return None
+        model = await self._store.get_in_thread(stored.name, lambda _, done, total: progress(done, total))
+        return model.path if model.digest == digest else None
 
     def _source(self, digest: str) -> transfer.Source | None:
         return self._stored(digest) or self._copies.find(digest)

@@ -87,7 +87,7 @@ def _pull(arrival: Arrival, repository: str, gguf: str | None, source: str) -> N
             wanted += selection.shards(repository, files, (folder / selection.INDEX).read_bytes())
         _gather(arrival, repository, commit, wanted, folder)
     try:
-        arrival.take(folder if selection.CONFIG in wanted else folder / wanted[0], pulled=source)
+        arrival.take(folder if selection.CONFIG in wanted else folder / wanted[0], origin=source)
     except ModelRefused as refusal:
         shutil.rmtree(downloads)
         raise ModelRefused(str(refusal).replace(str(folder), repository)) from refusal

@@ -1,5 +1,6 @@
 """What the store knows of one model, as it is kept on disk."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -28,13 +29,13 @@ class FileRecord(pydantic.BaseModel, frozen=True):
 class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
     version: int = VERSION
     created: int
-    # Tells an unchanged source without reading it: a digest of its files' metadata, or what was pulled.
+    # Tells an unchanged source without reading it: a digest of its files' metadata, or how the files were made.
     source: str
     # What to inspect, relative to the stored files: "." or a file.
     entry: str
     files: dict[str, FileRecord]
     catalogue: Catalogue
-    # The release whose runtime made the manifest. Its estimates hold for no other.
+    # The build whose runtime made the manifest. Its estimates hold for no other, older or newer.
     release: str
     serialised_manifest: bytes
 
@@ -45,6 +46,14 @@ class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_
     @property
     def digest(self) -> str:
         return self.catalogue.digest
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {name: file.sha256 for name, file in self.files.items()}
+
+    @property
+    def content(self) -> str:
+        return hashlib.sha256(json.dumps(self.checksums, sort_keys=True).encode()).hexdigest()
 
     @property
     def size_bytes(self) -> int:

@@ -4,14 +4,16 @@
     NAME/files/        exactly the manifest's files
     .locks/name        held by whoever changes that model
     .staging/name/     a model on its way in or out, which means nothing once its lock is free
-    .downloads/name/   what an unfinished pull has fetched
+    .downloads/name/   what an unfinished pull has fetched, or the good parts of a carried file
 
 A model appears and disappears by one rename. Names keep their letter case, but no two differ only in it.
 """
 
+import asyncio
 import contextlib
 import fcntl
 import shutil
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +26,7 @@ from baton_agent.models.inspection import inspect_model
 from baton_agent.models.names import is_valid
 from baton_agent.models.record import Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.node.folder import StateFolder
-from baton_contract import RELEASE
+from baton_agent.release import build_name
 from baton_contract.worker_pb2 import Manifest
 
 FILES = "files"
@@ -39,6 +41,7 @@ class StoredModel:
     created: int  # Seconds since the epoch.
     size_bytes: int
     digest: str  # Names the content and its pieces. It is equal on every node that imported the same files.
+    content: str  # Names the files alone, so it stays the same when another build cuts them into other pieces.
 
 
 class Store:
@@ -61,14 +64,34 @@ class Store:
         record, damage = self.examine(name, before, progress)
         if damage:
             raise BatonError(self._in_words(name, damage))
-        if record.release != RELEASE:
+        if record.release != build_name():
             record = self._brought_up_to_date(name, record, progress)
         if record != before:
             # Saving only spares the next caller the same work, so a busy lock or a full disk is no reason to fail.
             with contextlib.suppress(OSError), self._lock(name, fcntl.LOCK_NB):
                 if read_record(folder) == before:
                     write_record(folder, record)
-        return StoredModel(name, folder / FILES, record.manifest, record.created, record.size_bytes, record.digest)
+        return StoredModel(
+            name, folder / FILES, record.manifest, record.created, record.size_bytes, record.digest, record.content
+        )
+
+    async def get_in_thread(self, name: str, progress: Progress = quietly) -> StoredModel:
+        """`get` for a node. It calls `progress` in the loop, and stops hashing once it is cancelled."""
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+
+        def pass_on(label: str, done_bytes: int, total_bytes: int) -> None:
+            if not abandoned.is_set():
+                progress(label, done_bytes, total_bytes)
+
+        def heed(label: str, done_bytes: int, total_bytes: int) -> None:
+            if abandoned.is_set():  # nothing else can stop a thread
+                raise BatonError("The check was cancelled.")
+            loop.call_soon_threadsafe(pass_on, label, done_bytes, total_bytes)
+
+        try:
+            return await asyncio.to_thread(self.get, name, heed)
+        finally:
+            abandoned.set()
 
     def has_any_of(self, name: str) -> bool:
         """Whether `remove` has anything to delete."""
@@ -131,7 +154,7 @@ class Store:
             yield staging
 
     def _brought_up_to_date(self, name: str, record: Record, progress: Progress) -> Record:
-        """This release's workers may need other memory, and may read other bytes, than those that made the record."""
+        """This build's workers may need other memory, and may read other bytes, than those that made the record."""
         folder = self.folder / name / FILES
         manifest = self.inspect(folder / record.entry, name, progress)
         spans = divide(manifest, {file: facts.size_bytes for file, facts in record.files.items()})
@@ -146,7 +169,7 @@ class Store:
             listings[file] = hasher.listing
         catalogue = Catalogue(layer_count=len(manifest.cpu.layer_bytes), files=listings)
         return record.model_copy(
-            update={"release": RELEASE, "serialised_manifest": without_parts(manifest), "catalogue": catalogue}
+            update={"release": build_name(), "serialised_manifest": without_parts(manifest), "catalogue": catalogue}
         )
 
     def _sweep(self, staging_root: Path) -> None:

@@ -27,5 +27,6 @@ def _facts(store: Store, name: str) -> dict[str, Any]:
         "size_bytes": record.size_bytes,
         "created": record.created,
         "digest": record.digest,
+        "content": record.content,
         "problem": store.evident_damage(name, record),
     }

@@ -1,10 +1,8 @@
 """A node's models, as the rest of the cluster lists, deploys and removes them."""
 
 import asyncio
-import threading
 from typing import Any, Self
 
-from baton_agent.errors import BatonError
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Record
@@ -19,13 +17,19 @@ class Model(Record):
 
     name: str
     digest: str
+    content: str
     created: int
     serialised_manifest: bytes
 
     @classmethod
     def of(cls, stored: StoredModel) -> Self:
-        manifest = stored.manifest.SerializeToString()
-        return cls(name=stored.name, digest=stored.digest, created=stored.created, serialised_manifest=manifest)
+        return cls(
+            name=stored.name,
+            digest=stored.digest,
+            content=stored.content,
+            created=stored.created,
+            serialised_manifest=stored.manifest.SerializeToString(),
+        )
 
     @property
     def manifest(self) -> Manifest:
@@ -44,16 +48,7 @@ def serve_inventory(mesh: Mesh, store: Store, library: Library) -> None:
         return await asyncio.to_thread(summarise, store)
 
     async def describe(name: str) -> Model:
-        abandoned = threading.Event()
-
-        def heed(*progress: object) -> None:
-            if abandoned.is_set():  # nothing else can stop a thread
-                raise BatonError("The check was cancelled.")
-
-        try:
-            return Model.of(await asyncio.to_thread(store.get, name, heed))
-        finally:
-            abandoned.set()
+        return Model.of(await store.get_in_thread(name))
 
     async def delete(order: tuple[str, list[str]]) -> bool:
         name, digests = order

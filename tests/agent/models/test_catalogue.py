@@ -77,5 +77,5 @@ def test_a_release_whose_workers_read_other_bytes_lists_the_pieces_again(tmp_pat
     assert not model.manifest.layer_parts
     again = Told(tmp_path / "models", model.manifest).get("alpha")
     listing = json.loads(path.read_text())["catalogue"]["files"]["weights"]
-    assert again.digest != model.digest
+    assert again.digest != model.digest and again.content == model.content
     assert listing["checksums"] == hashlib.sha256((model.path / "weights").read_bytes()).hexdigest()

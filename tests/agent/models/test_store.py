@@ -12,6 +12,7 @@ import pytest
 from baton_agent.errors import BatonError
 from baton_agent.models.importing import import_model
 from baton_agent.models.store import Store
+from baton_agent.release import build_name
 from tests.agent.models.conftest import MB, bytes_held, contents
 
 pytestmark = pytest.mark.usefixtures("inspected")
@@ -22,6 +23,7 @@ from pathlib import Path
 from baton_agent.models.importing import import_model
 from baton_agent.models.store import Store
 from baton_agent.node import runtime
+from baton_agent.release import build_name
 from tests.agent.models.conftest import light_command
 
 def progress(label, done, total):
@@ -174,6 +176,14 @@ def test_another_releases_manifest_is_made_again_once(store, source, inspected):
     edit_record(store, release="0.0.1", serialised_manifest="")
     assert store.get("Tiny") == store.get("Tiny") == model
     assert inspected[1:] == [model.path / "weights.gguf"]
+
+
+def test_a_manifest_follows_the_build_through_an_upgrade_and_a_rollback(store, source, inspected, monkeypatch):
+    model, first = import_model(store, source), build_name()
+    for count, build in enumerate([f"{first}.other", first], start=2):
+        monkeypatch.setattr("baton_agent.models.store.build_name", lambda build=build: build)
+        assert store.get("Tiny") == store.get("Tiny") == model
+        assert len(inspected) == count
 
 
 def test_a_source_that_changes_during_the_copy_is_not_stored(store, source):
