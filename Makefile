@@ -4,17 +4,23 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 LISTEN ?=
 FLAVOUR ?= cpu
-# Recipes read it from the environment, so that the shell takes any path as one word.
-export MODEL
+CARD_ARCHITECTURES ?=
+SIGNING_KEY ?=
+# Recipes read these from the environment, so that the shell takes each as one word.
+export MODEL CARD_ARCHITECTURES SIGNING_KEY
 
 BOOTSTRAP := .bootstrap/ready
 BUILD := PYTHONPATH=build .bootstrap/bin/python -m baton_build
 BIN := .venv/bin
+# The acceptance tests that build something themselves.
+SABOTAGE := tests/acceptance/test_sabotage.py
+REPRODUCIBLE := tests/acceptance/test_reproducible.py
+WHEEL := tests/acceptance/test_pip.py
 
-.PHONY: help run test env tools lint proto lock package sabotage acceptance bench soak
+.PHONY: help run test env tools lint proto lock package acceptance sabotage reproducible wheel bench soak
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 20
 
 run: $(BOOTSTRAP) ## Serve a model (MODEL: a path, a stored name or a hub repository; LISTEN: HOST:PORT)
 	@$(BUILD) run --listen="$(LISTEN)" -- "$$MODEL"
@@ -39,17 +45,23 @@ proto: tools ## Regenerate the contract's modules from worker.proto
 		--python_out=worker --grpc_python_out=worker --mypy_out=worker --mypy_grpc_out=worker \
 		worker/baton_contract/worker.proto
 
-lock: $(BOOTSTRAP) ## Resolve recipe.yaml afresh into runtime/locks
-	@$(BUILD) lock
+lock: $(BOOTSTRAP) ## Resolve recipe.yaml afresh into runtime/locks (KEEP=1: move no version that is locked)
+	@$(BUILD) lock $(if $(KEEP),--keep-versions)
 
-package: $(BOOTSTRAP) ## Build the package into dist/, if it passes the gates
-	@$(BUILD) package $(FLAVOUR)
+package: $(BOOTSTRAP) ## Build the package into dist/, if it passes the gates (FLAVOUR, CARD_ARCHITECTURES, SIGNING_KEY)
+	@$(BUILD) package $(FLAVOUR) --card-architectures="$$CARD_ARCHITECTURES" --signing-key="$$SIGNING_KEY"
+
+acceptance: env ## Try the package in dist/ as an operator would
+	$(BIN)/python -m pytest -v tests/acceptance $(addprefix --ignore=,$(SABOTAGE) $(REPRODUCIBLE) $(WHEEL))
 
 sabotage: env ## Show that a broken tree gives no package
-	$(BIN)/python -m pytest -v tests/acceptance/test_sabotage.py
+	$(BIN)/python -m pytest -v $(SABOTAGE)
 
-acceptance: env ## Serve a real model from the package in dist/, on a bare host and across a cluster
-	$(BIN)/python -m pytest -v tests/acceptance/test_bare_host.py tests/acceptance/test_cluster.py
+reproducible: env package ## Build again elsewhere, with no network and no cached stage, and compare
+	FLAVOUR=$(FLAVOUR) $(BIN)/python -m pytest -v $(REPRODUCIBLE)
+
+wheel: env ## Install with pip, from a wheel and from git, and serve a model
+	$(BIN)/python -m pytest -v $(WHEEL)
 
 bench: env ## Measure Baton beside its peers
 	$(BIN)/python -m tests.benchmarks
@@ -59,7 +71,5 @@ soak: env ## Load three hosts behind NAT for ten minutes (as root; it makes netw
 
 $(BOOTSTRAP): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Baton needs Python 3.10 or later to set up. Name one: make PYTHON=...")'
-	@test -x .bootstrap/bin/python -a -x .bootstrap/bin/pip || $(PYTHON) -m venv --clear .bootstrap
-	@.bootstrap/bin/python -m pip install -qq 'pip>=25.1'
-	@.bootstrap/bin/python -m pip install -qq --group bootstrap
+	@PYTHONPATH=build $(PYTHON) -m baton_build.bootstrap
 	@touch $@

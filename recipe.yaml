@@ -11,11 +11,20 @@ compiled: [llama-cpp-python]
 environments:
   # The runtime of the cpu flavour: what workers run in.
   cpu:
-    libraries: [gguf, grpcio, jinja2, llama-cpp-python, numba, protobuf, sentencepiece, torch, transformers]
+    libraries: &runtime [gguf, grpcio, jinja2, llama-cpp-python, numba, protobuf, sentencepiece, torch, transformers]
     groups: [gates]
     from_conda:
       torch: pytorch {version} cpu_mkl*
       numba: numba {version}
+
+  # The runtime of the cuda flavour. PyPI's torch is the CUDA build, and brings NVIDIA's libraries as wheels.
+  cuda:
+    libraries: *runtime
+    groups: [gates]
+    from_conda:
+      numba: numba {version}
+    # PyPI's sympy refuses the mpmath that the tests run on.
+    tools: [sympy]
 
   # What the agent is frozen from. It has no model library, so none can slip into the agent.
   agent:
@@ -54,65 +63,82 @@ environments:
       - wheel
       - zstd
 
+  # Compiles llama.cpp for cards. It runs on the libraries that torch brings, so this must be torch's CUDA version.
+  cuda-toolchain:
+    extends: [toolchain]
+    tools: [cuda-version 13.0.*, cuda-cudart-dev, cuda-driver-dev, cuda-nvcc-impl, libcublas-dev]
+
   # .venv
   development:
     extends: [cpu, agent]
     groups: [bootstrap, development]
 
+# Each flavour adds its own to these lists.
+every_flavour:
+  # One library for each kind of CPU; the best that the host supports is picked at run time.
+  llama_options: [GGML_NATIVE=OFF, GGML_BACKEND_DL=ON, GGML_CPU_ALL_VARIANTS=ON, GGML_CCACHE=OFF, LLAVA_BUILD=OFF]
+  # Left out of the runtime, in order. `*` also matches `/`, and `!` takes files back.
+  prune:
+    - bin/*
+    - "!bin/python"
+    - "!bin/python3.??"
+    - "!bin/torch_shm_manager"
+    - CACHEDIR.TAG # or backups would pass over the installed runtime
+    - compiler_compat/*
+    - conda-meta/*
+    - etc/*
+    - include/*
+    - man/*
+    - sbin/*
+    - x86_64-conda*
+    - share/*
+    - "!share/baton/*"
+    - "!share/licenses/*"
+    - "!share/zoneinfo/*"
+    - lib/cmake/*
+    - lib/pkgconfig/*
+    - lib/terminfo
+    - lib/python3.1
+    - lib/libpython3* # bin/python is linked statically
+    - lib/libprotoc.*
+    - lib/libompd.*
+    - lib/libarcher*
+    # Tcl/Tk, and the parts of the standard library that only a developer uses.
+    - lib/libtcl*
+    - lib/itcl*
+    - lib/tcl*
+    - lib/libtk*
+    - lib/tk*
+    - lib/tdbc*
+    - lib/thread*
+    - lib/sqlite*
+    - lib/python*/lib-dynload/_tkinter*
+    - lib/python*/tkinter/*
+    - lib/python*/turtledemo/*
+    - lib/python*/idlelib/*
+    - lib/python*/lib2to3/*
+    - lib/python*/ensurepip/*
+    - "*/site-packages/*/tests/*"
+    - "*/site-packages/hf_xet/*" # downloads, and a worker has no network
+    - "*/site-packages/torch/include*"
+    - "*/site-packages/torch/share*"
+    - "*/site-packages/torch/bin/*"
+    - "!*/site-packages/torch/bin/torch_shm_manager"
+    - "*.pyc" # compiled afresh, in a form that stays valid
+    - "*.a"
+  # Only large files that the gates load, since stripping can damage a library.
+  strip:
+    - bin/python3.??
+    - lib/libcrypto.so.*
+    - lib/libstdc++.so.*
+    - lib/python*/site-packages/llvmlite/binding/libllvmlite.so
+    - lib/python*/site-packages/numpy/_core/_multiarray_umath.*.so
+    - lib/python*/site-packages/tokenizers/*.so
+
 flavours:
   cpu:
-    # One library for each kind of CPU; the best that the host supports is picked at run time.
-    llama_options: [GGML_NATIVE=OFF, GGML_BACKEND_DL=ON, GGML_CPU_ALL_VARIANTS=ON, GGML_CCACHE=OFF, LLAVA_BUILD=OFF]
-    # Left out of the runtime, in order. `*` also matches `/`, and `!` takes files back.
+    toolchain: toolchain
     prune:
-      - bin/*
-      - "!bin/python"
-      - "!bin/python3.??"
-      - "!bin/torch_shm_manager"
-      - CACHEDIR.TAG # or backups would pass over the installed runtime
-      - compiler_compat/*
-      - conda-meta/*
-      - etc/*
-      - include/*
-      - man/*
-      - sbin/*
-      - x86_64-conda*
-      - share/*
-      - "!share/baton/*"
-      - "!share/licenses/*"
-      - "!share/zoneinfo/*"
-      - lib/cmake/*
-      - lib/pkgconfig/*
-      - lib/terminfo
-      - lib/python3.1
-      - lib/libpython3* # bin/python is linked statically
-      - lib/libprotoc.*
-      - lib/libompd.*
-      - lib/libarcher*
-      # Tcl/Tk, and the parts of the standard library that only a developer uses.
-      - lib/libtcl*
-      - lib/itcl*
-      - lib/tcl*
-      - lib/libtk*
-      - lib/tk*
-      - lib/tdbc*
-      - lib/thread*
-      - lib/sqlite*
-      - lib/python*/lib-dynload/_tkinter*
-      - lib/python*/tkinter/*
-      - lib/python*/turtledemo/*
-      - lib/python*/idlelib/*
-      - lib/python*/lib2to3/*
-      - lib/python*/ensurepip/*
-      - "*/site-packages/*/tests/*"
-      - "*/site-packages/hf_xet/*" # downloads, and a worker has no network
-      - "*/site-packages/torch/include*"
-      - "*/site-packages/torch/share*"
-      - "*/site-packages/torch/bin/*"
-      - "!*/site-packages/torch/bin/torch_shm_manager"
-      - "*.pyc" # compiled afresh, in a form that stays valid
-      - "*.a"
-      - "*/direct_url.json"
       # MKL's other interfaces, and the threading layers that baton_worker.tuning does not choose.
       # Every CPU kernel stays: AMD's processors load `def`.
       - lib/libmkl_blacs*
@@ -123,18 +149,23 @@ flavours:
       - lib/libmkl_scalapack*
       - lib/libmkl_sequential*
       - lib/libmkl_tbb_thread*
-    # Only large files that the gates load, since stripping can damage a library.
     strip:
-      - bin/python3.??
-      - lib/libcrypto.so.*
       - lib/libdnnl.so.*
       - lib/libprotobuf.so.*
-      - lib/libstdc++.so.*
       - lib/libtorch_cpu.so
       - lib/libtorch_python.so
-      - lib/python*/site-packages/llvmlite/binding/libllvmlite.so
-      - lib/python*/site-packages/numpy/_core/_multiarray_umath.*.so
-      - lib/python*/site-packages/tokenizers/*.so
+
+  cuda:
+    toolchain: cuda-toolchain
+    # Compute capabilities, without the dot. `make package CARD_ARCHITECTURES="80 90"` chooses others.
+    card_architectures: [75, 80, 86, 89, 90, 100, 120]
+    llama_options: [GGML_CUDA=ON, GGML_CUDA_NCCL=OFF]
+    # Where llama.cpp finds cuBLAS, under site-packages.
+    llama_libraries: [nvidia/cu13/lib]
+    prune:
+      - "*/site-packages/nvidia/*/include/*"
+      # torch sends some operations to Triton when it is there, and Triton then needs a C compiler on the host.
+      - "*/site-packages/triton/*"
 
 # The import gate loads these, and every module of the worker and the contract.
 imports:

@@ -1,12 +1,14 @@
 """Writes tars that say nothing of the builder: sorted names, no owners, one time, and plain modes."""
 
+import json
 import subprocess
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from baton_build.manifest import Files, describe_tree, read_manifest, write_manifest
 from baton_build.shell import BuildError, run
 
 # 2026-01-01. GNU tar warns about a time near zero.
@@ -25,7 +27,7 @@ def write_tar(members: Mapping[str, Path], output: IO[bytes]) -> None:
 
 @dataclass(frozen=True)
 class Layer:
-    """One compressed part of a release, which `baton install` unpacks. `folder` holds it and a note of its size."""
+    """One compressed part of a release, which `baton install` unpacks. `folder` holds it and notes on it."""
 
     folder: Path
     name: str
@@ -38,8 +40,17 @@ class Layer:
     def unpacked_bytes(self) -> int:
         return int((self.folder / "bytes").read_text())
 
-    def write(self, toolchain: Path, tree: Path) -> None:
-        """The tree keeps its own name, which is `agent` or `runtime`."""
+    @property
+    def files(self) -> Files:
+        return read_manifest(self.folder / "files.json")
+
+    @property
+    def packages(self) -> list[str]:
+        """The names of the locked packages that it was made from."""
+        return list(json.loads((self.folder / "packages.json").read_bytes()))
+
+    def write(self, toolchain: Path, tree: Path, packages: Sequence[str] = ()) -> None:
+        """The tree keeps its own name in the release."""
         command = (toolchain / "bin/zstd", *COMPRESSION, "-o", self.archive)
         with subprocess.Popen(command, stdin=subprocess.PIPE) as compressor:
             assert compressor.stdin is not None
@@ -47,6 +58,8 @@ class Layer:
         if compressor.returncode != 0:
             raise BuildError(f"zstd could not write {self.archive}. Its reason is above.")
         (self.folder / "bytes").write_text(str(tree_bytes(tree)))
+        (self.folder / "packages.json").write_text(json.dumps(packages))
+        write_manifest(self.folder / "files.json", describe_tree(tree, tree.name))
 
 
 def tree_bytes(folder: Path) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baton_build.cache import digest, file_sha256
 from baton_build.environment import create_environment, pip
-from baton_build.llama import install_llama, llama_key
+from baton_build.llama import compiled_llama, install_llama, llama_key
 from baton_build.lockfile import read_lock
 from baton_build.recipe import Recipe
 
@@ -28,7 +28,8 @@ def develop(recipe: Recipe, *, fast_backend: bool) -> Path:
     _once(prefix / ".source", file_sha256(recipe.root / "pyproject.toml"), link_source)
     if fast_backend:
         flavour = recipe.flavour("cpu")
-        _once(prefix / ".llama", llama_key(recipe, flavour, lock), lambda: install_llama(recipe, flavour, lock, prefix))
+        key = llama_key(recipe, flavour, lock)
+        _once(prefix / ".llama", key, lambda: install_llama(compiled_llama(recipe, flavour, lock), prefix))
     return prefix
 
 

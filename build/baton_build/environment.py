@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -62,10 +63,18 @@ def install_conda(pins: Sequence[Pin], prefix: Path, *, shipped: bool = False) -
         ) from error
 
 
+def conda_package_folder(pin: Pin) -> Path:
+    """Where py-rattler has unpacked it."""
+    return cache_root() / "conda" / f"{pin.name}-{pin.version}-{pin.build}"
+
+
+def downloaded_path(pin: Pin) -> Path:
+    return cache_root() / "downloads" / pin.sha256 / pin.file
+
+
 def download(pins: Sequence[Pin], prefix: Path, options: Sequence[str]) -> list[Path]:
     """Fetch the pinned files that the cache lacks. pip checks each against its hash."""
-    folder = cache_root() / "downloads"
-    paths = {pin: folder / pin.sha256 / pin.file for pin in pins}
+    paths = {pin: downloaded_path(pin) for pin in pins}
     if missing := [pin for pin, path in paths.items() if not path.exists()]:
         with scratch_folder() as scratch:
             wanted = scratch / "wanted.txt"
@@ -80,6 +89,16 @@ def download(pins: Sequence[Pin], prefix: Path, options: Sequence[str]) -> list[
 def install_wheels(wheels: Sequence[Path], prefix: Path) -> None:
     if wheels:
         pip(prefix, "--isolated", "install", "--no-index", "--no-deps", "--no-compile", "--force-reinstall", *wheels)
+
+
+def forget_builder(site_packages: Path) -> None:
+    """pip notes where each wheel lay, and the hashes of scripts that name the environment. Neither is shipped."""
+    for origin in site_packages.glob("*.dist-info/direct_url.json"):
+        origin.unlink()
+    for record in site_packages.glob("*.dist-info/RECORD"):
+        lines = record.read_bytes().splitlines(keepends=True)
+        record.unlink()  # it may be a hard link into the package cache
+        record.write_bytes(b"".join(line for line in lines if not re.match(rb"\.\./|.*/direct_url\.json,", line)))
 
 
 def create_environment(lock: Lock, prefix: Path, *, shipped: bool = False) -> None:

@@ -1,10 +1,14 @@
 """Stage: freeze the agent with PyInstaller, into a folder that needs no Python."""
 
+import ast
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from baton_build.archive import Layer
 from baton_build.cache import cached, code_digest, digest, scratch_folder, tree_digest
+from baton_build.components import packages_with_files
+from baton_build.environment import forget_builder
 from baton_build.recipe import Recipe
 from baton_build.shell import run, say
 from baton_build.source import metadata_name
@@ -40,7 +44,8 @@ for module in pkgutil.walk_packages(baton_agent.__path__, "baton_agent."):
 def freeze_agent(recipe: Recipe, environment: Path, toolchain: Path, source: Path) -> tuple[Path, Layer]:
     """Return the folder in which `baton install` can run, and the layer that completes it."""
     code = [tree_digest(source / name) for name in ("baton_agent", "baton_contract", metadata_name(recipe))]
-    key = digest(environment.name, toolchain.name, code, code_digest("archive", "freeze", "install_first"))
+    stages = code_digest("archive", "components", "environment", "freeze", "install_first", "manifest")
+    key = digest(environment.name, toolchain.name, code, stages)
     folder = cached("frozen", key, lambda folder: _freeze(environment, toolchain, source, folder))
     return folder / "baton", Layer(folder, "agent")
 
@@ -60,13 +65,21 @@ def _freeze(environment: Path, toolchain: Path, source: Path, folder: Path) -> N
         run(*python, "-c", IMPORT_EVERY_MODULE, cwd=work, env=env)
         entry = source / "baton_agent/__main__.py"
         run(*python, "-m", "PyInstaller", *OPTIONS, f"--distpath={folder}", entry, cwd=work, env=env)
+        packages = packages_with_files(environment, _collected_files(work / "build/baton"))
     # PyInstaller's launcher needs zlib before it has set a library path, and a bare host has none of its own.
     run(toolchain / "bin/patchelf", "--set-rpath", "$ORIGIN/_internal", folder / "baton/baton")
-    for origin in folder.glob("baton/_internal/*.dist-info/direct_url.json"):
-        origin.unlink()  # it holds a path in the builder's cache
+    forget_builder(folder / "baton/_internal")
     with scratch_folder() as work:
         (work / "agent/_internal").mkdir(parents=True)
         for library in (folder / "baton/_internal").iterdir():
             if library.name in DEFERRED_LIBRARIES:
                 library.rename(work / "agent/_internal" / library.name)
-        Layer(folder, "agent").write(toolchain, work / "agent")
+        Layer(folder, "agent").write(toolchain, work / "agent", packages)
+
+
+def _collected_files(notes: Path) -> Iterator[Path]:
+    """Where PyInstaller took each file from. Its tables of contents are nested lists, written as Python."""
+    for table in ("Analysis-00.toc", "EXE-00.toc"):
+        for node in ast.walk(ast.parse((notes / table).read_bytes())):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield Path(os.path.normpath(node.value))

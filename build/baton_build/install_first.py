@@ -4,5 +4,6 @@ import sys
 from pathlib import Path
 
 _words = [word for word in sys.argv[1:] if not word.startswith("-")]
-if _words and _words[0] != "install" and (Path(sys.executable).resolve().parent.parent / "payload").is_dir():
+_unpacked = (Path(sys.executable).resolve().parent.parent / "payload").is_dir()
+if _unpacked and _words and _words[0] not in ("install", "uninstall"):
     sys.exit("Error: This copy of Baton can only install itself. Run `baton install`, then the command that it prints.")

@@ -15,7 +15,7 @@ from rattler.exceptions import GatewayError, SolverError
 
 from baton_build.cache import cache_root, scratch_folder
 from baton_build.environment import conda_channel, install_conda, pip, wheel_options
-from baton_build.lockfile import Lock, Pin, lock_path, write_lock
+from baton_build.lockfile import Lock, Pin, load_lock, lock_path, write_lock
 from baton_build.recipe import Recipe, Request
 from baton_build.shell import BuildError, say
 
@@ -23,20 +23,25 @@ from baton_build.shell import BuildError, say
 LOCAL_PIP_SETTINGS = ("PIP_FIND_LINKS", "PIP_EXTRA_INDEX_URL", "PIP_CONSTRAINT")
 
 
-def lock_all(recipe: Recipe) -> None:
+def lock_all(recipe: Recipe, *, keep_versions: bool = False) -> None:
     """Resolve the development environment first and hold the others to it, so that we ship what we test."""
-    development = _resolve("development", recipe.environments["development"], None)
-    locks = {
-        name: development if name == "development" else _resolve(name, request, development)
-        for name, request in recipe.environments.items()
-    }
+    locks: dict[str, Lock] = {}
+    for name in sorted(recipe.environments, key=lambda name: name != "development"):
+        request, path = recipe.environments[name], lock_path(recipe, name)
+        kept = load_lock(path) if keep_versions and path.exists() else None
+        if kept and kept.request == request:
+            locks[name] = kept
+        else:
+            locks[name] = _resolve(name, request, locks.get("development"), kept)
     for name, lock in locks.items():
         write_lock(lock_path(recipe, name), lock)
 
 
-def _resolve(name: str, request: Request, held_to: Lock | None) -> Lock:
+def _resolve(name: str, request: Request, held_to: Lock | None, kept: Lock | None) -> Lock:
     say(f"Resolving the {name} environment")
-    conda = _solve_conda(request, held_to.conda if held_to else ())
+    versions = [f"{pin.name} =={pin.version}" for pin in held_to.conda] if held_to else []
+    builds = [f"{pin.name} =={pin.version} {pin.build}" for pin in kept.conda] if kept else []
+    conda = _solve_conda(request, [*versions, *builds])
     if not request.wheels:
         return Lock(request, conda, (), ())
     with scratch_folder() as scratch:
@@ -44,7 +49,8 @@ def _resolve(name: str, request: Request, held_to: Lock | None) -> Lock:
         prefix = scratch / "environment"
         install_conda(conda, prefix)
         constraints = scratch / "constraints.txt"
-        constraints.write_text("".join(f"{pin.name}=={pin.version}\n" for pin in _python_libraries(held_to)))
+        held = [*_python_libraries(held_to), *_python_libraries(kept)]
+        constraints.write_text("".join(f"{pin.name}=={pin.version}\n" for pin in held))
         sources = _dry_run(prefix, "--no-deps", *request.sources) if request.sources else []
         needed = [
             line for item in sources for line in item["metadata"]["requires_dist"] if not Requirement(line).marker
@@ -60,7 +66,7 @@ def _python_libraries(lock: Lock | None) -> list[Pin]:
     return [*lock.wheels, *(pin for pin in lock.conda if pin.build.startswith("py"))] if lock else []
 
 
-def _solve_conda(request: Request, held_to: Sequence[Pin]) -> tuple[Pin, ...]:
+def _solve_conda(request: Request, constraints: Sequence[str]) -> tuple[Pin, ...]:
     oldest_host = {"__glibc": request.glibc, "__linux": "4.18", "__unix": "0"}
     solving = rattler.solve(
         [conda_channel()],
@@ -71,7 +77,7 @@ def _solve_conda(request: Request, held_to: Sequence[Pin]) -> tuple[Pin, ...]:
             rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
             for name, version in oldest_host.items()
         ],
-        constraints=[f"{pin.name} =={pin.version}" for pin in held_to],
+        constraints=constraints,
     )
     try:
         records = asyncio.run(solving)

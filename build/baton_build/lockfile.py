@@ -44,11 +44,19 @@ def write_lock(path: Path, lock: Lock) -> None:
 def read_lock(recipe: Recipe, environment: str) -> Lock:
     """Read a lock, refusing one that was not made from today's recipe."""
     path = lock_path(recipe, environment)
-    request = recipe.environments[environment]
-    try:
-        document = dict(yaml.safe_load(path.read_bytes()))
-    except (FileNotFoundError, yaml.YAMLError, TypeError, ValueError) as error:
-        raise BuildError(f"{path} is missing or damaged. Run `make lock`.") from error
-    if document.get("format") != FORMAT or document["request"] != yaml.safe_load(yaml.safe_dump(asdict(request))):
+    lock = load_lock(path)
+    if lock.request != recipe.environments[environment]:
         raise BuildError(f"{path} does not match recipe.yaml and pyproject.toml. Run `make lock`.")
-    return Lock(request, *(tuple(Pin(*row) for row in document[kind]) for kind in KINDS))
+    return lock
+
+
+def load_lock(path: Path) -> Lock:
+    try:
+        document = yaml.safe_load(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise BuildError(f"{path} is in another format. Run `make lock`.")
+        asked = document["request"]
+        request = Request(asked["glibc"], *(tuple(asked[kind]) for kind in KINDS))
+        return Lock(request, *(tuple(Pin(*row) for row in document[kind]) for kind in KINDS))
+    except (FileNotFoundError, yaml.YAMLError, TypeError, KeyError) as error:
+        raise BuildError(f"{path} is missing or damaged. Run `make lock`.") from error

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from baton_build.environment import forget_builder
 from baton_build.recipe import Flavour
 from baton_build.shell import BuildError, run
 
@@ -18,6 +19,7 @@ def pack_environment(flavour: Flavour, environment: Path, output: Path, packer: 
     for pattern in LEFTOVERS:
         for leftover in output.glob(pattern):
             leftover.unlink()
+    forget_builder(*output.glob("lib/python*/site-packages"))
     for pattern in flavour.strip:
         _strip(output, pattern, toolchain)
     compile_bytecode(environment / "bin/python", output)
@@ -25,7 +27,8 @@ def pack_environment(flavour: Flavour, environment: Path, output: Path, packer: 
 
 def compile_bytecode(python: Path, runtime: Path) -> None:
     """An installed tree may be read-only, and a copy may lose its times, so bytecode is not checked for age."""
-    options = ("-q", "-f", "--workers=0", "--invalidation-mode=unchecked-hash", "-s", runtime.parent)
+    # In one process: what it has compiled before can change how a string is stored, so the order must not vary.
+    options = ("-q", "-f", "--invalidation-mode=unchecked-hash", "-s", runtime.parent)
     run(python, "-I", "-B", "-m", "compileall", *options, runtime)
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +34,13 @@ class Request:
 @dataclass(frozen=True)
 class Flavour:
     name: str
+    toolchain: str
+    """The environment that compiles its llama.cpp."""
     llama_options: tuple[str, ...]
     prune: tuple[str, ...]
     strip: tuple[str, ...]
+    llama_libraries: tuple[str, ...] = ()
+    card_architectures: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,20 @@ class Recipe:
     def site_packages(self) -> str:
         return f"lib/python{self.python}/site-packages"
 
-    def flavour(self, name: str) -> Flavour:
+    def flavour(self, name: str, card_architectures: str = "") -> Flavour:
+        """`card_architectures` is the builder's choice, such as "80 90", in place of the recipe's."""
         if name not in self.flavours:
             raise BuildError(f"recipe.yaml has no flavour {name!r}. Choose one of: {', '.join(self.flavours)}.")
-        return self.flavours[name]
+        flavour = self.flavours[name]
+        if not (chosen := card_architectures.replace(",", " ").split()):
+            return flavour
+        if not flavour.card_architectures:
+            raise BuildError(f"The {name} flavour uses no card. Leave out CARD_ARCHITECTURES, or add FLAVOUR=cuda.")
+        if not all(word.isdecimal() for word in chosen):
+            raise BuildError(
+                f"CARD_ARCHITECTURES is {card_architectures!r}. Give compute capabilities without the dot: '86 90'."
+            )
+        return replace(flavour, card_architectures=tuple(sorted(set(map(int, chosen)))))
 
 
 def read_pyproject(root: Path) -> dict[str, Any]:
@@ -72,14 +86,17 @@ def read_recipe(root: Path = CHECKOUT) -> Recipe:
             version=pyproject["project"]["version"],
             python=python,
             environments={name: _request(name, recipe, pyproject, python) for name in recipe["environments"]},
-            flavours={
-                name: Flavour(name, **{key: tuple(values) for key, values in settings.items()})
-                for name, settings in recipe["flavours"].items()
-            },
+            flavours={name: _flavour(name, recipe) for name in recipe["flavours"]},
             imports=tuple(recipe["imports"]),
         )
     except (yaml.YAMLError, KeyError, TypeError) as error:
         raise BuildError(f"recipe.yaml is malformed ({error!r}). docs/building.md lists its keys.") from error
+
+
+def _flavour(name: str, recipe: Any) -> Flavour:
+    shared, own = recipe["every_flavour"], dict(recipe["flavours"][name])
+    toolchain = own.pop("toolchain")
+    return Flavour(name, toolchain, **{key: (*shared.get(key, ()), *own.get(key, ())) for key in shared | own})
 
 
 def _request(name: str, recipe: Any, pyproject: Any, python: str) -> Request:

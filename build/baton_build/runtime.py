@@ -5,8 +5,9 @@ from pathlib import Path
 
 from baton_build.archive import Layer
 from baton_build.cache import cached, code_digest, digest, scratch_folder
+from baton_build.components import packages_with_files
 from baton_build.environment import create_environment
-from baton_build.llama import install_llama, llama_key
+from baton_build.llama import compiled_llama, install_llama, llama_key
 from baton_build.lockfile import read_lock
 from baton_build.pack import compile_bytecode, pack_environment
 from baton_build.recipe import Flavour, Recipe
@@ -18,15 +19,18 @@ def libraries_layer(recipe: Recipe, flavour: Flavour, agent_environment: Path, t
     lock = read_lock(recipe, flavour.name)
 
     def fill(folder: Path) -> None:
+        llama = compiled_llama(recipe, flavour, lock)
         with scratch_folder() as work:
             create_environment(lock, work / "environment", shipped=True)
-            install_llama(recipe, flavour, lock, work / "environment")
+            install_llama(llama, work / "environment")
             say("Packing the runtime")
             pack_environment(flavour, work / "environment", work / "runtime", agent_environment, toolchain)
             say("Compressing the runtime")
-            Layer(folder, "libraries").write(toolchain, work / "runtime")
+            kept = (work / "environment" / path.relative_to(work / "runtime") for path in work.glob("runtime/**/*"))
+            packages = packages_with_files(work / "environment", kept)
+            Layer(folder, "libraries").write(toolchain, work / "runtime", packages)
 
-    code = code_digest("archive", "environment", "pack", "runtime")
+    code = code_digest("archive", "components", "environment", "manifest", "pack", "runtime")
     packer = [pin for pin in read_lock(recipe, "agent").wheels if pin.name == "conda-pack"]
     key = digest(lock, llama_key(recipe, flavour, lock), flavour, packer, code)
     return Layer(cached("runtime", key, fill), "libraries")
