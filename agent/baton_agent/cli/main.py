@@ -8,6 +8,7 @@ import typer
 
 from baton_agent.cli.terminal import printable
 from baton_agent.errors import BatonError
+from baton_agent.release import hold_release
 
 # name: (module of this package, function, summary)
 COMMANDS = {
@@ -65,6 +66,8 @@ def _application(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["uninstall"]:
+        hold_release()
     try:
         _application(sys.argv[1:])(prog_name="baton")
     except BatonError as error:

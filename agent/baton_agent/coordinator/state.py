@@ -5,11 +5,9 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.desire import Desire
 from baton_agent.errors import BatonError
-from baton_agent.mesh.roster import Record
 from baton_agent.node.folder import StateFolder
-from baton_agent.node.inventory import Model
 
 VERSION = 1
 _SCHEMA = f"""
@@ -19,11 +17,6 @@ CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY COLLATE NOCASE, de
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-
-
-class Desire(Record):
-    wishes: Wishes
-    model: Model  # kept so that it can be placed again while the node that stores it is away
 
 
 class DesiredState:
@@ -45,6 +38,9 @@ class DesiredState:
         rows = self._run("SELECT name, desire FROM deployments WHERE desire IS NOT NULL ORDER BY rowid")
         return {name: Desire.model_validate_json(desire) for name, desire in rows}
 
+    def get(self, name: str) -> Desire | None:
+        return next((desire for held, desire in self.all().items() if held.lower() == name.lower()), None)
+
     def begin(self, name: str) -> None:
         self._run("INSERT OR IGNORE INTO deployments (name) VALUES (?)", name)
 
@@ -59,14 +55,27 @@ class DesiredState:
         with contextlib.suppress(BatonError):
             self._run("DELETE FROM deployments WHERE desire IS NULL")
 
+    def snapshot(self) -> bytes:
+        """The whole file as of one moment, even while a node writes to it."""
+        with self._in_words(), self._connect() as connection:
+            connection.execute("BEGIN")
+            connection.execute("SELECT count(*) FROM deployments").fetchall()  # takes the lock
+            return connection.serialize()
+
     def _run(self, statement: str, *values: str) -> list[Any]:
+        with self._in_words(), self._connect() as connection:
+            return connection.execute(statement, values).fetchall()
+
+    @contextlib.contextmanager
+    def _in_words(self) -> Iterator[None]:
         try:
-            with self._connect() as connection:
-                return connection.execute(statement, values).fetchall()
+            yield
         except sqlite3.OperationalError as error:
             raise BatonError(f"Cannot use {self._path}: {error}. Check that its disk has space.") from error
         except sqlite3.DatabaseError as error:
-            raise BatonError(f"{self._path} is damaged: {error}. Delete it, and deploy your models again.") from error
+            raise BatonError(
+                f"{self._path} is damaged: {error}. Restore a backup, or delete it and deploy your models again."
+            ) from error
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:

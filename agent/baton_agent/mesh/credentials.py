@@ -23,6 +23,7 @@ class Ticket(Record):
     expires_s: int
     relay: Address | None
     used_by: str | None = None
+    """A node's id, or empty if nobody knows whose."""
 
 
 class Authority(Record):
@@ -93,6 +94,18 @@ def load(folder: Path) -> Credentials | None:
         _ = credentials.node
     except (ValueError, KeyError, TypeError):
         raise BatonError(
-            f"{path} is damaged. Restore it from a backup, or delete {folder} and join again with a new invite."
+            f"{path} is damaged. Restore a backup with `baton restore --replace`, "
+            f"or delete {folder} and join again with a new invite."
         ) from None
     return credentials
+
+
+def withdraw_invites(folder: Path) -> Credentials:
+    """For a restored node. An invite that was open at the backup may have been used since, and each works once."""
+    held = load(folder)
+    assert held is not None
+    if held.authority:
+        tickets = {key: each if each.used_by else each.but(used_by="") for key, each in held.authority.tickets.items()}
+        held = held.but(authority=held.authority.but(tickets=tickets))
+        save(folder, held)
+    return held

@@ -95,8 +95,8 @@ def stopped(state: "StateFolder", why: str) -> Iterator[None]:
             yield
         except OSError as error:
             raise BatonError(
-                f"Cannot change the state in {state.root}: {error.strerror or error}. {why}. Nothing was lost. "
-                "Check that its disk has space, and try again."
+                f"Cannot change the state in {state.root}: {error.strerror or error}. {why}. "
+                "Check its permissions and the space on its disk, and try again."
             ) from error
 
 

@@ -1,0 +1,1 @@
+"""Puts releases under a prefix, changes which one runs, and takes them away."""
