@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from baton_agent.install import install_package, read_package
+from baton_agent.installation.install import install_package
+from baton_agent.installation.package import read_package
 from baton_agent.models.files import quietly
 from baton_build.archive import Layer, extract, write_tar
 from baton_build.emit import TOP_FOLDER, artifact_path, assemble, publish
