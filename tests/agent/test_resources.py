@@ -111,12 +111,13 @@ def fail(code):
     raise pynvml.NVMLError(code)
 
 
-def test_no_driver_means_no_cards_and_a_broken_one_is_reported(monkeypatch, caplog):
+def test_no_driver_means_no_cards_and_a_broken_one_is_reported(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
-    assert (installed_cards(), caplog.text) == ((), "")
+    assert installed_cards() == ((), None)
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
-    assert installed_cards() == ()
-    assert "mismatch" in caplog.text
+    cards, fault = installed_cards()
+    assert not cards
+    assert "mismatch" in fault
 
 
 def test_an_unreadable_card_does_not_shift_the_others(monkeypatch):
@@ -128,15 +129,17 @@ def test_an_unreadable_card_does_not_shift_the_others(monkeypatch):
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(free=5),
         "nvmlDeviceGetUUID": lambda handle: "GPU-1",
         "nvmlDeviceGetName": lambda handle: "B",
+        "nvmlDeviceGetCudaComputeCapability": lambda handle: (8, 0),
+        "nvmlSystemGetCudaDriverVersion": lambda: 12040,
         "nvmlDeviceGetMemoryBusWidth": lambda handle: 5120,
         "nvmlDeviceGetMaxClockInfo": lambda handle, clock: {pynvml.NVML_CLOCK_MEM: 1215}[clock],
     }
     for name, function in driver.items():
         monkeypatch.setattr(pynvml, name, function)
     # The figures of an A100, whose data sheet gives 1,555 GB/s.
-    assert visible_cards(installed_cards(), "1") == (Card("GPU-1", "B", 5, 1555.2e9),)
+    assert visible_cards(installed_cards()[0], "1") == (Card("GPU-1", "B", 5, 1555.2e9, 80, 12040),)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryBusWidth", lambda handle: fail(pynvml.NVML_ERROR_NOT_SUPPORTED))
-    assert visible_cards(installed_cards(), "1") == (Card("GPU-1", "B", 5),)
+    assert installed_cards()[0][1] == Card("GPU-1", "B", 5, capability=80, driver_cuda_version=12040)
 
 
 def test_this_host_is_measured(monkeypatch):

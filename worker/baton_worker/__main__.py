@@ -28,6 +28,7 @@ def _from(module: str) -> Job:
 JOBS: dict[str, Job] = {
     "inspect": _inspect,
     "convert": _from("baton_worker.conversion.job"),
+    "cards": _from("baton_worker.cards"),
     "compare": _from("baton_worker.comparison.job"),
 }
 

@@ -1,7 +1,7 @@
 """Administration, which is served only on the control socket. Whoever can reach that owns the state folder."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 from fastapi import FastAPI, Request, Response
@@ -9,16 +9,18 @@ from fastapi.responses import StreamingResponse
 from starlette.types import ASGIApp
 
 from baton_agent.api.errors import ApiError
+from baton_agent.api.recovery import Route, Router
 from baton_agent.coordinator import orders
+from baton_agent.coordinator.listings import Listing
 from baton_agent.coordinator.orders import Invitation, Order
 from baton_agent.coordinator.views import View
 from baton_agent.errors import BatonError
-from baton_agent.membership.driver import Cluster
 from baton_agent.node import status
+from baton_contract.worker_pb2 import GenerateRequest
 
 
-def create_control_app(cluster: Cluster, openai: ASGIApp, url: str) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_control_app(router: Router, openai: ASGIApp, url: str) -> FastAPI:
+    app, cluster = FastAPI(openapi_url=None), router.cluster
     for failure in (BatonError, OSError):
         app.add_exception_handler(failure, _refusal)
 
@@ -36,15 +38,7 @@ def create_control_app(cluster: Cluster, openai: ASGIApp, url: str) -> FastAPI:
 
     @app.post("/control/deploy")
     async def deploy(order: Order) -> Response:
-        async def lines() -> AsyncIterator[str]:
-            try:
-                async with aclosing(orders.follow(cluster, orders.DEPLOY, order)) as events:
-                    async for event in events:
-                        yield f"{json.dumps(event)}\n"
-            except BatonError as error:
-                yield f"{json.dumps({'error': str(error)})}\n"
-
-        return StreamingResponse(lines(), media_type="application/jsonl")
+        return _as_lines(orders.follow(cluster, orders.DEPLOY, order))
 
     @app.post("/control/undeploy")
     async def undeploy(order: Order) -> None:
@@ -62,8 +56,43 @@ def create_control_app(cluster: Cluster, openai: ASGIApp, url: str) -> FastAPI:
     async def revoke(order: Order) -> str:
         return await orders.send(cluster, orders.REVOKE, order)
 
+    @app.get("/control/cargo")
+    async def cargo(name: str) -> View:
+        """Which files a deployment was made from."""
+        placement = _listing(router, name).placements[0]
+        return {"digest": placement.cargo.digest, "format": placement.cargo.format}
+
+    @app.post("/control/generate")
+    async def generate(name: str, request: Request) -> Response:
+        return _as_lines(_events(router, name, GenerateRequest.FromString(await request.body())))
+
     app.mount("/", openai)
     return app
+
+
+def _listing(router: Router, name: str) -> Listing:
+    if (listing := router.listings.get(name)) and listing.placements:
+        return listing
+    raise BatonError(f"{name} is not running. See `baton status`.")
+
+
+async def _events(router: Router, name: str, request: GenerateRequest) -> AsyncGenerator[View]:
+    """A request takes the way that an OpenAI one does, but its events come as they are, with the tokens' ids."""
+    async with aclosing(Route(router, _listing(router, name)).generate(request)) as events:
+        async for event in events:
+            yield {"event": event.SerializeToString().hex()}
+
+
+def _as_lines(events: AsyncGenerator[View]) -> Response:
+    async def lines() -> AsyncIterator[str]:
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    yield f"{json.dumps(event)}\n"
+        except BatonError as error:
+            yield f"{json.dumps({'error': str(error)})}\n"
+
+    return StreamingResponse(lines(), media_type="application/jsonl")
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

@@ -86,7 +86,7 @@ async def serving(
     """For the process that has claimed `state`. Requests still in flight at the end get an error that says so."""
     openai = create_app(agent.router)
     public = RequireKey(openai, lambda: agent.key)
-    control = create_control_app(agent.cluster, openai, url_of(listener, tls)) if agent.is_member else public
+    control = create_control_app(agent.router, openai, url_of(listener, tls)) if agent.is_member else public
     with _control_listener(state) as control_listener:
         servers = {_Server(public, tls): listener, _Server(control): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]

@@ -24,6 +24,8 @@ class Card:
     name: str
     free_bytes: int
     bytes_per_s: float = UNKNOWN_CARD_BYTES_PER_S  # Memory bandwidth.
+    capability: int = 0  # 86 is compute capability 8.6.
+    driver_cuda_version: int = 0  # The newest that its driver supports: 12040 is 12.4.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Resources:
 def measure() -> Resources:
     """What is free now. Weights that a running worker maps from disk are file cache, so they may count as free."""
     root = Path("/")
-    cards = visible_cards(installed_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    cards, _ = own_cards()
     cores = usable_cores(root, os.sched_getaffinity(0))
     return Resources(free_memory_bytes(root), cores, cards, speed.memory_bytes_per_s(cores))
 
@@ -102,25 +104,38 @@ def _counters(text: str) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", text, re.MULTILINE)}
 
 
-def installed_cards() -> tuple[Card, ...]:
-    """Every card, in the order of nvidia-smi."""
+def own_cards() -> tuple[tuple[Card, ...], str | None]:
+    """Those that CUDA_VISIBLE_DEVICES leaves to this node, and the words of a driver that is there but broken."""
+    cards, fault = installed_cards()
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible_cards(cards, setting), None if setting in ("", "-1") else fault
+
+
+def installed_cards() -> tuple[tuple[Card, ...], str | None]:
+    """Every card, in the order of nvidia-smi, or the driver's fault."""
     try:
         pynvml.nvmlInit()
         try:
-            return tuple(_card(index) for index in range(pynvml.nvmlDeviceGetCount()))
+            return tuple(_card(index) for index in range(pynvml.nvmlDeviceGetCount())), None
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
-            _log.warning("No card will be used, because the NVIDIA driver reports: %s. Check nvidia-smi.", error)
-        return ()
+        is_absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return (), None if is_absent else str(error)
 
 
 def _card(index: int) -> Card:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        free_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).free
-        return Card(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), free_bytes, _speed(handle))
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        return Card(
+            pynvml.nvmlDeviceGetUUID(handle),
+            pynvml.nvmlDeviceGetName(handle),
+            pynvml.nvmlDeviceGetMemoryInfo(handle).free,
+            _speed(handle),
+            capability=10 * major + minor,
+            driver_cuda_version=pynvml.nvmlSystemGetCudaDriverVersion(),
+        )
     except pynvml.NVMLError as error:
         _log.warning("Card %d will not be used, because the NVIDIA driver reports: %s.", index, error)
         # It keeps its place, so that the cards after it keep their indices.

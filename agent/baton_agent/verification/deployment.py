@@ -1,0 +1,191 @@
+"""Compares a running deployment with an oracle on this host, which reads the model from this node's store."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from baton_agent.cli import client
+from baton_agent.errors import BatonError
+from baton_agent.models.files import Meter, sha256_of
+from baton_agent.models.record import read_record
+from baton_agent.models.store import FILES, Store
+from baton_agent.node import resources
+from baton_agent.node.folder import StateFolder
+from baton_agent.node.jobs import Job, run_job
+from baton_agent.sizes import format_bytes
+from baton_agent.verification import verdict
+from baton_agent.verification.trial import TOP_COUNT, Case, Reply, run_trial
+from baton_contract.comparison import Question, Scores
+from baton_contract.jobs import Progress
+from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
+
+# The libraries, and the activations of a small model.
+LEAST_MEMORY_BYTES = 600_000_000
+# A layer of a large model on a slow processor, or llama.cpp's first reading of a file from a slow disk.
+_STALL_LIMIT_S = 3600.0
+_MAKE_ROOM = "Free some memory, or run this on another member that has imported the model."
+
+
+def check_deployment(
+    state: StateFolder, node: httpx.Client, name: str, long_prompt_tokens: int, progress: Progress
+) -> dict[str, Any]:
+    """What `baton verify NAME --json` prints. It raises if there is no comparison to report."""
+    deployment = _ready_deployment(node, name)
+    name = deployment["name"]
+    _spare_memory_bytes()  # a refusal should come before the minutes of work, and not after
+    folder = _intact_files(Store(state.models), node, deployment, progress)
+    cases = run_trial(partial(_ask, node, name), deployment["context"], long_prompt_tokens, progress)
+    if _layout(_ready_deployment(node, name)) != _layout(deployment):
+        raise BatonError(f"{name} was deployed or placed anew while it was being checked. Run this again.")
+    scores = _consult_oracle(state, folder, deployment, [reply for case in cases for reply in case.replies], progress)
+    allowed = verdict.tolerance(scores)
+    rows = [_row(*each, allowed) for each in zip(cases, verdict.measure(cases, scores), strict=True)]
+    return {
+        "name": name,
+        "passed": all(row["passed"] for row in rows),
+        "slices": _layout(deployment)[1],
+        "oracle": scores.oracle,
+        "arithmetic": scores.arithmetic,
+        "tolerance": asdict(allowed),
+        "cases": rows,
+        "notes": _notes(deployment, cases, scores),
+    }
+
+
+def _get(node: httpx.Client, route: str, **parameters: str) -> Any:
+    return client.checked(node.get(f"/control/{route}", params=parameters, timeout=client.QUICK_S)).json()
+
+
+def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
+    deployments = _get(node, "status")["deployments"]
+    found = next((each for each in deployments if each["name"].lower() == name.lower()), None)
+    if found is None:
+        others = f" These are: {', '.join(each['name'] for each in deployments)}." if deployments else ""
+        raise BatonError(f"{name} is not deployed, so it cannot be checked.{others} Run `baton deploy {name}` first.")
+    if found["state"] != "ready":
+        raise BatonError(f"{name} is {found['state']}, so it cannot be checked now. {found['reason'] or ''}".rstrip())
+    return dict(found | _get(node, "cargo", name=name))
+
+
+def _layout(deployment: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
+    slices = [{key: part[key] for key in ("layers", "node", "compute")} for part in deployment["slices"]]
+    return deployment["digest"], slices
+
+
+def _spare_memory_bytes() -> int:
+    """A tenth is left, or the kernel might end a worker to make room for the oracle."""
+    spare_bytes = resources.free_memory_bytes(Path("/")) * 9 // 10
+    if spare_bytes < LEAST_MEMORY_BYTES:
+        raise BatonError(
+            f"The oracle needs at least {format_bytes(LEAST_MEMORY_BYTES)} of memory, and this host can spare "
+            f"{format_bytes(spare_bytes)}. {_MAKE_ROOM}"
+        )
+    return spare_bytes
+
+
+def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], progress: Progress) -> Path:
+    """Every byte is hashed, because a slice on this node reads these same files, and would agree with any damage."""
+    name = deployment["name"]
+    stored = store.find(name)
+    if stored is None or (record := read_record(store.folder / stored)).digest != deployment["digest"]:
+        models = _get(node, "models")["models"]
+        holders = [holder for each in models if each.get("digest") == deployment["digest"] for holder in each["nodes"]]
+        elsewhere = f"Run `baton verify {name}` on {' or '.join(holders)}, or import" if holders else "Import"
+        raise BatonError(
+            f"The oracle needs all of the {name} that is deployed, and this node's store does not have it. "
+            f"{elsewhere} the same files here as {name}."
+        )
+    folder = store.folder / stored / FILES
+    meter = Meter(progress, f"Checking the files of {name}", record.size_bytes)
+    for file, facts in record.files.items():
+        if not (folder / file).is_file() or sha256_of(folder / file, meter) != facts.sha256:
+            raise BatonError(
+                f"{folder / file} has changed since it was stored, so neither an oracle nor a slice that reads it can "
+                f"be trusted. Run `baton undeploy {name}` and `baton remove {name}`, and import the model again."
+            )
+    return folder
+
+
+def _ask(node: httpx.Client, name: str, requests: Sequence[GenerateRequest]) -> list[Reply]:
+    threads = ThreadPoolExecutor(len(requests))
+    try:
+        return list(threads.map(partial(_ask_one, node, name), requests))
+    finally:
+        threads.shutdown(wait=False)  # Ctrl-C does not wait for an answer
+
+
+def _ask_one(node: httpx.Client, name: str, request: GenerateRequest) -> Reply:
+    events = []
+    with node.stream("POST", "/control/generate", params={"name": name}, content=request.SerializeToString()) as reply:
+        for line in map(json.loads, reply.iter_lines()):
+            event = GenerateEvent.FromString(bytes.fromhex(line.get("event", "")))
+            if trouble := line.get("error") or event.failure or event.refusal.message:
+                raise BatonError(f"{name} failed a request, so it is not verified. {trouble}")
+            events.append(event)
+    deltas, finished = [event.delta for event in events if event.HasField("delta")], events[-1].finished
+    if not events[-1].HasField("finished") or (request.ignore_eos and len(deltas) != request.max_tokens):
+        raise BatonError(
+            f"{name} gave {len(deltas)} tokens where {request.max_tokens} were due, so it is not verified."
+        )
+    return Reply(
+        prompt=list(request.token_ids.ids or events[0].accepted.prompt),
+        answer=[delta.token for delta in deltas],
+        logprobs=[[token.logprob, *(top.logprob for top in token.top)] for delta in deltas for token in delta.tokens],
+        is_greedy=not request.sampling.temperature,
+        cached_tokens=finished.cached_tokens,
+        guessed_tokens=finished.accepted_guesses + finished.rejected_guesses,
+    )
+
+
+def _consult_oracle(
+    state: StateFolder, folder: Path, deployment: dict[str, Any], replies: Sequence[Reply], progress: Progress
+) -> Scores:
+    question = Question(
+        format=deployment["format"],
+        prompts=[reply.prompt for reply in replies],
+        answers=[reply.answer for reply in replies],
+        top_count=TOP_COUNT,
+        context_tokens=deployment["context"],
+        threads=resources.usable_cores(Path("/"), os.sched_getaffinity(0)),
+    )
+    job = Job(
+        ["compare", str(folder)],
+        purpose=f"computes the oracle for {deployment['name']}",
+        memory_limit_bytes=_spare_memory_bytes(),
+        stall_limit_s=_STALL_LIMIT_S,
+        request=json.dumps(asdict(question)).encode(),
+        remedy=f"Nothing was verified. If memory ran short, lower --prompt-tokens. {_MAKE_ROOM}",
+    )
+    return Scores(**json.loads(run_job(state, job, progress)))
+
+
+def _row(case: Case, errors: verdict.Errors, allowed: verdict.Errors) -> dict[str, Any]:
+    return {
+        "name": case.name,
+        "passed": verdict.is_within(errors, allowed),
+        "prompt_tokens": sum(len(reply.prompt) for reply in case.replies),
+        "cached_tokens": sum(reply.cached_tokens for reply in case.replies),
+        "compared_tokens": sum(len(reply.answer) for reply in case.replies),
+        "guessed_tokens": sum(reply.guessed_tokens for reply in case.replies),
+        # JSON has no infinity.
+        "error": {key: value if math.isfinite(value) else None for key, value in asdict(errors).items()},
+    }
+
+
+def _notes(deployment: dict[str, Any], cases: Sequence[Case], scores: Scores) -> list[str]:
+    """What the deployment can do and the trial did not reach."""
+    notes, window = [], scores.window_tokens
+    longest = max(len(reply.prompt) for case in cases for reply in case.replies)
+    if window and longest <= window < deployment["context"]:
+        notes.append(f"No prompt passed the sliding window. To check that too, add --prompt-tokens {window + 100}.")
+    if deployment["parallel"] == 1:
+        notes.append("It runs one request at a time, so no step held several.")
+    return notes
