@@ -45,7 +45,7 @@ FEED_FORWARD = {
 }
 
 
-def write_model(path, architecture="llama", *, layers=None, settings=None, metadata=None, tensors=None, part_tensors=0):
+def write_model(path, architecture="llama", *, layers=None, settings=None, metadata=None, tensors=None, **storage):
     """`layers` has the tensor shapes of each layer. A None in `metadata` or `tensors` leaves that entry out."""
     random = np.random.default_rng(0)
     shapes = {"token_embd.weight": (len(TOKENS), WIDTH), "output_norm.weight": (WIDTH,)}
@@ -60,21 +60,30 @@ def write_model(path, architecture="llama", *, layers=None, settings=None, metad
         "tokenizer.ggml.scores": [0.0] * len(TOKENS),
         "tokenizer.chat_template": TEMPLATE,
     }
+    return _write(path, architecture, entries | (metadata or {}), weights | (tensors or {}), **storage)
 
+
+def _write(path, architecture, entries, weights, *, part_tensors=0, quantised=False):
+    """Returns the first file. `quantised` is Q4_0, which llama.cpp repacks for the CPU, in all but the routers."""
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
-    for key, value in (entries | (metadata or {})).items():
+    for key, value in entries.items():
         if type(value) is int:
             writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, tensor in (weights | (tensors or {})).items():
-        if tensor is not None:
+    for name, tensor in weights.items():
+        if tensor is None:
+            continue
+        if quantised and tensor.ndim > 1 and "gate_inp" not in name:
+            kind = gguf.GGMLQuantizationType.Q4_0
+            writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
+        else:
             writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+    return writer.format_shard_names(path)[0]
 
 
 def _random_tensor(random, name, shape):
@@ -86,9 +95,33 @@ def _random_tensor(random, name, shape):
 
 def load_whole(path, progress=None, *, layers=LAYERS, **changes):
     """Load the model that is alone in the folder of `path`."""
-    fields = {"end_layer": layers, "context_tokens": 256, "cache_tokens": 256, "parallel": 4, "threads": 1} | changes
-    request = LoadRequest(path=str(path.parent), format=FORMAT_GGUF, layer_count=layers, **fields)
-    return load(request, progress or Progress())
+    return load_slice(path, range(layers), layers, progress, **changes)
+
+
+def load_slice(path, layers, layer_count, progress=None, **changes):
+    fields = {"context_tokens": 256, "cache_tokens": 256, "parallel": 4, "threads": 1} | changes
+    fields |= {"first_layer": layers.start, "end_layer": layers.stop, "layer_count": layer_count}
+    return load(LoadRequest(path=str(path.parent), format=FORMAT_GGUF, **fields), progress or Progress())
+
+
+class Chain:
+    """Slices that are run one after another, as if they were one."""
+
+    def __init__(self, slices):
+        self.slices = slices
+
+    def forward(self, rows, hidden=None):
+        for part in self.slices:
+            hidden = part.forward(rows, hidden)
+        return hidden
+
+    def fork(self, source, sequence, tokens):
+        for part in self.slices:
+            part.fork(source, sequence, tokens)
+
+    def free(self, sequence):
+        for part in self.slices:
+            part.free(sequence)
 
 
 def generate(whole, prompt, count):

@@ -25,5 +25,16 @@ def refuse_holes(folder: Path, reads: Iterable[Extent] | None = None) -> None:
             )
 
 
+def joined(bounds: Iterable[tuple[str, int, int]]) -> Part:
+    """A layer's tensors mostly lie side by side, so even a thousand experts make an extent or two."""
+    extents: list[Extent] = []
+    for file, start, end in sorted(bounds):
+        if extents and (extents[-1].file, extents[-1].end) == (file, start):
+            extents[-1].end = end
+        else:
+            extents.append(Extent(file=file, start=start, end=end))
+    return Part(extents=extents)
+
+
 def _end(extent: Extent) -> tuple[str, int]:
     return extent.file, extent.end

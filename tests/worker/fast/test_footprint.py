@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from baton_agent.coordinator.estimate import Capacity, Span, estimate_slice
 from baton_worker.fast.files import read_model
 from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
 from baton_worker.fast.inspection import inspect
@@ -17,21 +18,17 @@ from tests.worker.fast.families import INNER, KERNEL, STATE, hybrid, recurrent, 
 LAYER_CACHE_BYTES = 2 * 2 * KEY_HEADS * HEAD_WIDTH
 
 
-def estimate(footprint, cache_tokens, parallel):
-    weights = sum(footprint.layer_bytes) + footprint.embedding_bytes + footprint.head_bytes
-    per_token = sum(footprint.cache_bytes_per_token) + footprint.scratch_bytes_per_cache_token
-    fixed = footprint.scratch_bytes + footprint.runtime_bytes + footprint.tokenizer_bytes
-    return weights + per_token * cache_tokens + footprint.logits_bytes_per_sequence * parallel + fixed
-
-
-def test_a_full_cache_stays_within_the_estimate_and_torch_stays_out():
+@pytest.mark.parametrize("layers", [range(30), range(2), range(14, 15), range(29, 30)], ids=str)
+def test_a_full_cache_stays_within_the_estimate_and_torch_stays_out(layers):
     cache_tokens, parallel = 528, 6
-    footprint = inspect(smol_gguf()).cpu
-    arguments = map(str, [smol_gguf(), len(footprint.layer_bytes), cache_tokens, parallel])
+    manifest = inspect(smol_gguf())
+    estimate = estimate_slice(manifest, Capacity(256, parallel, cache_tokens), "", [Span(None, layers)]).estimated_bytes
+    arguments = map(str, [smol_gguf(), layers.start, layers.stop, cache_tokens, parallel])
     command = [sys.executable, "-m", "tests.worker.fast.peak", *arguments]
     report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
-    assert report["peak_bytes"] <= estimate(footprint, cache_tokens, parallel) <= 1.5 * report["peak_bytes"]
-    assert "baton_worker.fast.inspection" in report["modules"]
+    # A slice of a layer or two is mostly the runtime, for which the estimate is generous.
+    assert report["peak_bytes"] <= estimate <= (1.5 if len(layers) > 2 else 2.5) * report["peak_bytes"]
+    assert "baton_worker.fast.loading" in report["modules"]
     assert not {"torch", "transformers"} & set(report["modules"])
 
 
@@ -49,11 +46,13 @@ def test_recurrent_state_is_charged_to_each_sequence(tmp_path):
     assert inspect(recurrent(tmp_path / "tiny.gguf")).cpu.logits_bytes_per_sequence > state_bytes
 
 
-def test_a_tied_head_is_free_on_the_cpu_and_a_copy_on_a_card(tmp_path):
+def test_a_tied_head_is_free_on_the_cpu_and_a_copy_on_a_card_or_in_a_slice(tmp_path):
     outline = outline_model(read_model(write_model(tmp_path / "tiny.gguf", tensors={"output.weight": None})))
     cpu = cpu_footprint(outline)
     cuda = cuda_footprint(outline, cpu)
     embedding_bytes, norm_bytes = 4 * len(TOKENS) * WIDTH, 4 * WIDTH
     assert cpu.embedding_bytes == embedding_bytes
-    assert cpu.head_bytes > norm_bytes
-    assert (cuda.embedding_bytes, cuda.head_bytes) == (0, embedding_bytes + cpu.head_bytes)
+    whole_head_bytes = cpu.head_bytes - cpu.tied_bytes
+    assert cpu.tied_bytes > embedding_bytes
+    assert whole_head_bytes > norm_bytes
+    assert (cuda.embedding_bytes, cuda.head_bytes) == (0, embedding_bytes + whole_head_bytes)

@@ -35,8 +35,7 @@ def test_a_manifest_describes_the_model_and_says_how_to_get_slices(path):
     assert (manifest.format, manifest.architecture, manifest.files) == (FORMAT_GGUF, "llama", ["tiny.gguf"])
     assert (manifest.max_context_tokens, manifest.max_parallel, manifest.has_chat_template) == (4096, 256, True)
     assert len(manifest.cpu.layer_bytes) == len(manifest.cpu.cache_bytes_per_token) == LAYERS
-    assert "one slice" in manifest.why_not_sliceable
-    assert "safetensors" in manifest.why_not_sliceable
+    assert not manifest.why_not_sliceable
 
 
 def test_a_model_without_a_chat_template_is_accepted_and_says_so(path):

@@ -6,7 +6,7 @@ import pytest
 
 from baton_worker.engine.backend import ModelError
 from baton_worker.fast.inspection import inspect
-from tests.parity.fast_models import WIDTH, generate, load_whole, write_model
+from tests.parity.fast_models import LAYERS, TOKENS, WIDTH, Chain, generate, load_slice, load_whole, write_model
 
 
 @pytest.fixture
@@ -14,15 +14,10 @@ def path(tmp_path):
     return write_model(tmp_path / "tiny.gguf")
 
 
-@pytest.mark.parametrize("part", [{"first_layer": 1}, {"end_layer": 3}])
-def test_a_slice_is_refused_with_the_remedy(path, part):
-    with pytest.raises(ModelError, match=r"one slice.*safetensors"):
-        load_whole(path, **part)
-
-
-def test_a_plan_for_another_model_is_refused(path):
+@pytest.mark.parametrize("layers", [range(5), range(2)])
+def test_a_plan_for_another_model_is_refused(path, layers):
     with pytest.raises(ModelError, match="has 4 layers, but the plan is for 5"):
-        load_whole(path, layers=5)
+        load_slice(path, layers, 5)
 
 
 def test_a_plan_for_cards_that_are_not_there_is_refused(path):
@@ -36,19 +31,43 @@ def test_corrupt_weights_fail_the_load_and_are_named(path):
         load_whole(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "layers"),
+    [("token_embd.weight", len(TOKENS), range(1)), ("blk.3.attn_q.weight", WIDTH, range(2, 4))],
+)
+def test_corrupt_weights_fail_the_load_of_a_slice_too(path, name, rows, layers):
+    write_model(path, tensors={name: np.full((rows, WIDTH), np.nan, np.float32)})
+    with pytest.raises(ModelError, match=r"tiny\.gguf.*invalid data"):
+        load_slice(path, layers, LAYERS)
+
+
+def halves(path):
+    return Chain([load_slice(path, layers, LAYERS).slice for layers in (range(2), range(2, 4))])
+
+
 def test_tokens_that_the_file_suppresses_are_never_drawn(path):
     usual, _ = generate(load_whole(path).slice, [1, 2, 3], 4)
     other = path.parent / "other" / path.name
     other.parent.mkdir()
-    write_model(other, metadata={"tokenizer.ggml.suppress_tokens": usual})
-    tokens, logits = generate(load_whole(other).slice, [1, 2, 3], 4)
-    assert not set(tokens) & set(usual)
-    assert set(np.flatnonzero(np.isneginf(logits[0]))) == set(usual)
+    write_model(other, metadata={"tokenizer.ggml.suppress_tokens": [*usual, -1, len(TOKENS)]})
+    for model in (load_whole(other).slice, halves(other)):
+        tokens, logits = generate(model, [1, 2, 3], 4)
+        assert not set(tokens) & set(usual)
+        assert set(np.flatnonzero(np.isneginf(logits[0]))) == set(usual)
+
+
+def test_only_the_first_slice_has_the_tokenizer_and_it_is_the_whole_models(path):
+    whole, first, last = (load_slice(path, layers, LAYERS) for layers in (range(4), range(2), range(2, 4)))
+    assert first.tokenizer.vocabulary == whole.tokenizer.vocabulary
+    options = {"parse_special": True, "add_special": True}
+    assert first.tokenizer.encode("a cab<|im_end|>", **options) == whole.tokenizer.encode("a cab<|im_end|>", **options)
+    assert last.tokenizer is None
 
 
 def test_a_sound_model_is_inspected_loaded_and_run_in_silence(path, capfd):
     inspect(path)
     generate(load_whole(path, cache_tokens=8192).slice, [1, 2, 3], 3)
+    generate(halves(path), [1, 2, 3], 3)
     assert capfd.readouterr() == ("", "")
 
 

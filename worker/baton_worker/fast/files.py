@@ -4,19 +4,48 @@ import ctypes
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from baton_worker.engine.backend import ModelError
 from baton_worker.fast.library import HeaderOptions, log, native, start
 
-_MAGIC = b"GGUF"
+MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _ACCESSORIES = {"mmproj": "a multimodal projector", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
-# By gguf_type. Of the numbers, only counts are needed.
-_STRING = 8
-_COUNTS = {2: ctypes.c_uint16, 4: ctypes.c_uint32}
+_LAYER = re.compile(r"blk\.(\d+)\.")
+# By gguf_type.
+STRING, ARRAY = 8, 9
+NUMBER_TYPES = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
+# A ggml_type.
+F32 = 0
+
+type Numbers = NDArray[Any]  # a lone number has no dimensions
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    kind: int  # its ggml_type
+    shape: tuple[int, ...]  # the length of a row, the number of rows, and any more
+    size_bytes: int
+    source: Stored | bytes | None  # None stands for zeros
+
+    @property
+    def stored(self) -> Stored:
+        assert isinstance(self.source, Stored)
+        return self.source
 
 
 @dataclass(frozen=True)
@@ -25,9 +54,19 @@ class Header:
 
     paths: tuple[Path, ...]
     texts: Mapping[str, str]
-    counts: Mapping[str, int]
-    tensor_bytes: Mapping[str, int]
+    numbers: Mapping[str, Numbers]
+    text_lists: tuple[str, ...]  # only their keys
+    tensors: Mapping[str, Tensor]
     size_bytes: int  # nearly all of it is the vocabulary
+
+    def count(self, key: str, default: int = 0) -> int:
+        value = self.numbers.get(key)
+        return int(value) if value is not None and not value.ndim and value.dtype.kind == "u" else default
+
+    @property
+    def layer_count(self) -> int:
+        """With any built-in draft layers."""
+        return self.count(f"{self.architecture}.block_count")
 
     @property
     def architecture(self) -> str:
@@ -45,6 +84,11 @@ class Header:
         return _ACCESSORIES.get(kind)
 
 
+def layer_of(tensor_name: str) -> int | None:
+    layer = _LAYER.match(tensor_name)
+    return int(layer[1]) if layer else None
+
+
 def read_model(path: Path) -> Header:
     """The model that `path` is any part of, or the only model in that folder."""
     try:
@@ -59,7 +103,7 @@ def _only_model(folder: Path) -> Path:
         # macOS leaves a hidden "._NAME" beside each file that it copies.
         if path.name.startswith("._") or path.is_dir():
             continue
-        if path.suffix.lower() == ".gguf" or (path.is_file() and _opening(path).startswith(_MAGIC)):
+        if path.suffix.lower() == ".gguf" or (path.is_file() and _opening(path).startswith(MAGIC)):
             models.setdefault(_part_names(path)[0], path)
     found = list(models.values())
     if len(found) > 1:
@@ -90,7 +134,7 @@ def _part_names(path: Path) -> list[Path]:
 
 def _read_parts(path: Path) -> Header:
     given = _read_file(path)
-    count = given.counts.get("split.count", 1)
+    count = given.count("split.count", 1)
     if count <= 1:
         return given
     paths = _part_names(path)
@@ -102,8 +146,8 @@ def _read_parts(path: Path) -> Header:
     if missing := [part.name for part in paths if not part.exists()]:
         raise ModelError(f"The model has {count} parts, and {path.parent} lacks {', '.join(missing)}. Copy them all.")
     parts = [given if part == path else _read_file(part) for part in paths]
-    tensor_bytes = {name: size for part in parts for name, size in part.tensor_bytes.items()}
-    return Header(tuple(paths), parts[0].texts, parts[0].counts, tensor_bytes, parts[0].size_bytes)
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    return replace(parts[0], paths=tuple(paths), tensors=tensors)
 
 
 def _opening(path: Path) -> bytes:
@@ -115,7 +159,7 @@ def _read_file(path: Path) -> Header:
     opening = _opening(path)
     if opening == _LFS_POINTER:
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
-    if not opening.startswith(_MAGIC):
+    if not opening.startswith(MAGIC):
         raise ModelError(f"{path} is not a GGUF file: it does not start with those letters. Download it again.")
     # llama.cpp's own reader: the gguf package takes seconds over a large vocabulary.
     start()
@@ -132,20 +176,37 @@ def _read_file(path: Path) -> Header:
 
 
 def _describe(path: Path, file: int) -> Header:
-    texts, counts, tensor_bytes = {}, {}, {}
+    texts, numbers, text_lists, tensors = {}, {}, [], {}
     for index in range(native.gguf_get_n_kv(file)):
         key = native.gguf_get_key(file, index).decode(errors="replace")
         kind = native.gguf_get_kv_type(file, index)
-        if kind == _STRING:
+        if kind == STRING:
             texts[key] = native.gguf_get_val_str(file, index).decode(errors="replace")
-        elif kind in _COUNTS:
-            counts[key] = _COUNTS[kind].from_address(native.gguf_get_val_data(file, index)).value
+        elif kind != ARRAY:
+            numbers[key] = _numbers(kind, native.gguf_get_val_data(file, index), 1).reshape(())
+        elif (kind := native.gguf_get_arr_type(file, index)) == STRING:
+            text_lists.append(key)
+        else:
+            numbers[key] = _numbers(kind, native.gguf_get_arr_data(file, index), native.gguf_get_arr_n(file, index))
     header_bytes = native.gguf_get_data_offset(file)
-    needed_bytes = 0
     for index in range(native.gguf_get_n_tensors(file)):
-        size = native.gguf_get_tensor_size(file, index)
-        tensor_bytes[native.gguf_get_tensor_name(file, index).decode(errors="replace")] = size
-        needed_bytes = max(needed_bytes, header_bytes + native.gguf_get_tensor_offset(file, index) + size)
+        size_bytes = native.gguf_get_tensor_size(file, index)
+        offset = header_bytes + native.gguf_get_tensor_offset(file, index)
+        shape = native.gguf_get_tensor_ne(file, index)[:4]
+        while len(shape) > 2 and shape[-1] == 1:
+            shape.pop()
+        tensors[native.gguf_get_tensor_name(file, index).decode(errors="replace")] = Tensor(
+            native.gguf_get_tensor_type(file, index),
+            tuple(shape),
+            size_bytes,
+            Stored(path, offset, offset + size_bytes),
+        )
+    needed_bytes = max((tensor.stored.end for tensor in tensors.values()), default=0)
     if (actual_bytes := path.stat().st_size) < needed_bytes:
         raise ModelError(f"{path} is truncated: it has {actual_bytes:,} of {needed_bytes:,} bytes. Download it again.")
-    return Header((path,), texts, counts, tensor_bytes, header_bytes)
+    return Header((path,), texts, numbers, tuple(text_lists), tensors, header_bytes)
+
+
+def _numbers(kind: int, address: int, count: int) -> Numbers:
+    number = np.dtype(NUMBER_TYPES[kind])
+    return np.frombuffer(ctypes.string_at(address, count * number.itemsize), number)

@@ -8,8 +8,10 @@ from typing import Any
 import llama_cpp
 
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
+from baton_worker.fast.files import layer_of
 from baton_worker.fast.library import native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
+from baton_worker.fast.slicing import EMBEDDING, HEAD, embedding_stand_in, why_not_sliceable
 
 _MIB = 2**20
 # The interpreter, numpy, gRPC, llama.cpp's libraries, and what malloc keeps after the load.
@@ -20,6 +22,10 @@ _BYTES_PER_TENSOR = 48 * 1024
 _BYTES_PER_CELL = 640
 # llama.cpp's tables of tokens and merges, over their size in the file.
 _TOKENIZER_FACTOR = 12
+# Every slice parses the header, and the last has a blank record for each token.
+_HEADER_FACTOR = 4
+# A step's hidden states, as they pass through gRPC, protobuf, numpy and llama.cpp on the way in and out.
+_HIDDEN_COPIES = 12
 # llama.cpp rounds a step up to a multiple of the sequences, which can nearly double its compute buffer, and leaves
 # out of its account the copy in which it quantises a product's input.
 _COMPUTE_FACTOR = 3
@@ -40,7 +46,6 @@ _CUDA_FUSED_WIDTHS = {
 
 # So large that attention's share of the compute buffer has overtaken the rest, and grows at its final rate.
 _LARGE_POOL_TOKENS = 2**16
-_LAYER = re.compile(r"blk\.(\d+)\.")
 _LAYER_CACHE = re.compile(rb"cache_[a-z_]+_l(\d+)")
 # llama.cpp keeps these on the host.
 _INPUTS = ("token_embd.", "per_layer_token_embd.", "position_embd.")
@@ -69,13 +74,13 @@ def cpu_footprint(outline: Model) -> Footprint:
     # llama.cpp clears a row of logits for every sequence that it can hold, kept ones too.
     spare_logits_bytes = outline.kept_sequences * logits_bytes + MAX_GUESSED_TOKENS * compute_per_sequence
 
-    tensor_bytes = outline.header.tensor_bytes
+    tensor_bytes = _tensor_bytes(outline)
     layer_bytes = [0] * outline.layer_count
     for name, size in tensor_bytes.items():
-        if (layer := _LAYER.match(name)) and int(layer[1]) < outline.layer_count:
-            layer_bytes[int(layer[1])] += size
+        if (layer := layer_of(name)) is not None and layer < outline.layer_count:
+            layer_bytes[layer] += size
     embedding_bytes = sum(size for name, size in tensor_bytes.items() if name.startswith(_INPUTS))
-    return Footprint(
+    footprint = Footprint(
         layer_bytes=layer_bytes,
         cache_bytes_per_token=_divide(cache_per_token, _cache_by_layer(outline)),
         embedding_bytes=embedding_bytes,
@@ -87,17 +92,39 @@ def cpu_footprint(outline: Model) -> Footprint:
         runtime_bytes=_RUNTIME_BYTES + _BYTES_PER_TENSOR * len(tensor_bytes),
         tokenizer_bytes=_TOKENIZER_FACTOR * outline.header.size_bytes,
     )
+    if not why_not_sliceable(outline.header):
+        _allow_for_slices(footprint, outline, spare_logits_bytes)
+    return footprint
+
+
+def _allow_for_slices(footprint: Footprint, outline: Model, spare_logits_bytes: int) -> None:
+    """A weight that is repacked passes through a buffer of its own size. The largest go first, so in a whole model
+    that buffer is gone before the rest of the weights have arrived, but a slice may have little else.
+    """
+    tensor_bytes = _tensor_bytes(outline)
+    head_bytes = tensor_bytes.get(HEAD, tensor_bytes[EMBEDDING])
+    beside_bytes = embedding_stand_in(outline.header).size_bytes + spare_logits_bytes
+    last_slice_bytes = head_bytes + max(beside_bytes, head_bytes - footprint.layer_bytes[-1])
+    # The final norm, and a bias.
+    last_slice_bytes += 4 * (outline.width + outline.token_count)
+    footprint.tied_bytes = max(0, last_slice_bytes - footprint.head_bytes)
+    footprint.head_bytes += footprint.tied_bytes
+    largest_bytes = max(size for name, size in tensor_bytes.items() if layer_of(name) is not None)
+    hidden_bytes = _HIDDEN_COPIES * 4 * MAX_STEP_TOKENS * outline.width
+    footprint.scratch_bytes = max(footprint.scratch_bytes + hidden_bytes, largest_bytes)
+    footprint.runtime_bytes += _HEADER_FACTOR * outline.header.size_bytes
 
 
 def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
     """Derived from the CPU's, whose graph is the same, because an inspection is given no card."""
-    tensor_bytes = outline.header.tensor_bytes
+    tensor_bytes = _tensor_bytes(outline)
     cuda = Footprint()
     cuda.CopyFrom(cpu)
-    # The embedding stays on the host, so a tied head is a copy of it.
-    cuda.embedding_bytes = 0
-    if "output.weight" not in tensor_bytes:
-        cuda.head_bytes += tensor_bytes.get("token_embd.weight", 0)
+    # The embedding, or what stands in for it, stays on the host, so a tied head is a copy of it.
+    cuda.head_bytes -= cpu.tied_bytes
+    cuda.embedding_bytes = cuda.tied_bytes = 0
+    if HEAD not in tensor_bytes:
+        cuda.head_bytes += tensor_bytes.get(EMBEDDING, 0)
     # A long step borrows the card for the CPU's layers too, one at a time.
     cuda.scratch_bytes += _CUDA_CARD_BYTES + max(cpu.layer_bytes)
     # On a card, logits cost memory once they are reserved.
@@ -112,17 +139,21 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
 
 def _unfused_bytes_per_token(outline: Model, layer_cache_bytes: int) -> int:
     """What attention adds for each cell of the pool if a card cannot fuse it. A CPU fuses any width."""
-    counts, prefix = outline.header.counts, f"{outline.header.architecture}.attention"
+    count, prefix = outline.header.count, f"{outline.header.architecture}.attention"
     heads: int = llama_cpp.llama_model_n_head(outline.handle)
     if not heads:
         return 0
-    width = llama_cpp.llama_model_n_embd(outline.handle) // heads
-    widths = (counts.get(f"{prefix}.key_length", width), counts.get(f"{prefix}.value_length", width))
+    width = outline.width // heads
+    widths = (count(f"{prefix}.key_length", width), count(f"{prefix}.value_length", width))
     sharing = heads // (llama_cpp.llama_model_n_head_kv(outline.handle) or heads)
     if widths in _CUDA_FUSED_WIDTHS and sharing % _CUDA_FUSED_WIDTHS[widths] == 0:
         return 0
     # Every head's scores with cuBLAS's copies took under 12 bytes each on an H100. A layer's cache is copied twice.
     return 14 * heads * MAX_STEP_TOKENS + 2 * layer_cache_bytes
+
+
+def _tensor_bytes(outline: Model) -> dict[str, int]:
+    return {name: tensor.size_bytes for name, tensor in outline.header.tensors.items()}
 
 
 def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:

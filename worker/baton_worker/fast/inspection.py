@@ -10,8 +10,8 @@ from baton_worker.fast.files import Header, read_model
 from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
 from baton_worker.fast.library import has_cuda
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model, outline_model
-
-WHOLE_ONLY = "A GGUF model can only run whole. Use one slice, or import the model's safetensors version, which splits."
+from baton_worker.fast.parts import common_part, own_part
+from baton_worker.fast.slicing import why_not_sliceable
 
 # To llama.cpp's interface, these look like any model that writes text.
 _OTHER_PURPOSES = {
@@ -33,17 +33,21 @@ def inspect(path: Path) -> Manifest:
         )
     _check_tokenizer(header, outline)
     cpu = cpu_footprint(outline)
-    return Manifest(
+    manifest = Manifest(
         format=FORMAT_GGUF,
         architecture=header.architecture,
         files=[part.name for part in header.paths],
         max_context_tokens=llama_cpp.llama_model_n_ctx_train(outline.handle),
         has_chat_template=header.chat_template is not None,
-        why_not_sliceable=WHOLE_ONLY,
+        why_not_sliceable=why_not_sliceable(header),
         cpu=cpu,
         cuda=cuda_footprint(outline, cpu) if has_cuda() else None,
         max_parallel=outline.max_parallel,
     )
+    if not manifest.why_not_sliceable:
+        manifest.common_part.CopyFrom(common_part(header))
+        manifest.layer_parts.extend(own_part(header, range(layer, layer + 1)) for layer in range(outline.layer_count))
+    return manifest
 
 
 def _other_purpose(outline: Model) -> str | None:

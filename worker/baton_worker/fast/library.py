@@ -45,6 +45,17 @@ class MemoryMap(Structure):
     )
 
 
+class TypeTraits(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("block_size", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantised", c_bool),
+        ("to_float", CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
 _AbortHandler = CFUNCTYPE(None, c_char_p)
 
 # The result's type, then the arguments'.
@@ -54,20 +65,30 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_reg_by_name": (c_void_p, c_char_p),
     "ggml_backend_reg_dev_count": (c_size_t, c_void_p),
     "ggml_backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),
+    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_blck_size": (c_int64, c_int),
     "ggml_get_name": (c_char_p, c_void_p),
+    "ggml_get_type_traits": (POINTER(TypeTraits), c_int),
     "ggml_graph_n_nodes": (c_int, c_void_p),
     "ggml_graph_node": (c_void_p, c_void_p, c_int),
     "ggml_nbytes": (c_size_t, c_void_p),
+    "ggml_row_size": (c_size_t, c_int, c_int64),
     "ggml_set_abort_callback": (c_void_p, _AbortHandler),
+    "ggml_validate_row_data": (c_bool, c_int, c_void_p, c_size_t),
     "gguf_free": (None, c_void_p),
+    "gguf_get_arr_data": (c_void_p, c_void_p, c_int64),
+    "gguf_get_arr_n": (c_size_t, c_void_p, c_int64),
+    "gguf_get_arr_type": (c_int, c_void_p, c_int64),
     "gguf_get_data_offset": (c_size_t, c_void_p),
     "gguf_get_key": (c_char_p, c_void_p, c_int64),
     "gguf_get_kv_type": (c_int, c_void_p, c_int64),
     "gguf_get_n_kv": (c_int64, c_void_p),
     "gguf_get_n_tensors": (c_int64, c_void_p),
     "gguf_get_tensor_name": (c_char_p, c_void_p, c_int64),
+    "gguf_get_tensor_ne": (POINTER(c_int64), c_void_p, c_int64),
     "gguf_get_tensor_offset": (c_size_t, c_void_p, c_int64),
     "gguf_get_tensor_size": (c_size_t, c_void_p, c_int64),
+    "gguf_get_tensor_type": (c_int, c_void_p, c_int64),
     "gguf_get_val_data": (c_void_p, c_void_p, c_int64),
     "gguf_get_val_str": (c_char_p, c_void_p, c_int64),
     "gguf_init_from_file": (c_void_p, c_char_p, HeaderOptions),
@@ -82,7 +103,9 @@ _SYMBOLS = {
 
 _WARNING, _ERROR = 3, 4
 # Warnings about what Baton asks for on purpose, and about repairs that llama.cpp makes to most vocabularies.
-_ROUTINE = re.compile(r"full-size SWA cache|training context overflow|control-looking token|does not match expectation")
+_ROUTINE = re.compile(
+    r"full-size SWA cache|training context overflow|dummy tokens|control-looking token|does not match expectation"
+)
 _VARIANT = re.compile(r"loaded CPU backend from .*libggml-cpu-([^/]+)\.so")
 
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 import llama_cpp
 
-from baton_contract.worker_pb2 import KEPT_SEQUENCES, MAX_STEP_TOKENS
+from baton_contract.worker_pb2 import KEPT_SEQUENCES, MAX_STEP_TOKENS, LoadRequest
 from baton_worker.engine.backend import ModelError, Progress
+from baton_worker.fast.ends import Tap
 from baton_worker.fast.files import Header
 from baton_worker.fast.library import log, visible_cards
 from baton_worker.fast.offload import Offload
+from baton_worker.fast.virtual import VirtualFile
 
 # llama.cpp rounds a pool up to a multiple of this.
 POOL_GRAIN_TOKENS = 256
@@ -24,12 +26,19 @@ def padded_pool(cache_tokens: int) -> int:
 class Model:
     """Weights and vocabulary, which last as long as anything refers to this."""
 
-    def __init__(self, header: Header, parameters: llama_cpp.llama_model_params) -> None:
+    def __init__(
+        self, header: Header, parameters: llama_cpp.llama_model_params, file: VirtualFile | None = None
+    ) -> None:
+        """`file` is loaded in place of the model's own."""
         self.header = header
         self.path = header.paths[0]
         log.begin(self.path)
-        paths = (ctypes.c_char_p * len(header.paths))(*map(os.fsencode, header.paths))
-        handle = llama_cpp.llama_model_load_from_splits(paths, len(paths), parameters)
+        if file:
+            with file.opened() as stream:
+                handle = llama_cpp.llama_model_load_from_file_ptr(ctypes.c_void_p(stream), parameters)
+        else:
+            paths = (ctypes.c_char_p * len(header.paths))(*map(os.fsencode, header.paths))
+            handle = llama_cpp.llama_model_load_from_splits(paths, len(paths), parameters)
         if not handle:
             raise _failure(f"llama.cpp cannot load {self.path}")
         self.handle = handle
@@ -39,6 +48,7 @@ class Model:
         self.vocabulary = vocabulary
         self.token_count = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.layer_count = llama_cpp.llama_model_n_layer(handle)
+        self.width = llama_cpp.llama_model_n_embd(handle)
         self.keeps_history = not (llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle))
         self.needs_twins = self.keeps_history and llama_cpp.llama_model_n_swa(handle) > 0  # see Cache
         self.max_sequences: int = llama_cpp.llama_max_parallel_sequences() // (2 if self.needs_twins else 1)
@@ -50,7 +60,14 @@ class Context:
     """One cache pool that all sequences share, and the scratch memory of a step."""
 
     def __init__(
-        self, model: Model, *, cache_tokens: int, sequences: int = 1, threads: int = 1, outputs: int = MAX_STEP_TOKENS
+        self,
+        model: Model,
+        *,
+        cache_tokens: int,
+        sequences: int = 1,
+        threads: int = 1,
+        outputs: int = MAX_STEP_TOKENS,
+        tap: Tap | None = None,
     ) -> None:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = padded_pool(cache_tokens)
@@ -61,11 +78,14 @@ class Context:
         # A token takes any free cell of a unified pool, so the pool cannot fragment. With swa_full, sliding-window
         # layers have as many cells as the rest, and the scheduler's one count holds for all.
         parameters.kv_unified = parameters.swa_full = True
+        if tap:
+            parameters.cb_eval = tap.callback
         log.begin(model.path)
         handle = llama_cpp.llama_init_from_model(model.handle, parameters)
         if not handle:
             raise _failure(f"llama.cpp cannot set up a cache of {cache_tokens:,} tokens for {model.path}")
         self.model = model
+        self.tap = tap
         self.handle = handle
         _release_with(self, lambda _kept_until_then=model: llama_cpp.llama_free(handle))  # type: ignore[misc]
 
@@ -77,7 +97,15 @@ def outline_model(header: Header) -> Model:
     return Model(header, parameters)
 
 
-def load_model(header: Header, offload: Offload, context_tokens: int, cache_tokens: int, progress: Progress) -> Model:
+def load_vocabulary(header: Header) -> Model:
+    parameters = _parameters(Offload())
+    parameters.vocab_only = True
+    return Model(header, parameters)
+
+
+def load_model(
+    header: Header, file: VirtualFile | None, offload: Offload, request: LoadRequest, progress: Progress
+) -> Model:
     def advance(fraction: float, _: object) -> bool:
         progress.loaded_fraction = fraction
         progress.tick()
@@ -90,13 +118,13 @@ def load_model(header: Header, offload: Offload, context_tokens: int, cache_toke
     # LongRoPE has one set of factors for short contexts and one for long. llama.cpp chooses by the size of the pool,
     # so more parallel requests would change the answer. Moving its threshold makes a request's context decide.
     key = f"{header.architecture}.rope.scaling.original_context_length"
-    if "rope_factors_long.weight" in header.tensor_bytes and context_tokens <= header.counts.get(key, 0):
+    if "rope_factors_long.weight" in header.tensors and request.context_tokens <= header.count(key):
         overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
         overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
         overrides[0].key = key.encode()
-        overrides[0].value.val_i64 = padded_pool(cache_tokens)  # type: ignore[union-attr]
+        overrides[0].value.val_i64 = padded_pool(request.cache_tokens)  # type: ignore[union-attr]
         parameters.kv_overrides = overrides
-    return Model(header, parameters)
+    return Model(header, parameters, file)
 
 
 def _parameters(offload: Offload) -> llama_cpp.llama_model_params:

@@ -1,7 +1,8 @@
-"""Runs the step contract on a whole model: the rows of a step are one call of llama_decode."""
+"""Runs the step contract: the rows of a step are one call of llama_decode."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Row
 from baton_worker.engine.backend import Floats, Progress
 from baton_worker.fast.cache import Cache
+from baton_worker.fast.ends import Embedding
 from baton_worker.fast.library import log
 from baton_worker.fast.model import Context
 
@@ -23,7 +25,8 @@ _POOL_FULL = 1
 class _Batch:
     """llama_batch over numpy arrays, each with an entry for every token of a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int, *, takes_tokens: bool) -> None:
+        self.hidden = np.zeros((0 if takes_tokens else MAX_STEP_TOKENS, width), np.float32)
         self.tokens = np.zeros(MAX_STEP_TOKENS, np.int32)
         self.positions = np.zeros(MAX_STEP_TOKENS, np.int32)
         self.slots = np.zeros(MAX_STEP_TOKENS, np.int32)
@@ -33,7 +36,8 @@ class _Batch:
         self._lists = self.slots.ctypes.data + self.slots.itemsize * np.arange(MAX_STEP_TOKENS, dtype=np.uintp)
         integers = ctypes.POINTER(ctypes.c_int32)
         self.native = llama_cpp.llama_batch(
-            token=self.tokens.ctypes.data_as(integers),
+            token=self.tokens.ctypes.data_as(integers) if takes_tokens else None,
+            embd=None if takes_tokens else self.hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             pos=self.positions.ctypes.data_as(integers),
             n_seq_id=self._list_lengths.ctypes.data_as(integers),
             seq_id=self._lists.ctypes.data_as(ctypes.POINTER(integers)),
@@ -53,10 +57,12 @@ class _Batch:
         self.native.n_tokens = end
 
 
-class WholeModel:
-    """A slice that is both first and last."""
+class GgufSlice:
+    def __init__(
+        self, context: Context, progress: Progress, *, takes_tokens: bool, embedding: Embedding | None
+    ) -> None:
+        """llama.cpp takes tokens only for a whole model. The first of several slices has an `embedding` instead."""
 
-    def __init__(self, context: Context, progress: Progress) -> None:
         def tick(_: object) -> bool:
             progress.tick()
             return False  # True would abandon the step
@@ -67,24 +73,37 @@ class WholeModel:
         self._tick = llama_cpp.ggml_abort_callback(tick)
         self._long_step_tokens = _LONG_STEP_PRODUCTS / llama_cpp.llama_model_n_params(self._model.handle)
         # Tokens that the file says must never be drawn, such as those that stand for images.
-        count = ctypes.c_int32()
-        listed = llama_cpp.llama_vocab_get_suppress_tokens(self._model.vocabulary, ctypes.pointer(count))
-        self._suppressed = [listed[index] for index in range(count.value)] if listed else []
-        self._batch = _Batch()
+        listed = self._model.header.numbers.get("tokenizer.ggml.suppress_tokens", np.empty(0, np.int32))
+        self._suppressed = listed[(listed >= 0) & (listed < self._model.token_count)]
+        self._embedding = embedding
+        self._batch = _Batch(self._model.width, takes_tokens=takes_tokens)
         self._cache = Cache(context)
 
     def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
         self._batch.native.n_tokens = 0
         for row in rows:
             self._batch.add(row, self._cache.seek(row))
-        if self._batch.native.n_tokens:
+        count, tap = self._batch.native.n_tokens, self._context.tap
+        if self._embedding:
+            self._embedding.look_up(self._batch.tokens[:count], self._batch.hidden[:count])
+        elif hidden is not None:
+            self._batch.hidden[:count] = hidden.reshape(count, self._model.width)
+        if tap:
+            # llama.cpp finishes the last layer only for the tokens whose logits are wanted.
+            self._batch.wanted[:count] = 1
+        if count:
             self._decode()
         for row in rows:
             self._cache.extend(row)
+        if tap:
+            return tap.take(count)
         shape = (sum(row.outputs for row in rows), self._model.token_count)
         if not shape[0]:
             return np.empty(shape, np.float32)
-        logits: Floats = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context.handle), shape)
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._context.handle).contents)
+        buffer: Any = (ctypes.c_float * (shape[0] * shape[1])).from_address(address)
+        buffer.owner = self._context  # which would take the memory with it
+        logits = np.frombuffer(buffer, np.float32).reshape(shape)
         logits[:, self._suppressed] = -np.inf
         return logits
 
