@@ -27,8 +27,10 @@ def convert(repository, quantisation):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent.parent) as scratch:
             made = Path(scratch) / target.name
-            if quantisation == "f16":
-                subprocess.run([sys.executable, CONVERTER, source, "--outtype", "f16", "--outfile", made], check=True)
+            if quantisation in ("f16", "bf16"):
+                subprocess.run(
+                    [sys.executable, CONVERTER, source, "--outtype", quantisation, "--outfile", made], check=True
+                )
             else:
                 quantise(convert(repository, "f16"), made, quantisation)
             made.replace(target)

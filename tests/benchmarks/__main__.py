@@ -2,41 +2,73 @@
 
 import argparse
 import contextlib
+import signal
+import subprocess
 import sys
+from pathlib import Path
 
-from tests.benchmarks import cluster, copying, estimates, report, serving
-from tests.gguf_models import convert
+from baton_build.recipe import CHECKOUT
+from tests.benchmarks import cluster, copying, endurance, estimates, load, package, report, sampling, serving, settings
+from tests.benchmarks.results import Results, conditions
+from tests.benchmarks.rows import Options, Row, run, select
 from tests.harness import BATON
-from tests.models import SMOL_LARGE, download
+
+ROWS = [
+    *serving.LARGE_ROWS,
+    *serving.SMALL_ROWS,
+    *load.ROWS,
+    *serving.OTHER_ROWS,
+    Row("sampling", sampling.measure),
+    Row("endurance", endurance.measure),
+    *package.ROWS,
+    *estimates.ROWS,
+    Row("copying", lambda *_: copying.measure()),
+    *cluster.ROWS,
+    *settings.ROWS,
+]
 
 
-def figures(options):
-    if "serving" in options.parts:
-        yield from serving.compare(download(options.model), options.repeats, options.baton)
-    if "estimates" in options.parts:
-        yield from estimates.compare(download(options.model), "16-bit", [1, 3])
-        yield from estimates.compare(convert(options.model, "q4_k_m"), "Q4_K_M", [1])
-    if "copying" in options.parts:
-        yield from copying.measure()
-    if "cluster" in options.parts:
-        yield from cluster.measure()
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="GROUP[/ROW]", help="the report keeps the other rows' last figures")
+    parser.add_argument("--list", action="store_true", help="name the rows")
+    parser.add_argument("--baton", type=Path, help="an installed bin/baton to time in place of this checkout")
+    parser.add_argument("--rounds", type=int, help="in place of each row's own number")
+    parser.add_argument("--quick", action="store_true", help="try the harness on the smallest model and little work")
+    parser.add_argument("--output", type=Path, help="default: dist/bench, or dist/bench-quick")
+    arguments = parser.parse_args()
+    if arguments.baton and not arguments.baton.is_file():
+        parser.error(f"{arguments.baton} is not a file. Name the bin/baton that `baton install` printed.")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more.")
+    try:
+        return arguments, select(ROWS, arguments.names)
+    except ValueError as error:
+        parser.error(str(error))
 
 
 def main():
-    parts = ["serving", "estimates", "copying", "cluster"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--model", default=SMOL_LARGE, help="a Hugging Face repository")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--baton", default=BATON, help="an installed bin/baton to time in place of this checkout")
-    options = parser.parse_args()
-
-    table, met = sys.stdout, True
+    arguments, rows = parse()
+    if arguments.list:
+        print(*(row.name + " (only if named)" * row.optional for row in ROWS), sep="\n")
+        return 0
+    options = Options((arguments.baton.absolute(),) if arguments.baton else BATON, arguments.rounds, arguments.quick)
+    folder = arguments.output or CHECKOUT / "dist" / ("bench-quick" if options.quick else "bench")
+    results, table, met = Results(folder, [row.name for row in ROWS]), sys.stdout, True
+    version = subprocess.check_output([*options.baton, "--version"], text=True).strip()
+    today = conditions(f"{version}, {'installed' if arguments.baton else 'from the checkout'}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(report.HEADER, flush=True)
-    with contextlib.redirect_stdout(sys.stderr):
-        for figure in figures(options):
-            print(figure, file=table, flush=True)
-            met &= figure.met
+    try:
+        with contextlib.redirect_stdout(sys.stderr), contextlib.closing(run(rows, options)) as finished:
+            for row, figures, seconds in finished:
+                print(*figures, sep="\n", file=table, flush=True)
+                print(f"==> {row.name} took {seconds:.0f} s")
+                results.record(row.name, figures, seconds, today)
+                met &= all(figure.met for figure in figures)
+    finally:
+        results.write_report()
+        print(f"==> The report is in {folder}", file=sys.stderr)
     return 0 if met else 1
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.report import Figure
+from tests.benchmarks.rows import Row
 from tests.harness import wait_for
 from tests.models import SMOL, download
 from tests.network.agents import NO_ROOM, Machine, joined, on_loopback
@@ -28,10 +29,12 @@ LONG_LINK = Shape(delay_ms=100, megabits_per_s=100, buffer_ms=200)
 LONG_LINK_SHARE = 0.7
 
 
-def measure():
-    for part in (hops, idle_and_worker_faults, node_faults, in_namespaces):
+def _row(name, part):
+    def measure(*_):
         with tempfile.TemporaryDirectory() as folder:
             yield from part(Path(folder))
+
+    return Row(f"cluster/{name}", measure)
 
 
 def hops(folder):
@@ -61,9 +64,7 @@ def node_faults(folder):
 
 
 def in_namespaces(folder):
-    if reason := obstacle():
-        yield Figure("a cut line, and a long link", f"not measured: {reason}", 0, floor=1)
-        return
+    assert not (reason := obstacle()), reason
     with Network() as network, joined([Machine(folder, name, network.host(name)) for name in NAMES]) as cluster:
         asker, victim = _serve_smol(cluster)
         yield _recovery("a node is cut off", asker, victim.host.cut)
@@ -75,7 +76,8 @@ def in_namespaces(folder):
 
 
 def _deploy(machine, name, slices):
-    machine.run("deploy", name, "--slices", slices, "--context", 512)
+    """Without speculation, so that a step is a token."""
+    machine.run("deploy", name, "--slices", slices, "--context", 512, "--no-speculation")
     assert len({part["node"] for part in machine.deployment(name)["slices"]}) == slices
 
 
@@ -126,7 +128,7 @@ def _recovery(event, asker, fault):
     after = asker.deployment()
     assert after["state"] == "ready" and asker.pids() != pids, f"the answer ended before the fault: {after}"
     pause_s = max(itertools.pairwise(times_s), key=lambda pair: pair[1] - pair[0])[1] - times_s[0]
-    return Figure(f"next token after {event}, to {RECOVERY_S} s", f"{pause_s:.1f} s", pause_s / RECOVERY_S, ceiling=1)
+    return Figure.at_most(f"next token after {event}", pause_s, RECOVERY_S, "s")
 
 
 def _idle(agents):
@@ -136,8 +138,8 @@ def _idle(agents):
     time.sleep(IDLE_S)
     percent = max(agent.cpu_percent() for agent in agents)
     megabytes = max(agent.memory_info().rss for agent in agents) / 1e6
-    yield Figure(f"an idle agent's memory, to {IDLE_MB} MB", f"{megabytes:.0f} MB", megabytes / IDLE_MB, ceiling=1)
-    yield Figure(f"an idle agent's core, to {IDLE_PERCENT}%", f"{percent:.1f}%", percent / IDLE_PERCENT, ceiling=1)
+    yield Figure.at_most("an idle agent's memory", megabytes, IDLE_MB, "MB")
+    yield Figure.at_most("an idle agent's CPU", percent, IDLE_PERCENT, "% of a core")
 
 
 def _long_copy(near, far):
@@ -159,3 +161,11 @@ def _long_copy(near, far):
     yield Figure(name, f"{megabits_per_s:.0f} Mbit/s", megabits_per_s / LONG_LINK.megabits_per_s, floor=LONG_LINK_SHARE)
     trusted = sum(not machine.verdicts("suspect") for machine in (near, far))
     yield Figure("nodes that suspected nobody meanwhile", f"{trusted} of 2", trusted / 2, floor=1)
+
+
+ROWS = [
+    _row("hop", hops),
+    _row("workers", idle_and_worker_faults),
+    _row("nodes", node_faults),
+    _row("links", in_namespaces),
+]

@@ -1,74 +1,145 @@
-"""Baton beside transformers: the same prompts, in turns, in one run."""
+"""Baton beside its peers: the systems, the work and the floors."""
 
-import contextlib
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 
+from tests.benchmarks.race import Versus, row
 from tests.benchmarks.report import Figure
-from tests.benchmarks.systems import Baton, Transformers
+from tests.benchmarks.rows import Row
+from tests.benchmarks.systems import Baton, Layout, LlamaCppPython, LlamaServer, Transformers
+from tests.benchmarks.works import EDIT, LONG_PROMPT, TOTAL, eight_clients, one_client
+from tests.memory import resident_bytes
+from tests.models import GRANITE_MOE, SMOL, SMOL_LARGE
 
-TOPICS = [
-    "why the sky is blue",
-    "how a bicycle's gears work",
-    "what a compiler does",
-    "how bread rises",
-    "why tides happen twice a day",
-    "how vaccines train the immune system",
-    "what inflation does to savings",
-    "how a refrigerator moves heat",
+DEPLOY_S = 10
+SPECULATION_FLOOR = 0.97
+SLICES_FLOOR = 0.85
+MEMORY_CEILING = 0.65
+LONG_CONTEXT = 4608
+
+
+def without_speculation(baton):
+    return replace(baton, name="Baton without speculation", flags=("--no-speculation",))
+
+
+LARGE = Baton(SMOL_LARGE)
+LARGE_SLICED = replace(LARGE, name="Baton in three slices", flags=("--slices", 3))
+LARGE_DRAFTED = replace(LARGE, draft=SMOL)
+LARGE_TRANSFORMERS = Transformers(SMOL_LARGE)
+LARGE_LLAMA = LlamaServer(SMOL_LARGE)
+LARGE_LLAMA_DRAFTED = replace(LARGE_LLAMA, name="llama-server with the draft", draft=SMOL, slots=1)
+
+SMALL = Baton(SMOL, context=LONG_CONTEXT)
+SMALL_PLAIN = without_speculation(SMALL)
+SMALL_LLAMA = LlamaServer(SMOL, context=LONG_CONTEXT, slots=2)
+
+QUANTISED = Baton(SMOL_LARGE, "q4_k_m")
+QUANTISED_LLAMA = LlamaServer(SMOL_LARGE, "q4_k_m")
+QUANTISED_LLAMA_NGRAM = replace(
+    QUANTISED_LLAMA, name="llama-server with n-grams", flags=("--spec-type", "ngram-simple"), slots=1
+)
+
+TWO_CORES = Layout(2, one_core_each=True)
+TWO_CORES_RPC = replace(QUANTISED_LLAMA, name="llama.cpp RPC", layout=TWO_CORES)
+SLOW_LINK = Layout(3, round_trip_ms=20)
+DISTANT = Baton(SMOL, layout=SLOW_LINK)
+DISTANT_RPC = LlamaServer(SMOL, name="llama.cpp RPC", layout=SLOW_LINK)
+
+
+def _memory(_, server):
+    """Baton's peaks, agent and worker together, against transformers at rest, which is less than its peak."""
+    ours = sum(map(resident_bytes, server(LARGE).pids())) / 1e9
+    theirs = sum(resident_bytes(pid, "VmRSS") for pid in server(LARGE_TRANSFORMERS).pids()) / 1e9
+    name = "1.7B, memory after eight clients: Baton against transformers"
+    yield Figure(name, f"{ours:.2f} / {theirs:.2f} GB", ours / theirs, ceiling=MEMORY_CEILING)
+
+
+def _warm_deploy(options, server):
+    node, times_s = server(LARGE).node, []
+    for _ in options.each_round(3):
+        node.run("undeploy", "model")
+        began_s = time.perf_counter()
+        node.run("deploy", "model")
+        times_s.append(time.perf_counter() - began_s)
+    yield Figure.at_most("1.7B, a warm `baton deploy`", statistics.median(times_s), DEPLOY_S, "s", times_s=times_s)
+
+
+def _edit(name, label, *contests):
+    return row(name, label, EDIT, *contests, also=("prompt included", TOTAL))
+
+
+def _beside_both(transformers_floor, llama_floor):
+    return Versus(LARGE, LARGE_TRANSFORMERS, transformers_floor, same_answers=True), Versus(
+        LARGE, LARGE_LLAMA, llama_floor
+    )
+
+
+_SLICES = Versus(LARGE_SLICED, LARGE, SLICES_FLOOR, same_answers=True)
+_SPECULATION = Versus(SMALL, SMALL_PLAIN, SPECULATION_FLOOR, same_answers=True)
+
+# In the order that keeps the fewest large models in memory at once.
+LARGE_ROWS = [
+    row("large/one", "1.7B", one_client(32), *_beside_both(2, 1.45)),
+    row("large/eight", "1.7B", eight_clients(32), *_beside_both(3, 1.6), then=_memory),
+    row("large/prompt", "1.7B", LONG_PROMPT, *_beside_both(1, 1.5)),
+    _edit("large/edit", "1.7B", Versus(LARGE, LARGE_LLAMA, 3)),
+    row("large/slices-one", "1.7B", one_client(32, rounds=2), _SLICES),
+    row("large/slices-eight", "1.7B", eight_clients(16), _SLICES),
+    Row("large/deploy", _warm_deploy, (LARGE,)),
+    row(
+        "large/draft",
+        "1.7B",
+        one_client(48, name="one client, 135M draft"),
+        Versus(LARGE_DRAFTED, LARGE_LLAMA, 2.3),
+        Versus(LARGE_DRAFTED, LARGE_LLAMA_DRAFTED, 1.25),
+    ),
 ]
-QUESTIONS = [[{"role": "user", "content": f"Explain in detail {topic}."}] for topic in TOPICS]
-LOG = " ".join(f"On day {day} the pump ran for {day * 7 % 23} hours." for day in range(1, 33))
-PEER, WHOLE, SLICED = "transformers", "Baton", "Baton, 3 slices"
-
-
-@dataclass(frozen=True)
-class Work:
-    name: str
-    conversations: list
-    max_tokens: int
-    floor: float | None = None  # of Baton's speed over the peer's
-    sliced_floor: float | None = None  # of three slices' speed over the whole model's
-
-
-WORKS = [
-    Work("one client", QUESTIONS[:1], 64, floor=1.5, sliced_floor=0.85),
-    Work("eight clients", QUESTIONS, 64, floor=2, sliced_floor=0.85),
-    Work("500-token prompt", [[{"role": "user", "content": f"{LOG} Summarise this."}]], 1),
+SMALL_ROWS = [
+    row(
+        "small/one",
+        "135M",
+        one_client(64),
+        Versus(SMALL, Transformers(SMOL), 1.8, same_answers=True),
+        Versus(SMALL, SMALL_LLAMA, 0.9),
+    ),
+    row("small/speculation-one", "135M", one_client(64, rounds=9), _SPECULATION),
+    row("small/speculation-eight", "135M", eight_clients(32, rounds=5), _SPECULATION),
 ]
-
-
-def compare(model, repeats, baton):
-    with contextlib.ExitStack() as stack:
-        systems = {
-            WHOLE: stack.enter_context(Baton.running(model, 1, baton)),
-            SLICED: stack.enter_context(Baton.running(model, 3, baton)),
-            PEER: stack.enter_context(Transformers.running(model)),
-        }
-        for system in systems.values():
-            system.answer(QUESTIONS[:1], 4)
-        for work in WORKS:
-            yield from _race(systems, work, repeats)
-            if work.name == "eight clients":
-                ours, theirs = (systems[name].memory_bytes() / 1e9 for name in (WHOLE, PEER))
-                yield Figure("memory after that", f"{ours:.2f} / {theirs:.2f} GB", ours / theirs, ceiling=0.65)
-
-
-def _race(systems, work, repeats):
-    seconds, answers = {name: [] for name in systems}, {}
-    for _ in range(repeats):
-        for name, system in systems.items():
-            began = time.perf_counter()
-            answers[name] = system.answer(work.conversations, work.max_tokens)
-            seconds[name].append(time.perf_counter() - began)
-    assert answers[WHOLE] == answers[SLICED] == answers[PEER], f"the answers differ: {answers}"
-
-    tokens = sum(answer.tokens for answer in answers[PEER])
-    median = {name: statistics.median(times) for name, times in seconds.items()}
-    for ours, theirs, floor in [(WHOLE, PEER, work.floor), (SLICED, WHOLE, work.sliced_floor)]:
-        if work.max_tokens > 1:
-            measured = f"{tokens / median[ours]:.1f} / {tokens / median[theirs]:.1f} tokens/s"
-        else:
-            measured = f"{median[ours]:.2f} / {median[theirs]:.2f} s"
-        yield Figure(f"{work.name}: {ours} against {theirs}", measured, median[theirs] / median[ours], floor=floor)
+OTHER_ROWS = [
+    row(
+        "experts/one",
+        "Granite MoE 1B",
+        one_client(32),
+        Versus(Baton(GRANITE_MOE), Transformers(GRANITE_MOE), 2, same_answers=True),
+    ),
+    row(
+        "quantised/one",
+        "1.7B Q4_K_M",
+        one_client(48),
+        Versus(QUANTISED, QUANTISED_LLAMA, 0.95),
+        Versus(QUANTISED, without_speculation(QUANTISED), SPECULATION_FLOOR),
+    ),
+    row(
+        "quantised/eight",
+        "1.7B Q4_K_M",
+        eight_clients(32),
+        Versus(QUANTISED, QUANTISED_LLAMA, 1),
+        Versus(QUANTISED, LlamaCppPython(SMOL_LARGE, "q4_k_m"), 2),
+    ),
+    _edit(
+        "quantised/edit",
+        "1.7B Q4_K_M",
+        Versus(QUANTISED, QUANTISED_LLAMA, 2),
+        Versus(QUANTISED, QUANTISED_LLAMA_NGRAM, 1),
+    ),
+    row(
+        "two-cores/eight",
+        "1.7B Q4_K_M on 2 nodes of one core",
+        eight_clients(32),
+        Versus(replace(QUANTISED, layout=TWO_CORES), TWO_CORES_RPC, 1.7),
+    ),
+    row("slow-link/one", "135M on 3 nodes, 20 ms", one_client(48), Versus(DISTANT, DISTANT_RPC, 1.15)),
+    row("slow-link/eight", "135M on 3 nodes, 20 ms", eight_clients(32, rounds=3), Versus(DISTANT, DISTANT_RPC, 2)),
+    _edit("slow-link/edit", "135M on 3 nodes, 20 ms", Versus(DISTANT, DISTANT_RPC, 2.5)),
+]
