@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,6 +26,8 @@ from baton_agent.coordinator.plan import Wishes
 from baton_agent.durable import replace_file
 from baton_agent.errors import COMPUTE_ONLY, BatonError
 from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.invites import Invite
+from baton_agent.mesh.roster import checked_name
 from baton_agent.mesh.settings import Settings
 from baton_agent.models import names
 from baton_agent.models.importing import import_model
@@ -31,6 +35,8 @@ from baton_agent.models.store import Store
 from baton_agent.node.agent import DRAIN_S, Agent
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy
+from baton_agent.service import account, notify
+from baton_agent.service.options import PrintSettings, SettingsFile, checked_by, judging_settings
 from baton_agent.sizes import parse_bytes
 from baton_agent.waiting import race
 
@@ -39,37 +45,53 @@ log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+class _NothingToServe(BatonError):
+    """MODEL failed, on a lone node that has no other."""
+
+
+def _option(metavar: str, check: Callable[[str], object], meaning: str) -> Any:
+    return typer.Option(metavar=metavar, callback=checked_by(check), help=meaning)
+
+
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A name in the store, or a path to import first.")] = None,
+    model: Annotated[str | None, typer.Argument(help="A model's name in the store, or a path to import first.")] = None,
     slices: Slices = None,
     context: Context = None,
     parallel: Parallel = None,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the API listens.")] = "127.0.0.1:8000",
-    name: Annotated[str | None, typer.Option(metavar="NODE", help="This node's name. Default: the host's.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="8GB", help="The most that all workers may use.")] = None,
-    join: Annotated[str | None, typer.Option(metavar="INVITE", help="From `baton invite` on a member.")] = None,
-    mesh: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where other nodes connect, on UDP.")] = None,
+    listen: Annotated[str, _option("HOST:PORT", Address.parse, "Where the API listens.")] = "127.0.0.1:8000",
+    name: Annotated[str | None, _option("NODE", checked_name, "This node's name. Default: the host's.")] = None,
+    memory: Annotated[str | None, _option("8GB", parse_bytes, "The most that all workers may use.")] = None,
+    join: Annotated[str | None, _option("INVITE", Invite.parse, "From `baton invite` on a member.")] = None,
+    mesh: Annotated[str | None, _option("HOST:PORT", Address.parse, "Where other nodes connect, on UDP.")] = None,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="How they reach that, if through a forwarded port.")
+        str | None, _option("HOST:PORT", Address.parse, "How other nodes reach this one, if through a forwarded port.")
     ] = None,
-    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own certificate for the API.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
+    tls_cert: Annotated[Path | None, _option("FILE", os.stat, "Your own certificate for the API.")] = None,
+    tls_key: Annotated[Path | None, _option("FILE", os.stat, "That certificate's key.")] = None,
+    settings_file: SettingsFile = None,
+    print_settings: PrintSettings = False,
 ) -> None:
     """Run a node until Ctrl-C. It serves all that was deployed before, and MODEL too if that is given."""
-    wishes = Wishes(slices, context, parallel)
-    if model is None and wishes != Wishes():
-        raise BatonError("--slices, --context and --parallel are settings of a model. Give MODEL too.")
-    cap_bytes = None if memory is None else parse_bytes(memory)
-    mesh_at, advertised = (None if text is None else Address.parse(text) for text in (mesh, advertise))
-    tls = server.operators_tls(tls_cert, tls_key)
-    state = StateFolder.locate()
+    with judging_settings():
+        wishes = Wishes(slices, context, parallel)
+        if model is None and wishes != Wishes():
+            raise BatonError(
+                "--slices, --context, --parallel, --draft and --no-speculation are settings of a model. Give MODEL too."
+            )
+        cap_bytes = None if memory is None else parse_bytes(memory)
+        mesh_at, advertised = (None if text is None else Address.parse(text) for text in (mesh, advertise))
+        settings = Settings(name, mesh_at, advertised, join, api_hosts=(Address.parse(listen).host,))
+        tls = server.operators_tls(tls_cert, tls_key)
+        state = StateFolder.locate()
     _log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an import cleans up after itself
     with state.claim(), server.listen(listen) as listener:
-        settings = Settings(name, mesh_at, advertised, join, api_hosts=(listen.rpartition(":")[0].strip("[]"),))
         is_alone = join is None and offline.is_alone(state)
-        order = None if model is None else _prepare(state, model, wishes, cap_bytes, is_alone=is_alone)
-        asyncio.run(_run(Agent.running(state, settings, Policy(), cap_bytes), state, listener, tls, order))
+        with judging_settings():
+            order = None if model is None else _prepare(state, model, wishes, cap_bytes, is_alone=is_alone)
+        account.give_up_root()
+        with judging_settings(_NothingToServe):
+            asyncio.run(_run(Agent.running(state, settings, Policy(), cap_bytes), state, listener, tls, order))
 
 
 def _prepare(state: StateFolder, model: str, wishes: Wishes, cap_bytes: int | None, *, is_alone: bool) -> Order:
@@ -103,6 +125,7 @@ async def _run(
         async with server.serving(agent, state, listener, tls):
             use = "`baton key` prints the API key." if agent.is_member else "As a compute node, it only runs slices."
             log.info("Node %s is listening on %s. %s", mesh.node.name, url, use)
+            notify.ready()
             await race(asyncio.shield(life), signals.acquire(), _deploy(agent, order, url))
             log.info("Stopping. Answers in progress have %g s to finish, unless you ask again.", DRAIN_S)
             await race(agent.drain(), signals.acquire())
@@ -127,7 +150,7 @@ async def _deploy(agent: Agent, order: Order | None, url: str) -> None:
                 continue
             has_work = len(cluster.nodes) > 1 or Listings(cluster).placements()
             if not has_work and not event.get("withdrawn"):
-                raise
+                raise _NothingToServe(error) from error
             log.error("Error: %s\nThe node goes on serving what it served before.", error)
         break
     await asyncio.Future()

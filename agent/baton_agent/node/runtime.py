@@ -3,19 +3,16 @@
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from baton_agent.node.folder import PRIVATE, StateFolder
-
-
-def _frozen() -> bool:
-    return bool(getattr(sys, "frozen", False))
+from baton_agent.release import release_folder
 
 
 def command(*arguments: str) -> list[str]:
     """The worker program with these arguments, such as "serve", "--parent", PID."""
-    python = Path(sys.executable).resolve().parent.parent / "runtime/bin/python" if _frozen() else sys.executable
-    return [str(python), "-I", "-u", "-m", "baton_worker", *arguments]
+    # A release comes with its bytecode, and nothing may be added to it.
+    python = [str(folder / "runtime/bin/python"), "-B"] if (folder := release_folder()) else [sys.executable]
+    return [*python, "-I", "-u", "-m", "baton_worker", *arguments]
 
 
 def environment(state: StateFolder, cards: Sequence[str] = ()) -> dict[str, str]:
@@ -35,6 +32,6 @@ def environment(state: StateFolder, cards: Sequence[str] = ()) -> dict[str, str]
         "CUDA_VISIBLE_DEVICES": ",".join(cards),
     }
     # The operator's library path may be what leads to the GPU driver. PyInstaller sets it aside for the bundle's.
-    if libraries := os.environ.get("LD_LIBRARY_PATH_ORIG" if _frozen() else "LD_LIBRARY_PATH"):
+    if libraries := os.environ.get("LD_LIBRARY_PATH_ORIG" if release_folder() else "LD_LIBRARY_PATH"):
         variables["LD_LIBRARY_PATH"] = libraries
     return variables

@@ -25,7 +25,7 @@ _LAST_LINES = 8
 
 
 def runs_from(prefix: Path) -> bool:
-    return layout.is_set_up() and layout.LINK.resolve() == (prefix / "bin/baton").resolve()
+    return layout.is_set_up() and _link_leads_to(prefix / "bin/baton")
 
 
 def is_packaged() -> bool:
@@ -40,7 +40,7 @@ def check(command: Path) -> None:
         return
     if os.path.lexists(layout.UNIT):
         raise BatonError(f"{layout.UNIT} exists, and Baton did not write it. Move it, and try again.")
-    if os.path.lexists(layout.LINK) and layout.LINK.resolve() != command.resolve():
+    if os.path.lexists(layout.LINK) and not _link_leads_to(command):
         raise BatonError(f"{layout.LINK} exists, and is not this install's command. Move it, and try again.")
 
 
@@ -56,7 +56,7 @@ def set_up(command: Path) -> str:
         # It may come to hold an invite. The node must not change its own settings.
         os.chown(layout.SETTINGS, 0, account.user().pw_gid)
         layout.SETTINGS.chmod(0o640)
-    if layout.LINK.resolve() != command.resolve():
+    if not _link_leads_to(command):
         _point(layout.LINK, command)
     _make_folder(_WANTED.parent)
     if not layout.is_set_up():  # an upgrade leaves a disabled service disabled
@@ -159,6 +159,12 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         folder.mkdir()
         folder.chmod(0o755)
+
+
+def _link_leads_to(command: Path) -> bool:
+    """Under the prefix /usr it is the command itself, whose link is relative."""
+    is_ours = layout.LINK.is_symlink() and layout.LINK.readlink().is_absolute()
+    return (layout.LINK.readlink() if is_ours else layout.LINK).parent.resolve() == command.parent.resolve()
 
 
 def _point(link: Path, target: Path) -> None:

@@ -10,7 +10,7 @@ def test_the_folder_and_its_key_are_private(monkeypatch, tmp_path):
     tmp_path.chmod(0o755)
     monkeypatch.setenv("BATON_STATE", str(tmp_path))
     StateFolder.locate().key()
-    assert {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {"api-key": 0o600}
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "api-key", *tmp_path.iterdir())} == {0o600}
     assert tmp_path.stat().st_mode & 0o777 == 0o700
 
 
