@@ -1,54 +1,143 @@
-"""`baton import`, `pull`, `models` and `remove`. None of them needs a running node."""
+"""`baton import`, `pull`, `export`, `models` and `remove`. None of them needs a running node."""
 
+import getpass
 import json
+import re
+import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from baton_agent.cli import client
+from baton_agent.cli.options import Name
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.terminal import columns, printable
 from baton_agent.errors import BatonError
-from baton_agent.models.importing import import_model
+from baton_agent.models.files import quietly
+from baton_agent.models.importing import absolute
 from baton_agent.models.store import Store, StoredModel
 from baton_agent.models.summary import summarise
 from baton_agent.node.folder import StateFolder
-from baton_agent.sizes import format_bytes
+from baton_agent.sizes import format_bytes, parse_bytes
+
+if TYPE_CHECKING:
+    from baton_agent.models.packing import Output
 
 NameOption = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="The name to store it under, and its id in the API.")
 ]
 
 
+_OUTPUT = typer.Option("--output", "-o", metavar="FILE", help="Write it to this file, to carry to another host.")
+PartSize = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Cut the file into parts of at most this size. 4GB fits FAT32.")
+]
+Parts = Annotated[str | None, typer.Option("--part", metavar="N,N-N", help="Write only these parts, such as 3 or 1-4.")]
+
+
 def import_(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder of safetensors files, or a GGUF file.")],
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH", help="A folder of safetensors files, a GGUF file, or a carried file or any of its parts."
+        ),
+    ],
     name: NameOption = None,
 ) -> None:
     """Copy a model into the store, and print its name. Importing it again repairs the stored copy."""
+    from baton_agent.models.unpacking import import_path
+
     with showing_progress() as progress:
-        model = import_model(Store(StateFolder.locate().models), path, name, progress)
-    _announce(model)
+        model = import_path(Store(StateFolder.locate().models), path, name, progress)
+    announce(model)
 
 
 def pull(
     repository: Annotated[str, typer.Argument(metavar="REPO", help="Such as HuggingFaceTB/SmolLM2-360M-Instruct.")],
+    *,
     name: NameOption = None,
     file: Annotated[
         str | None,
-        typer.Option("--file", metavar="GGUF", help="Which GGUF to fetch: its name, or an ending such as Q4_K_M."),
+        typer.Option(
+            "--file", "--quant", metavar="GGUF", help="Which GGUF to fetch: its name, or an ending such as Q4_K_M."
+        ),
     ] = None,
+    revision: Annotated[str | None, typer.Option(metavar="REV", help="A branch, a tag or a commit.")] = None,
+    token: Annotated[
+        str | None,
+        typer.Option(
+            "--token",
+            metavar="TOKEN",
+            help="For a gated or private model. '-' reads it from standard input. Default: HF_TOKEN.",
+        ),
+    ] = None,
+    output: Annotated[Path | None, _OUTPUT] = None,
+    part_size: PartSize = None,
+    parts: Parts = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the commit and the size.")] = False,
 ) -> None:
-    """Download a model from Hugging Face into the store, and print its name. An interrupted pull resumes."""
-    from baton_agent.models.pull import pull_model
+    """Download a model from Hugging Face into the store, or into a file. An interrupted pull resumes."""
+    from baton_agent.models.hub import Snapshot, want
+    from baton_agent.models.pull import pull_model, pull_to_file
+
+    if output is None and (part_size or parts):
+        raise BatonError("--part-size and --part are for a file. Add -o FILE.")
+    target = output and _output(output, part_size, parts)
+    if token == "-":
+        token = getpass.getpass("Token: ") if sys.stdin.isatty() else sys.stdin.readline()
+    wanted = want(repository, revision, file, token)
+    if dry_run:
+        print(printable(str(Snapshot(wanted, quietly))))
+    elif target:
+        with showing_progress() as progress:
+            written = pull_to_file(target, wanted, name, progress, _say)
+        _list(written)
+    else:
+        with showing_progress() as progress:
+            model = pull_model(Store(StateFolder.locate().models), wanted, name, progress, _say)
+        announce(model)
+
+
+def export(name: Name, output: Annotated[Path, _OUTPUT], part_size: PartSize = None, parts: Parts = None) -> None:
+    """Write a stored model to a file that `baton import` takes on another host. An interrupted export resumes."""
+    from baton_agent.models.packing import export_model
 
     with showing_progress() as progress:
-        model = pull_model(Store(StateFolder.locate().models), repository, name, file, progress)
-    _announce(model)
+        written = export_model(Store(StateFolder.locate().models), name, _output(output, part_size, parts), progress)
+    _list(written)
 
 
-def _announce(model: StoredModel) -> None:
+def _output(path: Path, part_size: str | None, parts: str | None) -> "Output":
+    from baton_agent.models.packing import Output
+    from baton_agent.models.parcel import FAT32_LIMIT_BYTES
+
+    if (path := absolute(path)).is_dir():
+        raise BatonError(f"{path} is a folder. Give -o the name of a file, such as {path / 'model.tar'}.")
+    part_bytes = None if part_size is None else parse_bytes(part_size)
+    if part_bytes == FAT32_LIMIT_BYTES + 1:  # Whoever asks for 4GiB means FAT32's limit.
+        part_bytes = FAT32_LIMIT_BYTES
+    numbers: set[int] = set()
+    for run in [] if parts is None else parts.split(","):
+        match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", run.strip())
+        if not (match and (span := range(int(match[1]), int(match[2] or match[1]) + 1))):
+            raise BatonError(f"{parts!r} is not a list of parts. Give their numbers, as in --part 3 or --part 1-4,7.")
+        numbers.update(span)
+    return Output(path, part_bytes, numbers)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def _list(written: list[Path]) -> None:
+    size = format_bytes(sum(path.stat().st_size for path in written))
+    _say(f"{size} is written and checked. On the other host, run: baton import {shlex.quote(written[0].name)}")
+    print(printable("\n".join(map(str, written))))
+
+
+def announce(model: StoredModel) -> None:
     facts = printable(f"{model.manifest.architecture}, {format_bytes(model.size_bytes)}")
     print(f"{model.name} ({facts}) is in the store.", file=sys.stderr)
     if not model.manifest.has_chat_template:

@@ -36,14 +36,30 @@ class Meter:
         self._progress(self._label, self._done_bytes, self._total_bytes)
 
 
-def _chunks(path: Path, meter: Meter) -> Iterator[bytes]:
+class UnreadableFile(BatonError):
+    def __init__(self, path: Path, reason: str | None) -> None:
+        super().__init__(f"Cannot read {path}: {reason}. Check its permissions and its disk.")
+        self.reason = reason
+
+
+def read_chunks(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """Bytes [start, end), or all that there are."""
     try:
         with path.open("rb", buffering=0) as file:
-            while chunk := file.read(CHUNK_BYTES):
+            position = file.seek(start)
+            while chunk := file.read(CHUNK_BYTES if end is None else max(0, min(CHUNK_BYTES, end - position))):
+                position += len(chunk)
                 yield chunk
-                meter.advance(len(chunk))
     except OSError as error:
-        raise BatonError(f"Cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
+        raise UnreadableFile(path, error.strerror) from error
+    if end is not None and position < end:
+        raise UnreadableFile(path, "it ends too soon")
+
+
+def _chunks(path: Path, meter: Meter) -> Iterator[bytes]:
+    for chunk in read_chunks(path):
+        yield chunk
+        meter.advance(len(chunk))
 
 
 def scan(path: Path, meter: Meter, take: Callable[[bytes], None]) -> None:
@@ -89,14 +105,23 @@ def stamp(path: Path) -> tuple[int, ...]:
     return (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
+def size_of(path: Path) -> int:
+    """Zero for a file that is not there."""
+    return path.stat().st_size if path.exists() else 0
+
+
 def require_space(folder: Path, needed_bytes: int) -> None:
     free_bytes = shutil.disk_usage(folder).free
     if needed_bytes and free_bytes < needed_bytes + SPARE_DISK_BYTES:
-        raise BatonError(
-            f"Not enough disk space in {folder}: the model needs "
-            f"{format_bytes(needed_bytes + SPARE_DISK_BYTES, round_up=True)}, and {format_bytes(free_bytes)} is free. "
-            + _MAKE_SPACE
-        )
+        raise too_little_space(folder, needed_bytes, free_bytes)
+
+
+def too_little_space(folder: Path, needed_bytes: int, free_bytes: int) -> BatonError:
+    return BatonError(
+        f"Not enough disk space in {folder}: the model needs "
+        f"{format_bytes(needed_bytes + SPARE_DISK_BYTES, round_up=True)}, and {format_bytes(free_bytes)} is free. "
+        + _MAKE_SPACE
+    )
 
 
 @contextlib.contextmanager

@@ -19,12 +19,16 @@ from baton_agent.models.store import FILES, Store, StoredModel
 from baton_agent.release import build_name
 
 
+def absolute(path: Path) -> Path:
+    """Links stay unresolved: in a Hugging Face cache, a file's neighbours are those of the link."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
 def import_model(store: Store, path: Path, name: str | None = None, progress: Progress = quietly) -> StoredModel:
     """Copies the model at `path`, or repairs the stored copy of it. Blocks until it is safely on disk."""
-    # Links stay unresolved: in a Hugging Face cache, a file's neighbours are those of the link.
-    path = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    path = absolute(path)
     if not path.exists():
-        raise BatonError(f"{path} does not exist. Give a folder of safetensors files, or a GGUF file.")
+        raise BatonError(f"{path} does not exist. Give a folder of safetensors files, a GGUF, or a carried file.")
     name = names.default_name(path) if name is None else names.checked(name)
     with store.changing(name, progress) as staging:
         arrival = Arrival(store, store.find(name) or name, staging, progress)
@@ -61,6 +65,10 @@ class Arrival:
 
     def is_intact(self, held: Record) -> bool:
         return not self.store.examine(self.name, held, self.progress)[1]
+
+    def already_has(self, origin: str) -> bool:
+        held = self.held()
+        return held is not None and held.source == origin and self.is_intact(held)
 
     def conflict(self, difference: str) -> BatonError:
         return BatonError(

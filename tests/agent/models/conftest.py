@@ -1,12 +1,17 @@
+import os
 import random
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from baton_agent.models.store import Store
 from baton_agent.node import runtime
+from tests.agent.models.mock_hub import CLUTTER, MODEL, MockHub
 
 MB = 10**6
 
@@ -56,9 +61,36 @@ def source(tmp_path):
     return folder
 
 
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with MockHub(MODEL | dict.fromkeys(CLUTTER, b"clutter")) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        # The library reads its environment once, on import.
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "anybody")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("baton_agent.models.hub.RETRY_PAUSES_S", (0, 0))
+        huggingface_hub.close_session()
+        yield server
+        server.shutdown()
+        huggingface_hub.close_session()
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def bytes_held(store):
     return sum(map(len, contents(store.folder).values()))
+
+
+def flip(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
