@@ -355,8 +355,8 @@ class LoadRequest(_message.Message):
     """The pool that they share: whole pages, and at least context_tokens."""
     threads: _builtins.int
     speculation: _builtins.bool
-    """First slice only: whether to guess tokens ahead, and a small model to guess with. That one is whole and on the CPU,
-    with the same context_tokens, parallel and cache_tokens.
+    """First slice only: whether to guess tokens ahead, and a small model to guess with. That one is whole, in the same
+    format, and on the device of the first layer.
     """
     @_builtins.property
     def card_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -496,7 +496,6 @@ class Step(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ORDERS_FIELD_NUMBER: _builtins.int
-    FREE_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
     hidden: _builtins.bytes
@@ -506,20 +505,17 @@ class Step(_message.Message):
         """Carried out in order, before the rows run."""
 
     @_builtins.property
-    def free(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Row]: ...
     def __init__(
         self,
         *,
         orders: _abc.Iterable[Global___CacheOrder] | None = ...,
-        free: _abc.Iterable[_builtins.int] | None = ...,
         rows: _abc.Iterable[Global___Row] | None = ...,
         hidden: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "hidden", b"hidden", "orders", b"orders", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden", b"hidden", "orders", b"orders", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -595,7 +591,7 @@ class Row(_message.Message):
     start: _builtins.int
     """The position of the first token. One that is behind the cache rewinds it."""
     outputs: _builtins.int
-    """How many of the row's last tokens have their successor sampled."""
+    """How many of the row's last tokens have their successor sampled. All of those but the first are guesses."""
     prompt_tokens: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -628,7 +624,7 @@ class StepResult(_message.Message):
     SAMPLES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
-        """One for each output of the step's rows, in order."""
+        """One for each output of the step's rows, in order. A row's end with the first that is not the row's next token."""
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -13,9 +13,12 @@ import grpc
 from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, worker_pb2_grpc
 from baton_contract import worker_pb2 as pb
 from baton_worker import backends
-from baton_worker.engine.backend import ModelError, OutOfMemory, Progress
+from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progress
+from baton_worker.engine.draft import Drafter, shared_tokens
 from baton_worker.engine.entry import Entry
+from baton_worker.engine.pool import Pool
 from baton_worker.engine.prompts import Prompts
+from baton_worker.engine.speculation import Speculator
 from baton_worker.engine.stage import Stage
 
 type Context = grpc.aio.ServicerContext[Any, Any]
@@ -28,7 +31,9 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._busy = False
         self._settings = pb.LoadRequest()
         self._stage: Stage | None = None
+        self._keeps_history = True
         self._prompts: Prompts | None = None  # the first slice's
+        self._draft: tuple[Stage, int] | None = None  # with the number of ids that it shares with the model
         self._entry: Entry | None = None  # the first slice's, for as long as an epoch lasts
         self._epoch_task: asyncio.Task[None] | None = None
 
@@ -47,11 +52,13 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadReply:
         try:
             loaded = await self._compute(backends.load, request, self._progress)
+            if request.HasField("draft"):
+                self._draft = await self._compute(_load_draft, request.draft, loaded, self._progress)
         except ModelError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, _within_metadata_limit(str(error)))
         except OutOfMemory as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _within_metadata_limit(str(error)))
-        self._settings = request
+        self._settings, self._keeps_history = request, loaded.keeps_history
         self._stage = Stage(loaded.slice, is_last=request.end_layer == request.layer_count)
         if loaded.tokenizer:
             self._prompts = Prompts(loaded.tokenizer, request.context_tokens)
@@ -62,17 +69,17 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     async def Link(self, frames: AsyncIterator[pb.Frame], context: Context) -> None:  # type: ignore[override]
         if self._stage is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker has not loaded a slice.")
-        epoch = (await anext(frames)).epoch
-        inbox: asyncio.Queue[bytes] = asyncio.Queue()  # holds one frame at most, since one step goes round at a time
+        opening = await anext(frames)
+        inbox: asyncio.Queue[bytes] = asyncio.Queue()  # bounded by the steps in flight
 
         async def receive() -> None:
             async for frame in frames:
-                if frame.epoch == epoch:
+                if frame.epoch == opening.epoch:
                     inbox.put_nowait(frame.payload)
 
         if self._epoch_task:
             self._epoch_task.cancel()
-        self._epoch_task = asyncio.create_task(self._run_epoch(self._stage, epoch, inbox, context))
+        self._epoch_task = asyncio.create_task(self._run_epoch(self._stage, opening, inbox, context))
         tasks = [self._epoch_task, asyncio.create_task(receive())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -90,23 +97,18 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             except ConnectionError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
-    async def _run_epoch(self, stage: Stage, epoch: int, inbox: asyncio.Queue[bytes], context: Context) -> None:
+    async def _run_epoch(self, stage: Stage, opening: pb.Frame, inbox: asyncio.Queue[bytes], context: Context) -> None:
         async def send(payload: bytes) -> None:
-            await context.write(pb.Frame(epoch=epoch, payload=payload))
-
-        async def circulate(step: pb.Step) -> pb.StepResult:
-            output = await self._compute(stage.run, step)
-            if isinstance(output, pb.StepResult):
-                return output
-            await send(output.SerializeToString())
-            return pb.StepResult.FromString(await inbox.get())
+            await context.write(pb.Frame(epoch=opening.epoch, payload=payload))
 
         try:
             await self._compute(stage.reset)
             if self._prompts:
-                self._entry = Entry(self._prompts, self._settings)
+                pool = Pool(self._settings, keeps_history=self._keeps_history)
+                speculator = await self._speculator()
+                self._entry = Entry(self._prompts, self._settings, pool, speculator, max(1, opening.lanes))
                 await send(b"")
-                await self._entry.run(circulate)
+                await self._lead(self._entry, stage, inbox, send)
             await send(b"")
             while True:
                 output = await self._compute(stage.run, pb.Step.FromString(await inbox.get()))
@@ -115,6 +117,44 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             pass  # the agent closed the link while a frame was being written
         except Exception:
             _crash()
+
+    async def _speculator(self) -> Speculator | None:
+        if not (self._settings.speculation and self._keeps_history):
+            return None
+        if self._draft is None:
+            return Speculator(None)
+        stage, token_count = self._draft
+        await self._compute(stage.reset)
+
+        async def run(step: pb.Step) -> pb.StepResult:
+            result = await self._compute(stage.run, step)
+            assert isinstance(result, pb.StepResult)
+            return result
+
+        return Speculator(Drafter(self._settings.draft, token_count, run))
+
+    async def _lead(
+        self, entry: Entry, stage: Stage, inbox: asyncio.Queue[bytes], send: Callable[[bytes], Awaitable[None]]
+    ) -> NoReturn:
+        async def start(step: pb.Step) -> None:
+            output = await self._compute(stage.run, step)
+            if isinstance(output, pb.StepResult):
+                entry.take(output)
+            else:
+                await send(output.SerializeToString())
+
+        async def collect() -> None:
+            try:
+                while True:
+                    entry.take(pb.StepResult.FromString(await inbox.get()))
+            except Exception:
+                _crash()
+
+        collecting = asyncio.create_task(collect())
+        try:
+            await entry.run(start)
+        finally:
+            collecting.cancel()
 
     async def _compute[*Arguments, Result](
         self, work: Callable[[*Arguments], Result], *arguments: *Arguments
@@ -132,6 +172,14 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                 self._busy = False
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, guarded)
+
+
+def _load_draft(request: pb.LoadRequest, model: Loaded, progress: Progress) -> tuple[Stage, int]:
+    try:
+        draft = backends.load(request, progress)
+    except ModelError as error:
+        raise ModelError(f"The draft cannot be loaded. {error}") from error
+    return Stage(draft.slice, is_last=True), shared_tokens(model, draft)
 
 
 def _crash() -> NoReturn:

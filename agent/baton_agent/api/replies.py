@@ -131,4 +131,9 @@ def _usage(prompt_tokens: int, finished: Finished) -> Json:
         "prompt_tokens": prompt_tokens,
         "completion_tokens": finished.completion_tokens,
         "total_tokens": prompt_tokens + finished.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": finished.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_guesses": finished.accepted_guesses,
+            "rejected_guesses": finished.rejected_guesses,
+        },
     }

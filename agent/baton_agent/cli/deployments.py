@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from baton_agent.cli import client
-from baton_agent.cli.options import AsJson, Context, Name, Parallel, Slices
+from baton_agent.cli.options import AsJson, Context, Draft, Name, Parallel, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout, summary
 from baton_agent.cli.terminal import columns, layers, printable
@@ -16,11 +16,24 @@ _FIGURES = ("weights", "cache", "overhead", "estimated")
 
 
 def plan(
-    name: Name, slices: Slices = None, context: Context = None, parallel: Parallel = None, as_json: AsJson = False
+    name: Name,
+    slices: Slices = None,
+    context: Context = None,
+    parallel: Parallel = None,
+    draft: Draft = None,
+    speculation: Speculation = True,
+    as_json: AsJson = False,
 ) -> None:
     """Show how a model would be sliced, and the most memory that each slice would use. Nothing is changed."""
     state = StateFolder.locate()
-    order = _order(name, slices=slices, context=context, parallel=parallel)
+    order = _order(
+        name,
+        slices=slices,
+        context=context,
+        parallel=parallel,
+        draft=draft and printable(draft),
+        speculation=speculation,
+    )
     try:
         report = client.order(state, "plan", order)
     except client.NoNode:
@@ -41,9 +54,23 @@ def plan(
     print(printable("\n".join([summary(report), *columns(rows), *report["notes"]])))
 
 
-def deploy(name: Name, slices: Slices = None, context: Context = None, parallel: Parallel = None) -> None:
+def deploy(
+    name: Name,
+    slices: Slices = None,
+    context: Context = None,
+    parallel: Parallel = None,
+    draft: Draft = None,
+    speculation: Speculation = True,
+) -> None:
     """Serve a stored model in the cluster, now and after a restart. Returns when the model answers."""
-    order = _order(name, slices=slices, context=context, parallel=parallel)
+    order = _order(
+        name,
+        slices=slices,
+        context=context,
+        parallel=parallel,
+        draft=draft and printable(draft),
+        speculation=speculation,
+    )
     try:
         with (
             client.connect(StateFolder.locate()) as node,
@@ -79,7 +106,7 @@ def undeploy(name: Name) -> None:
     print(f"{order['name']} is undeployed.")
 
 
-def _order(name: str, **wishes: int | None) -> dict[str, Any]:
+def _order(name: str, **wishes: int | str | None) -> dict[str, Any]:
     return {"name": printable(name), "wishes": wishes}
 
 

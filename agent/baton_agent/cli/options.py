@@ -8,4 +8,8 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="A model in the store.
 Slices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Workers to cut it across. Default: the fewest.")]
 Context = Annotated[int | None, typer.Option(min=1, metavar="TOKENS", help="For each request. Default: what fits.")]
 Parallel = Annotated[int | None, typer.Option(min=1, metavar="N", help="Requests run at once. Default: what fits.")]
+Draft = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A small stored model of the same family, to guess with.")
+]
+Speculation = Annotated[bool, typer.Option(help="Guess tokens ahead, and check them, where that is quicker.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]

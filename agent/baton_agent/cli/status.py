@@ -63,6 +63,8 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
             yield f"{part['node']} has {copied} for layers {layers(part)}."
         if part["waiting_for"]:
             yield f"{part['node']} is waiting: {part['waiting_for']}."
+        if part["without_draft"]:
+            yield part["without_draft"]
         if part["shortage"]:
             yield f"Node {part['shortage']}."
         if part["last_exit"] and part["last_exit"] not in reason:

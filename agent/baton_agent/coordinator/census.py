@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from baton_agent.coordinator import placement as planner
+from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.listings import Placement
 from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
@@ -31,15 +32,22 @@ async def stores(cluster: Cluster) -> dict[str, list[dict[str, Any]]]:
     return {node: answers[node] for node in sorted(answers, key=lambda node: (node != cluster.id, node))}
 
 
-async def find_model(cluster: Cluster, name: str, known: Model | None) -> Model:
+async def find_models(cluster: Cluster, name: str, wishes: Wishes, known: Desire | None) -> Desire:
     """`known` is what is deployed under that name, which can go on from copies when its store is out of reach."""
+    model = await _find_model(cluster, name, known.model if known else None)
+    known_draft = known.draft if known and known.wishes.draft == wishes.draft else None
+    draft = await _find_model(cluster, wishes.draft, known_draft) if wishes.draft else None
+    return Desire(wishes=wishes, model=model, draft=draft)
+
+
+async def _find_model(cluster: Cluster, name: str, known: Model | None) -> Model:
     held = await stores(cluster)
     holders = {node: each for node, models in held.items() for each in models if each["name"].lower() == name.lower()}
-    if known and not any(each.get("digest", known.digest) == known.digest for each in holders.values()):
-        return known
     if known:
-        holders = {node: each for node, each in holders.items() if each.get("digest", known.digest) == known.digest}
-    if len({each["digest"] for each in holders.values() if "digest" in each}) > 1:
+        holders = {node: each for node, each in holders.items() if each.get("content", known.content) == known.content}
+        if not holders:
+            return known
+    if len({each["content"] for each in holders.values() if "content" in each}) > 1:
         raise BatonError(
             f"{' and '.join(map(cluster.name, holders))} hold different models named {name}. "
             "Import the one that you mean under another --name."
@@ -91,12 +99,13 @@ class Census:
         surveys = {node: survey for node, survey in surveys.items() if not cluster.absence(node)}
         return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
 
-    def place(self, model: Model, wishes: Wishes, beside: Sequence[Placement]) -> Plan:
-        return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, wishes))
+    def place(self, desire: Desire, beside: Sequence[Placement]) -> Plan:
+        model = desire.for_planning()
+        return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, desire.wishes))
 
-    def mend(self, model: Model, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
+    def mend(self, desire: Desire, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
         kept = [part for index, part in enumerate(old.plan.slices) if index not in lost]
-        wishes = old.cargo.wishes
+        model, wishes = desire.for_planning(), old.cargo.wishes
         return self._solve(
             model, beside, kept, lambda hosts: planner.mend(model.manifest, hosts, wishes, old.plan, lost)
         )

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from baton_agent.coordinator import health
-from baton_agent.coordinator.census import Census, find_model
+from baton_agent.coordinator.census import Census, find_models
+from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.listings import Listing, Listings, Placement
 from baton_agent.coordinator.plan import Wishes
-from baton_agent.coordinator.state import Desire, DesiredState
+from baton_agent.coordinator.state import DesiredState
 from baton_agent.coordinator.tending import Tending, is_unplaced, new_placement
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
-from baton_agent.node.inventory import Model
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import ANSWER_S, RELEASED, REPORT, SliceReport
 from baton_agent.waiting import race
@@ -122,22 +122,18 @@ class Coordinator:
             return listing.current if listing.trouble or not listing.current.rebuilt else None
         return None
 
-    def _desire(self, name: str) -> Desire | None:
-        return next((desire for held, desire in self._desired.all().items() if held.lower() == name.lower()), None)
-
-    async def _plan(self, name: str, wishes: Wishes) -> tuple[Model, Census, Placement]:
-        known = desire.model if (desire := self._desire(name)) else None
-        model = await find_model(self._cluster, name, known)
-        census = await Census.take(self._cluster, model.digest)
+    async def _plan(self, name: str, wishes: Wishes) -> tuple[Desire, Census, Placement]:
+        desire = await find_models(self._cluster, name, wishes, self._desired.get(name))
+        census = await Census.take(self._cluster, desire.model.digest)
         async with self._planning:
-            plan = await asyncio.to_thread(census.place, model, wishes, self._listings.others(name))
-        return model, census, new_placement(model, wishes, plan)
+            plan = await asyncio.to_thread(census.place, desire, self._listings.others(name))
+        return desire, census, new_placement(desire, plan)
 
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
             async with self._turn:
                 name, wishes = rollout.name, rollout.wishes
-                if (desire := self._desire(name)) and desire.wishes == wishes:
+                if (desire := self._desired.get(name)) and desire.wishes == wishes:
                     # After a restart, tending is about to place the very same.
                     await self._cluster.changes.until(lambda: not is_unplaced(self._listings.get(name)))
                 planned = None if self._running_as(name, wishes) else await self._plan(name, wishes)
@@ -150,9 +146,9 @@ class Coordinator:
             return str(error)
         return None
 
-    async def _replace(self, rollout: Rollout, model: Model, census: Census, new: Placement) -> None:
+    async def _replace(self, rollout: Rollout, desire: Desire, census: Census, new: Placement) -> None:
         """The old placement serves until the new one answers, if there is memory for both."""
-        name = model.name
+        name = desire.model.name
         self._desired.begin(name)
         before = self._listings.get(name) or Listing(name=name)
         is_whole = before.current and not health.absences(before.current, self._cluster)
@@ -160,7 +156,7 @@ class Coordinator:
         self._listings.put(before.but(current=before.current if overlaps else None, next=new))
         try:
             await self._wait_until_ready(rollout, lambda listing: listing.next)
-            self._desired.confirm(name, Desire(wishes=rollout.wishes, model=model))
+            self._desired.confirm(name, desire)
         except BatonError:
             await self._roll_back(before, new, was_stopped=not overlaps)
             raise

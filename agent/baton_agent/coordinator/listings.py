@@ -1,16 +1,27 @@
 """What the coordinator publishes about each deployment. Every node acts on it, whether or not the coordinator is up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from baton_agent.coordinator.estimate import Capacity, SlicePlan
 from baton_agent.coordinator.plan import Plan, Wishes
+from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.names import Entry
 from baton_agent.mesh.roster import Record
 
 _PREFIX = "deployment/1/"  # with the version of these records
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A small model that the first slice guesses with."""
+
+    name: str
+    digest: str
+    layer_count: int
+    max_context_tokens: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Cargo:
     format: int
     contract_version: int
     created: int
+    draft: Draft | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,10 @@ class SliceTask:
     capacity: Capacity
     layer_count: int
     part: SlicePlan
+
+    @property
+    def is_first(self) -> bool:
+        return self.part.first_layer == 0
 
 
 class Placement(Record):
@@ -99,6 +115,12 @@ class Listings:
 def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:
     listings = (_parse(entry.value) for entry in entries if entry.key.startswith(_PREFIX) and entry.value)
     return {listing.name: listing for listing in listings}
+
+
+def refuse_if_drafting(name: str, listings: Mapping[str, Listing]) -> None:
+    for listing in listings.values():
+        if any(each.cargo.draft and each.cargo.draft.name.lower() == name.lower() for each in listing.placements):
+            raise BatonError(f"{name} is the draft of {listing.name}. Deploy that without --draft, or undeploy it.")
 
 
 @lru_cache(maxsize=256)

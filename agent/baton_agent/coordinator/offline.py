@@ -2,15 +2,17 @@
 
 from baton_agent.coordinator import views
 from baton_agent.coordinator.census import Census
-from baton_agent.coordinator.listings import Placement, read_listings
+from baton_agent.coordinator.desire import Desire
+from baton_agent.coordinator.listings import Listing, read_listings, refuse_if_drafting
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.coordinator.state import DesiredState
+from baton_agent.errors import BatonError
 from baton_agent.membership.driver import saved_names
 from baton_agent.mesh import credentials
 from baton_agent.mesh.roster import Node, Role
 from baton_agent.mesh.settings import default_name
 from baton_agent.models.library import Holding
-from baton_agent.models.store import StoredModel
+from baton_agent.models.store import Store, StoredModel
 from baton_agent.node import memory, resources
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import Model
@@ -35,16 +37,24 @@ def is_deployed(state: StateFolder, name: str) -> bool:
     return name.lower() in map(str.lower, read_listings(saved_names(state.names)))
 
 
+def refuse_if_in_use(state: StateFolder, name: str) -> None:
+    if is_deployed(state, name):
+        raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
+    refuse_if_drafting(name, _deployed(state))
+
+
+def _deployed(state: StateFolder) -> dict[str, Listing]:
+    return {name: each for name, each in read_listings(saved_names(state.names)).items() if is_deployed(state, name)}
+
+
 def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int | None = None) -> views.View:
     """On this host alone, beside what it ran last."""
     held = credentials.load(state.mesh)
     node = held.node if held else Node(key=b"", name=default_name(), role=Role.MEMBER, endpoints=())
-    beside: list[Placement] = [
-        listing.current
-        for name, listing in read_listings(saved_names(state.names)).items()
-        if listing.current and name != model.name and is_deployed(state, name)
-    ]
+    beside = [each.current for name, each in _deployed(state).items() if each.current and name != model.name]
     room = memory.without_workers(resources.measure(), [], cap_bytes)
     survey = Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding(whole=True), disk_bytes=0)
     census = Census([node.but(role=Role.MEMBER)], {node.id: survey}, ())
-    return views.plan(model.name, census.place(Model.of(model), wishes, beside), lambda _: node.name)
+    draft = Model.of(Store(state.models).get(wishes.draft)) if wishes.draft else None
+    desire = Desire(wishes=wishes, model=Model.of(model), draft=draft)
+    return views.plan(model.name, census.place(desire, beside), lambda _: node.name)

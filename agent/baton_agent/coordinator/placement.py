@@ -91,6 +91,8 @@ def _fresh_fit(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: 
 
 
 def _check(manifest: Manifest, wishes: Wishes) -> None:
+    if wishes.draft and not wishes.speculation:
+        raise BatonError("--draft names a model to speculate with, and --no-speculation forbids that. Leave one out.")
     if (wishes.slices or 1) > 1 and manifest.why_not_sliceable:
         raise BatonError(f"This model cannot be cut into {wishes.slices} slices. {manifest.why_not_sliceable}")
     for flag, wish, most, limit in (
@@ -238,7 +240,7 @@ def _alternatives(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> 
         largest(range(1, wishes.slices or 1), lambda count: if_fits(replace(wishes, slices=count))),
     ]
     if not any(found):
-        plain = Wishes(context=wishes.context)
+        plain = replace(wishes, slices=None, parallel=None)
         found = [if_fits(plain) or shorter(plain)]
     return [other for other in found if other]
 

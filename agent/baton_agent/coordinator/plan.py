@@ -25,6 +25,8 @@ class Wishes:
     slices: int | None = None
     context: int | None = None
     parallel: int | None = None
+    draft: str | None = None  # a stored model's name
+    speculation: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Plan:
     def nodes(self) -> tuple[str, ...]:
         """The hosts' ids, each once, in the order of the ring."""
         return tuple(dict.fromkeys(part.node for part in self.slices))
+
+    @property
+    def lanes(self) -> int:
+        """How many slices can compute at once. Those that share cores or a card would only slow each other."""
+        return len({(part.node, part.cards) for part in self.slices})
 
     @property
     def host(self) -> Usage:

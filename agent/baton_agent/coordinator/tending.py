@@ -6,14 +6,15 @@ import re
 import secrets
 
 from baton_agent.coordinator import health
-from baton_agent.coordinator.census import Census, OutOfReach, find_model
-from baton_agent.coordinator.listings import Cargo, Listing, Listings, Placement, Trouble
-from baton_agent.coordinator.plan import DoesNotFit, Plan, Wishes
-from baton_agent.coordinator.state import Desire, DesiredState
+from baton_agent.coordinator.census import Census, OutOfReach, find_models
+from baton_agent.coordinator.desire import Desire
+from baton_agent.coordinator.estimate import layer_count
+from baton_agent.coordinator.listings import Cargo, Draft, Listing, Listings, Placement, Trouble
+from baton_agent.coordinator.plan import DoesNotFit, Plan
+from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import StreamError
-from baton_agent.node.inventory import Model
 from baton_agent.node.reports import REPORT, SliceReport
 from baton_agent.node.worker import timestamp
 from baton_contract.worker_pb2 import CONTRACT_VERSION
@@ -24,9 +25,20 @@ _EVERY_S = 2.0
 _RETURNS = "The model returns by itself when it can."
 
 
-def new_placement(model: Model, wishes: Wishes, plan: Plan) -> Placement:
-    identifier = secrets.token_hex(8)
-    cargo = Cargo(model.name, identifier, wishes, model.digest, model.manifest.format, CONTRACT_VERSION, model.created)
+def new_placement(desire: Desire, plan: Plan) -> Placement:
+    identifier, model, draft = secrets.token_hex(8), desire.model, None
+    if small := desire.draft:
+        draft = Draft(small.name, small.digest, layer_count(small.manifest), small.manifest.max_context_tokens)
+    cargo = Cargo(
+        model.name,
+        identifier,
+        desire.wishes,
+        model.digest,
+        model.manifest.format,
+        CONTRACT_VERSION,
+        model.created,
+        draft,
+    )
     return Placement(id=identifier, cargo=cargo, plan=plan)
 
 
@@ -110,20 +122,20 @@ class Tending:
         self._listings.put(changed)
 
     async def _place(self, listing: Listing) -> Listing:
-        desire, names = self._desire(listing), list(self._desired.all())
+        known, names = self._desire(listing), list(self._desired.all())
         # If memory is short, the deployments that were made first have it.
         older = names[: names.index(listing.name)]
         await self._cluster.changes.until(lambda: not any(is_unplaced(self._listings.get(name)) for name in older))
-        model = await find_model(self._cluster, listing.name, desire.model)
-        census = await Census.take(self._cluster, model.digest)
+        desire = await find_models(self._cluster, listing.name, known.wishes, known)
+        census = await Census.take(self._cluster, desire.model.digest)
         try:
             async with self._planning:
-                plan = await asyncio.to_thread(census.place, model, desire.wishes, self._listings.others(listing.name))
+                plan = await asyncio.to_thread(census.place, desire, self._listings.others(listing.name))
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
             raise
-        return listing.but(current=new_placement(model, desire.wishes, plan), trouble=None)
+        return listing.but(current=new_placement(desire, plan), trouble=None)
 
     async def _check(self, listing: Listing, placement: Placement) -> Listing:
         cluster = self._cluster
@@ -153,7 +165,7 @@ class Tending:
                 return listing.but(trouble=None)
             async with self._planning:
                 beside = [other for other in self._listings.placements().values() if other.id != placement.id]
-                plan = await asyncio.to_thread(census.mend, self._desire(listing).model, placement, lost, beside)
+                plan = await asyncio.to_thread(census.mend, self._desire(listing), placement, lost, beside)
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
@@ -163,7 +175,7 @@ class Tending:
         return listing.but(current=placement if plan.slices == slices else mended, trouble=None)
 
     def _desire(self, listing: Listing) -> Desire:
-        if (desire := self._desired.all().get(listing.name)) is None:
+        if (desire := self._desired.get(listing.name)) is None:
             raise BatonError(f"{listing.name} is not among the coordinator's deployments.")
         return desire
 

@@ -33,6 +33,7 @@ class SliceReport:
     copy_bytes: int = 0
     loaded_fraction: float = 0.0
     shortage: str | None = None  # of memory or disk space
+    without_draft: str | None = None
     waiting_for: str | None = None  # weights that nobody has offered
     failure: str | None = None
 
@@ -97,6 +98,7 @@ class Reporter:
             copied_bytes=part.copied_bytes,
             copy_bytes=part.copy_bytes,
             shortage=part.shortage,
+            without_draft=part.without_draft,
             waiting_for=self._slices.library.waiting_for(part.task.cargo.digest, part.task.part.layers),
             failure=part.failure,
         )

@@ -62,9 +62,9 @@ class Link:
     def __exit__(self, *exception: object) -> None:
         self._call.cancel()
 
-    async def open(self) -> None:
+    async def open(self, lanes: int) -> None:
         """Returns once the worker has emptied its cache for this epoch. Raises `WorkerEnded`."""
-        await self._worker.ask("join the ring", self._greet())
+        await self._worker.ask("join the ring", self._greet(lanes))
 
     async def send(self, frame: Frame) -> None:
         if frame.epoch == self._epoch:
@@ -76,8 +76,8 @@ class Link:
         """Passes on all that the worker sends, until it raises `WorkerEnded`."""
         await self._worker.attend("keep its link", self._forward(neighbour))
 
-    async def _greet(self) -> None:
-        await self.send(Frame(epoch=self._epoch))
+    async def _greet(self, lanes: int) -> None:
+        await self.send(Frame(epoch=self._epoch, lanes=lanes))
         await self._read()
 
     async def _forward(self, neighbour: Neighbour) -> None:
@@ -158,7 +158,7 @@ class Ring:
         await self._cluster.changes.until(lambda: part.supervisor)
         assert part.supervisor
         with Link(await part.supervisor.loaded(), seat.epoch) as link:
-            await link.open()
+            await link.open(placement.plan.lanes)
             self._links[seat] = link
             try:
                 await stream.send(LinkNews(kind="linked").encode())

@@ -5,7 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from baton_agent.coordinator.listings import Listings, SliceTask
+from baton_agent.coordinator.listings import Draft, Listings, SliceTask
 from baton_agent.coordinator.plan import fits, remaining
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -16,15 +16,18 @@ from baton_agent.models.catalogue import layers_in_words
 from baton_agent.models.files import SPARE_DISK_BYTES
 from baton_agent.models.store import Store
 from baton_agent.node import memory, resources
+from baton_agent.node.assignment import assignment
 from baton_agent.node.folder import StateFolder
-from baton_agent.node.supervisor import Assignment, Policy, Supervisor
+from baton_agent.node.supervisor import Policy, Supervisor
 from baton_agent.node.worker import Worker
 from baton_agent.sizes import format_bytes
-from baton_contract.worker_pb2 import CONTRACT_VERSION, Format, LoadRequest
+from baton_agent.waiting import race
+from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 log = logging.getLogger(__name__)
 
 _ROOM_CHECK_S = 1.0
+_DRAFT_PATIENCE_S = 5.0
 
 
 class LocalSlice:
@@ -37,6 +40,7 @@ class LocalSlice:
         self.withdrawn = False
         self.has_room = False
         self.shortage: str | None = None
+        self.without_draft: str | None = None
         self.copied_bytes = self.copy_bytes = 0
         self.supervisor: Supervisor | None = None
         self.failure: str | None = None
@@ -124,7 +128,8 @@ class Slices:
                 raise BatonError(contract_mismatch("This node", CONTRACT_VERSION, task.cargo.contract_version))
             await self._wait_for_room(part)
             path = await self._obtain(part)
-            part.supervisor = Supervisor(self._assignment(task, path), self._state, self._policy)
+            draft = await self._obtain_draft(part, task.cargo.draft) if task.cargo.draft and task.is_first else None
+            part.supervisor = Supervisor(assignment(task, path, draft, self._node_name()), self._state, self._policy)
             self._cluster.changes.notify()
             await part.supervisor.run()
         except Exception as error:
@@ -170,22 +175,27 @@ class Slices:
                 await asyncio.sleep(_ROOM_CHECK_S)
             part.shortage = None
 
-    def _assignment(self, task: SliceTask, path: Path) -> Assignment:
-        part = task.part
-        load = LoadRequest(
-            path=str(path),
-            format=Format.ValueType(task.cargo.format),
-            first_layer=part.first_layer,
-            end_layer=part.end_layer,
-            layer_count=task.layer_count,
-            card_layers=part.card_layers,
-            context_tokens=task.capacity.context_tokens,
-            parallel=task.capacity.parallel,
-            cache_tokens=task.capacity.cache_tokens,
-            threads=resources.measure().cores,
-        )
-        node = self._cluster.mesh.node.name if len(self._cluster.nodes) > 1 else None
-        return Assignment(task.cargo.name, node, load, part.cards, part.total.weights_bytes)
+    async def _obtain_draft(self, part: LocalSlice, draft: Draft) -> Path | None:
+        """A draft only adds speed, so a slice does without one that is out of reach."""
+        layers = range(draft.layer_count)
+
+        async def give_up() -> Path:
+            reason = None
+            while not reason:
+                await asyncio.sleep(_DRAFT_PATIENCE_S)
+                reason = self.library.waiting_for(draft.digest, layers)
+            raise BatonError(reason)
+
+        try:
+            return await race(self.library.obtain(draft.digest, layers, self._sources, part.note_copy), give_up())
+        except BatonError as error:
+            part.copied_bytes = part.copy_bytes
+            part.without_draft = f"It runs without its draft, {draft.name}: {str(error).rstrip('.')}."
+            log.warning("%s: %s", part.task.cargo.name, part.without_draft)
+            return None
+
+    def _node_name(self) -> str | None:
+        return self._cluster.mesh.node.name if len(self._cluster.nodes) > 1 else None
 
     def _sources(self) -> list[str]:
         return [node for node in self._cluster.present() if node != self._cluster.id]

@@ -75,6 +75,7 @@ def _deployment(cluster: Cluster, listing: Listing, reports: Mapping[str, NodeRe
         "state": phase.value,
         "reason": reason,
         "rebuilt": placement and placement.rebuilt,
+        "draft": placement.cargo.draft.name if placement and placement.cargo.draft else None,
         **views.capacity(placement.plan if placement else None),
         "slices": [views.planned_slice(plan, cluster.name) | asdict(report) for plan, report in parts],
     }

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from baton_agent.errors import BatonError
 from baton_agent.node import runtime
+from baton_agent.node.assignment import Assignment
 from baton_agent.node.folder import PRIVATE, StateFolder
 from baton_agent.node.hangs import HangLimits
 from baton_agent.node.worker import End, Worker, WorkerEnded, timestamp
-from baton_contract.worker_pb2 import LoadRequest
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +33,6 @@ class Policy:
     first_delay_s: float = 0.5
     longest_delay_s: float = 30.0
     steady_s: float = 60.0  # a worker that served this long is restarted after the first delay again
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """The slice that a worker is to run."""
-
-    deployment: str
-    node: str | None  # this node's name, if there are others to tell it from
-    load: LoadRequest
-    cards: Sequence[str]
-    weights_bytes: int
 
 
 def sweep(state: StateFolder) -> None:

@@ -77,7 +77,9 @@ def test_the_stream_helper_rebuilds_the_unstreamed_answer(client, seed):
     whole = client.chat.completions.create(**options)
     with client.chat.completions.stream(stream_options={"include_usage": True}, **options) as stream:
         streamed = stream.until_done().current_completion_snapshot
-    assert streamed.usage == whole.usage
+    counts = {"prompt_tokens", "completion_tokens", "total_tokens"}
+    assert streamed.usage.model_dump(include=counts) == whole.usage.model_dump(include=counts)
+    assert streamed.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
     assert streamed.choices[0].message.role == "assistant"
     assert streamed.choices[0].message.content == whole.choices[0].message.content
     assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason

@@ -105,13 +105,13 @@ async def test_an_answer_is_never_continued_by_another_model_of_the_same_name(ri
 
 async def test_a_deploy_at_a_restart_takes_up_the_workers_that_the_restart_has_begun(rig, monkeypatch):
     await rig.deploy()
-    find = tending.find_model
+    find = tending.find_models
 
     async def slowly(*arguments):
         await asyncio.sleep(0.5)
         return await find(*arguments)
 
-    monkeypatch.setattr(tending, "find_model", slowly)
+    monkeypatch.setattr(tending, "find_models", slowly)
     await rig.boot()
     deploy, placed = rig.begin(), set()
     while not deploy.done():

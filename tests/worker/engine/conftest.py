@@ -30,3 +30,10 @@ def slices(settings):
         return backends.load(request, Progress())
 
     return [load(0, 1), load(1, 3), load(3, 4)]
+
+
+@pytest.fixture(scope="package")
+def whole(settings):
+    request = LoadRequest(end_layer=4)
+    request.MergeFrom(settings)
+    return backends.load(request, Progress())

@@ -4,47 +4,14 @@ import random
 
 import pytest
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, GenerateRequest, Row, Sampling, Step, TokenIds
-from baton_worker.engine.entry import Entry
-from baton_worker.engine.prompts import Prompts
-from baton_worker.engine.stage import Stage
-
-
-class Ring:
-    """Three real slices in this process, and every step that went round them."""
-
-    def __init__(self, slices, settings):
-        self.stages = [Stage(part.slice, is_last=part is slices[-1]) for part in slices]
-        self.entry = Entry(Prompts(slices[0].tokenizer, settings.context_tokens), settings)
-        self.steps = []
-
-    async def circulate(self, step):
-        self.steps.append(step)
-        for stage in self.stages:
-            step = stage.run(step)
-            await asyncio.sleep(0)
-        return step
-
-    async def text(self, request):
-        return "".join([event.delta.text async for event in self.entry.generate(request)])
-
-    def play(self, scene):
-        async def main():
-            async with asyncio.TaskGroup() as tasks:
-                self.running = tasks.create_task(self.entry.run(self.circulate))
-                result = await scene()
-                self.running.cancel()
-            return result
-
-        return asyncio.run(main())
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS, CacheOrder, Fork, GenerateRequest, Row, Sampling, Step, TokenIds
+from tests.worker.engine.ring import Ring
 
 
 @pytest.fixture
 def ring(slices, settings):
-    ring = Ring(slices, settings)
-    yield ring
-    for stage in ring.stages:
-        stage.reset()
+    with Ring(slices, settings) as ring:
+        yield ring
 
 
 def request(length, max_tokens, *, ignore_eos=True, **sampling):
@@ -69,7 +36,7 @@ def test_sampled_answers_are_the_same_alone_batched_and_evicted_from_a_full_pool
     alone, together = ring.play(scene)
     assert together == alone
     assert max(len(step.rows) for step in ring.steps) > 1
-    assert sum(row.start == 0 for step in ring.steps for row in step.rows) > len(requests), "none was evicted"
+    assert sum(row.HasField("sampling") for step in ring.steps for row in step.rows) > len(requests), "none was evicted"
 
 
 @pytest.mark.parametrize("delivered", [0, 1, 7, 19, 20])
@@ -81,7 +48,9 @@ def test_a_replay_gives_exactly_the_events_that_were_still_to_come(ring, deliver
         accepted, *events = [event async for event in ring.entry.generate(wanted)]
         wanted.replay.prompt[:] = accepted.accepted.prompt
         wanted.replay.answer[:] = [event.delta.token for event in events[:delivered]]
-        assert [event async for event in ring.entry.generate(wanted)] == [accepted, *events[delivered:]]
+        *again, end = [event async for event in ring.entry.generate(wanted)]
+        assert again == [accepted, *events[delivered:-1]]
+        assert (end.finished.reason, end.finished.completion_tokens) == (events[-1].finished.reason, 20)
 
     ring.play(scene)
 
@@ -126,3 +95,48 @@ def test_the_end_of_an_epoch_is_an_error_and_not_a_short_answer(ring):
 def test_a_slice_that_missed_a_step_refuses_the_next(ring):
     with pytest.raises(RuntimeError, match="position 4, but this slice has cached 0"):
         ring.stages[0].run(Step(rows=[Row(start=4, tokens=[9])]))
+    with pytest.raises(RuntimeError, match="takes 4 tokens, but this slice has cached 0"):
+        ring.stages[0].run(Step(orders=[CacheOrder(sequence=1, fork=Fork(tokens=4))]))
+
+
+@pytest.mark.parametrize("shared", [1, 15, 16, 17, MAX_STEP_TOKENS])
+@pytest.mark.parametrize("new", [1, MAX_STEP_TOKENS + 1])
+def test_after_a_prefix_hit_only_the_rest_is_computed_and_the_text_is_that_of_transformers(ring, oracle, shared, new):
+    first, second = request(300, 3), request(new, 8, ignore_eos=False)
+    second.token_ids.ids[:] = [*first.token_ids.ids[:shared], 4, *second.token_ids.ids[1:]]
+
+    async def scene():
+        await ring.text(first)
+        ring.steps.clear()
+        return await ring.answer(second)
+
+    text, finished = ring.play(scene)
+    assert text == oracle.text(oracle.greedy(list(second.token_ids.ids), 8))
+    assert finished.cached_tokens == min(row.start for step in ring.steps for row in step.rows) == shared
+
+
+def test_penalties_count_the_tokens_that_came_from_the_cache(ring):
+    wanted = request(60, 20, seed=1, temperature=1, repetition_penalty=3)
+
+    async def scene():
+        return await ring.answer(wanted), await ring.answer(wanted)
+
+    (cold, missed), (warm, hit) = ring.play(scene)
+    assert (warm, missed.cached_tokens, hit.cached_tokens) == (cold, 0, 59)
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("drafts", [False, True], ids=["lookup", "draft"])
+def test_guesses_and_lanes_change_no_answer(slices, settings, whole, lanes, drafts):
+    requests = [request(20 + at, 40, seed=at, temperature=at % 2 * 0.02, top_logprobs=1) for at in range(4)]
+
+    async def scene():
+        return await asyncio.gather(*map(ring.answer, requests))
+
+    with Ring(slices, settings) as ring:
+        plain = ring.play(scene)
+    with Ring(slices, settings, lanes=lanes, speculates=True, draft=whole if drafts else None) as ring:
+        guessed = ring.play(scene)
+    assert [text for text, _ in guessed] == [text for text, _ in plain]
+    assert sum(finished.accepted_guesses for _, finished in guessed) > 0
+    assert ring.most_in_flight == lanes

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from baton_contract.worker_pb2 import Row, Sampling
-from baton_worker.engine.sampling import NOT_FINITE, Sampler, candidates, choose
+from baton_worker.engine.sampling import NOT_FINITE, Sampler, choose
 
 NOTHING = np.empty(0, np.uint32)
 
@@ -19,8 +19,9 @@ def draw(logits, position=0, **settings):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_same_tokens_pass_as_in_transformers(seed):
-    random, logits = np.random.default_rng(seed), random_logits(seed)
-    temperature, top_k = random.uniform(0.6, 2), int(random.choice([1, 5, 60, 499, 900]))
+    random, logits = np.random.default_rng(seed), np.full(1200, -40, np.float32)
+    logits[random.choice(1200, 10, replace=False)] = random.uniform(0, 1.5, 10)  # each likely enough to be drawn
+    temperature, top_k = random.uniform(0.9, 1.4), int(random.choice([1, 5, 8, 10]))
     top_p, min_p = random.choice([0, 0.3, 0.9, 1]), random.choice([0, 0.01, 0.3, 1])
     expected = torch.tensor(logits[None])
     for warper in (
@@ -30,16 +31,20 @@ def test_the_same_tokens_pass_as_in_transformers(seed):
         transformers.MinPLogitsWarper(min_p),
     ):
         expected = warper(None, expected)
-    tokens, _ = candidates(logits, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
-    assert tokens.tolist() == expected[0].isfinite().nonzero().flatten().tolist()
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    drawn = {draw(logits, seed=at, **settings) for at in range(250)}
+    assert drawn == set(expected[0].isfinite().nonzero().flatten().tolist())
 
 
-@pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_the_softmax(varying):
-    logits, draws = random_logits(1, 12), 5000
-    counts = np.bincount([draw(logits, temperature=1.4, **{varying: at}) for at in range(draws)], minlength=12)
-    expected = torch.tensor(logits / 1.4).softmax(0).numpy() * draws
-    assert ((counts - expected) ** 2 / expected).sum() < 31.3  # chi-squared with 11 degrees of freedom, at 0.001
+@pytest.mark.parametrize(("varying", "top_p"), [("seed", 1), ("position", 1), ("seed", 0.6)])
+def test_draws_follow_the_softmax(varying, top_p):
+    logits, draws = np.full(2000, -np.inf, np.float32), 4000
+    logits[[0, 512, 1024, 1536, 7, 519, 1999, 300, 301, 302, 303, 815]] = random_logits(1, 12) / 2  # some share a group
+    drawn = [draw(logits, temperature=1.4, top_p=top_p, **{varying: at}) for at in range(draws)]
+    allowed = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits[None] / 1.4))[0]
+    counts, expected = np.bincount(drawn, minlength=2000), allowed.softmax(0).numpy() * draws
+    assert not counts[expected == 0].any()
+    assert np.nansum((counts - expected) ** 2 / np.where(expected, expected, np.nan)) < 31.3  # chi-squared, at 0.001
 
 
 def test_rounding_errors_over_a_large_vocabulary_rarely_change_a_draw():
@@ -85,12 +90,18 @@ def test_logits_that_are_not_finite_give_a_failure_and_no_token(damage):
     assert choose(logits, Sampling(), NOTHING, 0).failure == NOT_FINITE
 
 
-def test_a_draw_does_not_depend_on_how_the_rows_arrived():
-    settings, tokens = Sampling(seed=9, temperature=1, frequency_penalty=2), [5, 6, 7, 8, 8, 9]
+@pytest.mark.parametrize("right_guesses", [0, 1, 2])
+def test_a_row_of_guesses_draws_what_single_rows_would_and_stops_at_the_first_wrong_one(right_guesses):
+    settings, tokens = Sampling(seed=9, temperature=1, frequency_penalty=2), [5, 6, 7, 8]
     logits = np.stack([random_logits(at, 10) for at in range(3)])
-    at_once = Sampler().sample([Row(tokens=tokens, outputs=3, sampling=settings, prompt_tokens=3)], logits.copy())
-
-    sampler = Sampler()
+    sampler, singly = Sampler(), []
     sampler.sample([Row(tokens=[5, 6, 7, 1, 1], sampling=settings, prompt_tokens=3)], logits[:0])  # rewound below
-    singly = [sampler.sample([Row(start=3 + at, tokens=[tokens[3 + at]], outputs=1)], logits[[at]]) for at in range(3)]
-    assert at_once == [samples[0] for samples in singly]
+    for at in range(3):
+        singly += sampler.sample([Row(start=3 + at, tokens=tokens[-1:], outputs=1)], logits[[at]])
+        tokens.append(singly[-1].token)
+
+    tokens[4 + right_guesses] += 1
+    rows = [Row(tokens=tokens[:6], outputs=3, sampling=settings, prompt_tokens=3)]
+    rows.append(Row(sequence=1, tokens=[1], outputs=1, sampling=Sampling()))
+    *at_once, other = Sampler().sample(rows, np.concatenate([logits, np.eye(1, 10, 4, np.float32)]))
+    assert (at_once, other.token) == (singly[: right_guesses + 1], 4)

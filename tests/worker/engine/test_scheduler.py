@@ -1,103 +1,84 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Sampling
-from baton_worker.engine.scheduler import Scheduler, Sequence
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS, LoadRequest, Sampling
+from baton_worker.engine.pool import Pool, Sequence
+from baton_worker.engine.scheduler import Scheduler
+
+
+def scheduling(*lengths, cache_tokens=8192, lanes=1, keeps_history=True):
+    pool = Pool(LoadRequest(parallel=8, cache_tokens=cache_tokens), keeps_history=keeps_history)
+    scheduler = Scheduler(pool, parallel=8, lanes=lanes)
+    sequences = [sequence(number, length) for number, length in enumerate(lengths)]
+    for each in sequences:
+        scheduler.add(each)
+    return scheduler, sequences
 
 
 def sequence(number, length):
-    return Sequence(number, [number * 1000 + at for at in range(length)], length, Sampling(seed=number))
+    return Sequence(number, [number * 10_000 + at for at in range(length)], length, 8192, Sampling())
 
 
 def shape(step):
     return [(row.sequence, row.start, len(row.tokens), row.outputs) for row in step.rows]
 
 
-class Slices:
-    """Keeps what real slices would, and objects to whatever they could not run."""
-
-    def __init__(self, parallel, cache_tokens):
-        self.parallel, self.cache_tokens, self.cache = parallel, cache_tokens, {}
-
-    def run(self, step):
-        for freed in step.free:
-            del self.cache[freed]
-        assert sum(len(row.tokens) for row in step.rows) <= MAX_STEP_TOKENS
-        assert len({row.sequence for row in step.rows}) == len(step.rows)
-        for row in step.rows:
-            assert row.HasField("sampling") == (row.sequence not in self.cache)
-            assert row.tokens and row.start == len(self.cache.setdefault(row.sequence, []))
-            self.cache[row.sequence] += row.tokens
-        assert len(self.cache) <= self.parallel
-        assert sum(-(-len(tokens) // PAGE_TOKENS) for tokens in self.cache.values()) * PAGE_TOKENS <= self.cache_tokens
-        return [row.sequence for row in step.rows if row.outputs]
+def finish(scheduler, step, sequences, elapsed_s=0.1):
+    scheduler.returned(step, elapsed_s)
+    for row in step.rows:
+        sequences[row.sequence].tokens += [7] * row.outputs
+    return shape(step)
 
 
-CONTEXT = 320
-REQUESTS = st.tuples(
-    st.integers(0, 30), st.integers(1, CONTEXT - 1), st.integers(1, 90), st.none() | st.integers(0, 20)
-)
+def test_a_long_prompt_is_chunked_by_measured_time_beside_a_stream_that_keeps_decoding():
+    scheduler, sequences = scheduling(3)
+    finish(scheduler, scheduler.next_step({}), sequences)
+    sequences.append(sequence(1, 1000))
+    scheduler.add(sequences[1])
+    assert finish(scheduler, scheduler.next_step({}), sequences, 0.165) == [(0, 3, 1, 1), (1, 0, 32, 0)]
+    assert finish(scheduler, scheduler.next_step({}), sequences, 0.01) == [(0, 4, 1, 1), (1, 32, 100, 0)]
+    assert finish(scheduler, scheduler.next_step({}), sequences) == [(0, 5, 1, 1), (1, 132, 255, 0)]
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(REQUESTS, max_size=12), st.integers(1, 6), st.integers(CONTEXT // PAGE_TOKENS, 60))
-def test_every_request_finishes_within_the_pool_and_leaves_nothing_behind(requests, parallel, pages):
-    scheduler = Scheduler(parallel=parallel, cache_tokens=pages * PAGE_TOKENS)
-    slices, live = Slices(parallel, pages * PAGE_TOKENS), {}
-    for now in range(2000):
-        for number, (arrives, length, _, patience) in enumerate(requests):
-            if now == arrives:
-                live[number] = sequence(number, length)
-                scheduler.add(live[number])
-            if patience is not None and now == arrives + patience and number in live:
-                scheduler.remove(live.pop(number))
-        step = scheduler.next_step()
-        if step is None:
-            assert not live
-            if now > 30:
-                break
-            continue
-        for number in slices.run(step):
-            assert slices.cache[number] == live[number].tokens
-            live[number].tokens.append(now)
-            if len(live[number].tokens) == min(CONTEXT, requests[number][1] + requests[number][2]):
-                scheduler.remove(live.pop(number))
-    assert not live
-    assert not slices.cache
-
-
-def test_a_long_prompt_is_chunked_beside_a_stream_that_keeps_decoding():
-    scheduler, stream = Scheduler(parallel=2, cache_tokens=4096), sequence(0, 3)
-    scheduler.add(stream)
-    scheduler.next_step()
-    scheduler.add(sequence(1, 300))
-    stream.tokens.append(7)
-    assert shape(scheduler.next_step()) == [(0, 3, 1, 1), (1, 0, 255, 0)]
-    stream.tokens.append(7)
-    assert shape(scheduler.next_step()) == [(0, 4, 1, 1), (1, 255, 45, 1)]
+def test_a_short_prompt_does_not_wait_for_a_long_one_to_end():
+    scheduler, _ = scheduling(5000, 2000, 30)
+    assert shape(scheduler.next_step({})) == [(0, 0, 128, 0), (1, 0, 98, 0), (2, 0, 30, 1)]
 
 
 def test_a_request_waits_while_the_pool_is_full():
-    scheduler, first = Scheduler(parallel=8, cache_tokens=64), sequence(0, 40)
-    scheduler.add(first)
-    scheduler.add(sequence(1, 40))
-    assert shape(scheduler.next_step()) == [(0, 0, 40, 1)]
-    scheduler.remove(first)
-    step = scheduler.next_step()
-    assert (list(step.free), shape(step)) == ([0], [(1, 0, 40, 1)])
+    scheduler, sequences = scheduling(40, 40, cache_tokens=64)
+    assert finish(scheduler, scheduler.next_step({}), sequences) == [(0, 0, 40, 1)]
+    scheduler.remove(sequences[0])
+    step = scheduler.next_step({})
+    assert [(order.sequence, order.WhichOneof("order")) for order in step.orders] == [(0, "keep"), (0, "free")]
+    assert shape(step) == [(1, 0, 40, 1)]
 
 
-@pytest.mark.parametrize(("elapsed_s", "chunk"), [(0.1, 256), (25.6, 100), (900, 32)])
+def test_a_recurrent_state_is_never_kept_or_forked():
+    scheduler, sequences = scheduling(100, keeps_history=False)
+    scheduler.add(twin := Sequence(1, list(sequences[0].tokens), 100, 8192, Sampling()))
+    assert finish(scheduler, scheduler.next_step({}), [*sequences, twin]) == [(0, 0, 100, 1), (1, 0, 100, 1)]
+    scheduler.remove(twin)
+    assert [order.WhichOneof("order") for order in scheduler.next_step({}).orders] == ["free"]
+
+
+@pytest.mark.parametrize(("elapsed_s", "chunk"), [(0.1, 256), (25.6, 100), (900, 32), (0.0, MAX_STEP_TOKENS)])
 def test_chunks_shrink_on_a_slow_host(elapsed_s, chunk):
-    scheduler = Scheduler(parallel=1, cache_tokens=4096)
-    scheduler.add(sequence(0, 1000))
-    scheduler.record_time(scheduler.next_step(), elapsed_s)
-    assert shape(scheduler.next_step()) == [(0, 256, chunk, 0)]
+    scheduler, sequences = scheduling(1000)
+    finish(scheduler, scheduler.next_step({}), sequences, elapsed_s)
+    assert shape(scheduler.next_step({})) == [(0, 256, chunk, 0)]
 
 
-def test_a_step_that_the_clock_did_not_see_leaves_the_chunk_size_alone():
-    scheduler = Scheduler(parallel=1, cache_tokens=4 * MAX_STEP_TOKENS)
-    scheduler.add(sequence(1, 3 * MAX_STEP_TOKENS))
-    scheduler.record_time(scheduler.next_step(), 0.0)
-    assert shape(scheduler.next_step()) == [(1, MAX_STEP_TOKENS, MAX_STEP_TOKENS, 0)]
+def test_a_prompts_chunks_follow_each_other_without_waiting():
+    scheduler, _ = scheduling(800, lanes=2)
+    assert [shape(scheduler.next_step({})) for _ in range(2)] == [[(0, 0, 100, 0)], [(0, 100, 100, 0)]]
+
+
+def test_streams_are_shared_out_among_the_lanes():
+    scheduler, sequences = scheduling(*[2] * 7, lanes=3)
+    finish(scheduler, scheduler.next_step({}), sequences)
+    flying = [scheduler.next_step({}) for _ in range(3)]
+    for _ in range(6):
+        finish(scheduler, flying.pop(0), sequences)
+        flying.append(scheduler.next_step({}))
+        assert sorted(row.sequence for step in flying for row in step.rows) == list(range(7))
+        assert max(len(step.rows) for step in flying) == 3

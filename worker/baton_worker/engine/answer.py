@@ -33,7 +33,7 @@ class Answer:
         vocabulary = tokenizer.vocabulary
         self._tokenizer = tokenizer
         self._text = TextStream(list(request.stop))
-        self._max_tokens = min(room_tokens, request.max_tokens) if request.HasField("max_tokens") else room_tokens
+        self.max_tokens = min(room_tokens, request.max_tokens) if request.HasField("max_tokens") else room_tokens
         # A control token adds no text, so a stop string that spells one has to be found by its id.
         asked = frozenset(vocabulary.special[stop] for stop in request.stop if stop in vocabulary.special)
         self._stop_ids = asked if request.ignore_eos else asked | vocabulary.stop_ids
@@ -57,7 +57,7 @@ class Answer:
 
         self._tokens += 1
         ended = sample.token in self._stop_ids
-        last = ended or self._tokens == self._max_tokens
+        last = ended or self._tokens == self.max_tokens
         spelling = b"" if sample.token in self._silent_ids else self._tokenizer.spelling(sample.token)
         if self._strip_space and spelling:
             spelling, self._strip_space = spelling.removeprefix(b" "), False

@@ -3,17 +3,28 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from baton_contract.worker_pb2 import Accepted, GenerateEvent, GenerateRequest, LoadRequest, Sample, Step, StepResult
+from baton_contract.worker_pb2 import (
+    Accepted,
+    Finished,
+    GenerateEvent,
+    GenerateRequest,
+    LoadRequest,
+    Row,
+    Sample,
+    Step,
+    StepResult,
+)
 from baton_worker.engine.answer import Answer
+from baton_worker.engine.pool import Pool, Sequence
 from baton_worker.engine.prompts import Prompts, Refused
-from baton_worker.engine.scheduler import Scheduler, Sequence
-
-type Ring = Callable[[Step], Awaitable[StepResult]]
+from baton_worker.engine.scheduler import Scheduler
+from baton_worker.engine.speculation import Speculator
 
 # One prompt is tokenised at a time, which bounds the memory for it and keeps requests in their order of arrival.
 _TOKENISING = ThreadPoolExecutor(max_workers=1, thread_name_prefix="tokenise")
@@ -24,6 +35,7 @@ _EPOCH_OVER = "The pipeline was unlinked."
 class _Request:
     sequence: Sequence
     answer: Answer
+    tally: Finished = field(default_factory=Finished)  # of its guesses
     # Bounded by the context, so a slow reader holds up nobody. None says that the epoch is over.
     events: asyncio.Queue[GenerateEvent | None] = field(default_factory=asyncio.Queue)
 
@@ -31,36 +43,57 @@ class _Request:
 class Entry:
     """Lasts for one epoch."""
 
-    def __init__(self, prompts: Prompts, settings: LoadRequest) -> None:
+    def __init__(
+        self,
+        prompts: Prompts,
+        settings: LoadRequest,
+        pool: Pool,
+        speculator: Speculator | None,
+        lanes: int,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self._prompts = prompts
         self._context_tokens = settings.context_tokens
-        self._scheduler = Scheduler(parallel=settings.parallel, cache_tokens=settings.cache_tokens)
+        self._scheduler = Scheduler(pool, parallel=settings.parallel, lanes=lanes)
+        self._speculator = speculator
+        self._clock = clock
+        self._in_flight: deque[tuple[Step, float]] = deque()  # with when each was sent
         self._requests: dict[int, _Request] = {}
         self._ids = itertools.count()
         self._changed = asyncio.Event()
         self._over = False
 
-    async def run(self, ring: Ring) -> NoReturn:
-        """Run steps until cancelled.
-
-        One is in flight at a time: slices on one host share its cores and its memory bus, so a second step would only
-        split the batch and read the weights twice.
-        """
+    async def run(self, send: Callable[[Step], Awaitable[None]]) -> NoReturn:
+        """Send steps until cancelled. `send` returns when the first slice is free again, and results go to `take`."""
         try:
             while True:
                 self._changed.clear()
-                if (step := self._scheduler.next_step()) is None:
+                if self._scheduler.free_lanes and (step := await self._next_step()):
+                    self._in_flight.append((step, self._clock()))
+                    await send(step)
+                else:
                     await self._changed.wait()
-                    continue
-                started_s = time.perf_counter()
-                result = await ring(step)
-                self._scheduler.record_time(step, time.perf_counter() - started_s)
-                for sample in result.samples:
-                    self._deliver(sample)
         finally:
             self._over = True
             for request in self._requests.values():
                 request.events.put_nowait(None)
+
+    def take(self, result: StepResult) -> None:
+        """The result of the oldest step in flight."""
+        step, sent_s = self._in_flight.popleft()
+        elapsed_s = self._clock() - sent_s
+        samples: dict[int, list[Sample]] = {row.sequence: [] for row in step.rows if row.outputs}
+        for sample in result.samples:
+            samples[sample.sequence].append(sample)
+        self._scheduler.returned(step, elapsed_s)
+        if self._speculator:
+            drawn = {sequence: [sample.token for sample in own] for sequence, own in samples.items()}
+            self._speculator.returned(step, drawn, elapsed_s)
+        for row in step.rows:
+            # Its client may have left during the step.
+            if row.outputs and (request := self._requests.get(row.sequence)):
+                self._deliver(request, row, samples[row.sequence])
+        self._changed.set()
 
     async def generate(self, wanted: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         """Raises ConnectionError if the epoch ends first."""
@@ -72,8 +105,10 @@ class Entry:
         if self._over:
             raise ConnectionError(_EPOCH_OVER)
 
-        sequence = Sequence(next(self._ids), [*tokens, *wanted.replay.answer], len(tokens), wanted.sampling)
-        request = _Request(sequence, Answer(wanted, self._prompts.tokenizer, self._context_tokens - len(tokens)))
+        answer = Answer(wanted, self._prompts.tokenizer, self._context_tokens - len(tokens))
+        so_far, max_tokens = [*tokens, *wanted.replay.answer], len(tokens) + answer.max_tokens
+        sequence = Sequence(next(self._ids), so_far, len(tokens), max_tokens, wanted.sampling)
+        request = _Request(sequence, answer)
         for ending in request.answer.replay(wanted.replay.answer):
             request.events.put_nowait(ending)
         if not request.answer.done:
@@ -89,16 +124,30 @@ class Entry:
         finally:
             self._retire(sequence)
 
-    def _deliver(self, sample: Sample) -> None:
-        if (request := self._requests.get(sample.sequence)) is None:
-            return  # its client left during the step
-        request.sequence.tokens.append(sample.token)
-        for event in request.answer.take(sample):
-            request.events.put_nowait(event)
-        if request.answer.done:
-            self._retire(request.sequence)
+    async def _next_step(self) -> Step | None:
+        guesses = await self._speculator.guess(self._scheduler.worth_guessing_for()) if self._speculator else {}
+        return self._scheduler.next_step(guesses)
 
-    def _retire(self, sequence: Sequence) -> None:
+    def _deliver(self, request: _Request, row: Row, samples: list[Sample]) -> None:
+        sequence = request.sequence
+        request.tally.accepted_guesses += len(samples) - 1
+        request.tally.rejected_guesses += row.outputs - len(samples)
+        for sample in samples:
+            sequence.tokens.append(sample.token)
+            for event in request.answer.take(sample):
+                if event.HasField("finished"):
+                    event.finished.MergeFrom(request.tally)
+                    event.finished.cached_tokens = min(
+                        self._scheduler.found_in_cache[sequence.id], sequence.prompt_tokens
+                    )
+                request.events.put_nowait(event)
+            if request.answer.done:
+                self._retire(sequence, keep=not sample.failure)
+                return
+
+    def _retire(self, sequence: Sequence, *, keep: bool = True) -> None:
         if self._requests.pop(sequence.id, None):
-            self._scheduler.remove(sequence)
+            self._scheduler.remove(sequence, keep=keep)
+            if self._speculator:
+                self._speculator.forget(sequence)
             self._changed.set()

@@ -1,11 +1,11 @@
 """Turns logits into tokens, on the last slice, knowing only what the rows say.
 
-A draw is the largest of the scores plus Gumbel noise, and the noise is a hash of the seed, the position and the
-token's id. So a rounding error in the logits changes a draw only when two noisy scores nearly tie. (A walk along the
-cumulative distribution would be thrown by the sum of the errors of every token before it.)
+A draw is a race: each token's weight is divided by exponential noise that depends only on the seed and the position,
+and the largest wins. So a rounding error in the logits changes a draw only when two racers nearly tie. (A walk along
+the cumulative distribution would be thrown by the sum of the errors of every token before it.) Groups of tokens race
+first and then the winner's members, which is as exact and needs a hundredth of the noise.
 """
 
-import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,10 @@ from baton_contract.worker_pb2 import Row, Sample, Sampling
 from baton_worker.engine.backend import Floats
 
 # Tokens this many nats below the best are never drawn. A quarter of a million of them weigh under 4e-6.
-_NEGLIGIBLE_NATS = 25.0
+_NEGLIGIBLE_NATS = np.float32(25)
+# A lower temperature would overflow float32, and this one already leaves only the best token.
+_COLDEST = 1e-12
+_GROUPS = 512
 
 NOT_FINITE = (
     "The model computed logits that are not finite numbers, so no token was drawn. "
@@ -27,14 +30,17 @@ NOT_FINITE = (
 
 @dataclass
 class _History:
-    settings: Sampling
-    prompt_tokens: int
+    settings: Sampling = field(default_factory=Sampling)
+    prompt_tokens: int = 0
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
 
 
 class Sampler:
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}
+
+    def fork(self, source: int, sequence: int, tokens: int) -> None:
+        self._histories[sequence] = _History(tokens=self._histories[source].tokens[:tokens])
 
     def free(self, sequence: int) -> None:
         del self._histories[sequence]
@@ -44,17 +50,18 @@ class Sampler:
         samples: list[Sample] = []
         for row in rows:
             if row.HasField("sampling"):
-                settings = Sampling()
-                settings.CopyFrom(row.sampling)  # a reference would keep the whole step alive, hidden states and all
-                self._histories[row.sequence] = _History(settings, row.prompt_tokens)
+                history = self._histories.setdefault(row.sequence, _History())
+                history.settings.CopyFrom(row.sampling)  # a reference would keep the whole step alive
+                history.prompt_tokens = row.prompt_tokens
             history = self._histories[row.sequence]
             history.tokens[row.start :] = array("I", row.tokens)
-            end = len(history.tokens)
-            for position in range(end - row.outputs + 1, end + 1):
+            own, logits = logits[: row.outputs], logits[row.outputs :]
+            for position, scores in enumerate(own, len(history.tokens) - row.outputs + 1):
                 before = np.frombuffer(history.tokens[:position], np.uint32)
-                sample = choose(logits[len(samples)], history.settings, before, history.prompt_tokens)
+                samples.append(sample := choose(scores, history.settings, before, history.prompt_tokens))
                 sample.sequence = row.sequence
-                samples.append(sample)
+                if sample.failure or [sample.token] != history.tokens[position : position + 1].tolist():
+                    break  # the row's next token was a wrong guess, and what follows it means nothing
         return samples
 
 
@@ -69,11 +76,7 @@ def choose(logits: Floats, settings: Sampling, before: NDArray[np.uint32], promp
         logprobs -= np.log(np.exp(logprobs).sum())
 
     _penalise(logits, settings, before, prompt_tokens)
-    if settings.temperature == 0:
-        token = int(logits.argmax())
-    else:
-        tokens, scores = candidates(logits, settings)
-        token = int(tokens[(scores + _gumbel(settings.seed, len(before), tokens)).argmax()])
+    token = int(logits.argmax()) if settings.temperature == 0 else _draw(logits, settings, len(before))
 
     if logprobs is None:
         return Sample(token=token)
@@ -91,41 +94,45 @@ def _penalise(logits: Floats, settings: Sampling, before: NDArray[np.uint32], pr
         logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
 
 
-def candidates(logits: Floats, settings: Sampling) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The tokens that pass top-k, top-p and min-p, in that order as in transformers, with their scores in nats."""
-    best = float(logits.max())
-    floor = best - _NEGLIGIBLE_NATS * settings.temperature
+def _draw(logits: Floats, settings: Sampling, position: int) -> int:
+    """From the tokens that pass top-k, top-p and min-p, in that order as in transformers.
+
+    Sorting a vocabulary for top-p takes milliseconds. So a token is drawn first, and if those heavier than it already
+    weigh `top_p` it is drawn again from among them.
+    """
+    weights = _weights(logits, settings)
+    table = weights.reshape(-1, _GROUPS)  # a column is a group
+    masses = table.sum(axis=0)
+    nucleus = settings.top_p * masses.sum(dtype=np.float64) if settings.HasField("top_p") else np.inf
+    if settings.min_p:
+        weights *= weights >= settings.min_p
+        masses = table.sum(axis=0)
+    if nucleus <= 1:
+        return int(weights.argmax())
+    noise = np.random.default_rng([settings.seed, position])
+    while True:
+        group = int((masses / noise.standard_exponential(_GROUPS)).argmax())
+        token = int((table[:, group] / noise.standard_exponential(len(table))).argmax()) * _GROUPS + group
+        if not settings.HasField("top_p") or settings.top_p >= 1 or weights[token] == 1:
+            return token
+        weights *= weights > weights[token]
+        masses = table.sum(axis=0)
+        if masses.sum(dtype=np.float64) < nucleus:
+            return token
+
+
+def _weights(logits: Floats, settings: Sampling) -> Floats:
+    """The best token's is 1, and those outside top-k have none. Zeros pad them to a multiple of `_GROUPS`."""
+    weights = np.zeros(len(logits) + -len(logits) % _GROUPS, np.float32)
+    scores = np.subtract(logits, logits.max(), out=weights[: len(logits)])
+    scores *= np.float32(1 / max(settings.temperature, _COLDEST))
+    floor = -_NEGLIGIBLE_NATS
     if 0 < settings.top_k < len(logits):
-        floor = max(floor, float(np.partition(logits, -settings.top_k)[-settings.top_k]))
-    tokens = np.flatnonzero(logits >= np.float64(floor))
-    scores = (logits[tokens].astype(np.float64) - best) / settings.temperature
-
-    lowest = math.log(settings.min_p) if settings.min_p else -math.inf
-    if settings.HasField("top_p") and settings.top_p < 1:
-        lowest = max(lowest, _nucleus_edge(scores, settings.top_p))
-    kept = scores >= lowest
-    return tokens[kept], scores[kept]
-
-
-def _nucleus_edge(scores: NDArray[np.float64], top_p: float) -> float:
-    """The lowest score among the fewest tokens that weigh `top_p` together."""
-    total = np.exp(scores).sum()
-    # Tokens below this weigh less than 1 - top_p between them, so they need not be sorted.
-    too_light = min(0.0, math.log((1 - top_p) * total / len(scores)))
-    ranked = np.sort(scores[scores >= too_light])[::-1]
-    last = np.searchsorted(np.cumsum(np.exp(ranked)), top_p * total)
-    return float(ranked[min(last, len(ranked) - 1)])
-
-
-def _gumbel(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Output number `token` of a SplitMix64 generator that is keyed by the seed and the position."""
-    key = np.random.SeedSequence(seed, spawn_key=(position,)).generate_state(1, np.uint64)
-    bits = key + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(multiplier)
-    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
-    return -np.log(-np.log(uniform))
+        floor = max(floor, np.partition(scores, -settings.top_k)[-settings.top_k])
+    allowed = scores >= floor
+    np.exp(np.maximum(scores, floor, out=scores), out=scores)
+    scores *= allowed
+    return weights
 
 
 def _largest(values: Floats, count: int) -> NDArray[np.intp]:

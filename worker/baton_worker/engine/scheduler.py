@@ -1,111 +1,163 @@
 """Decides what each step holds. Pure: no tensors, no sockets, no clock."""
 
+import itertools
+import math
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Row, Sampling, Step
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Row, Step
+from baton_worker.engine.pool import Pool, Sequence, common_length
 
 # How long a step should take. Streams that are decoding wait for a whole step; a cancellation waits for two.
-_STEP_BESIDE_STREAMS_S = 2.0
+_STEP_BESIDE_STREAMS_S = 0.5
 _STEP_ALONE_S = 10.0
+# Where streams are slow anyway, a step with a chunk may take this many times as long as theirs.
+_STREAM_SLOWDOWN = 3
 # Below this a step is bound by reading the weights, so a smaller chunk would be no quicker.
 _MIN_CHUNK_TOKENS = 32
-
-
-@dataclass(eq=False)
-class Sequence:
-    id: int
-    tokens: list[int]  # the prompt, then the answer so far, which the caller appends to
-    prompt_tokens: int
-    sampling: Sampling
-    cached: int = 0  # how many of them the slices hold
-
-    @property
-    def pages(self) -> int:
-        return -(-len(self.tokens) // PAGE_TOKENS)
-
-    @property
-    def uncached(self) -> int:
-        return len(self.tokens) - self.cached
+# The ring's other slices are idle while the first chunk goes in and the last comes out, so a prompt is cut into this
+# many chunks for each lane, of at least this size.
+_CHUNKS_FOR_EACH_LANE = 4
+_MIN_SPREAD_CHUNK_TOKENS = 64
 
 
 class Scheduler:
-    """First come, first served, over one pool of cache pages.
+    """First come, first served, over one pool of cache pages, with up to `lanes` steps in flight.
 
     A sequence takes pages as it grows. When the pool runs out, the youngest gives its pages back and returns to the
     head of the queue, to be computed again later. The pool holds a full context, so the oldest always finishes.
     """
 
-    def __init__(self, *, parallel: int, cache_tokens: int) -> None:
+    def __init__(self, pool: Pool, *, parallel: int, lanes: int) -> None:
+        self._pool = pool
         self._parallel = parallel
-        self._pool_pages = cache_tokens // PAGE_TOKENS
+        self._lanes = self.free_lanes = lanes
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
-        self._to_free: list[int] = []
-        self._tokens_per_s = float("inf")
+        self._asked: set[int] = set()  # those whose next token is in flight
+        self._turns: dict[int, int] = {}  # the number of each one's last step
+        self._steps = itertools.count()
+        self._tokens_per_s: float | None = None
+        self._stream_step_s = 0.0
+        self.found_in_cache: dict[int, int] = {}  # tokens, by sequence, when it first ran
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
         if sequence in self._running:
-            self._evict(sequence)
+            self._running.remove(sequence)
+            (self._pool.keep if keep else self._pool.free)(sequence.id)
         else:
             self._waiting.remove(sequence)
+        self._turns.pop(sequence.id, None)
+        self.found_in_cache.pop(sequence.id, None)
 
-    def next_step(self) -> Step | None:
-        """The next step, once the last one's tokens have been appended; or None if there is nothing to do."""
-        while self._free_pages() < 0:
-            youngest = self._running[-1]
-            self._evict(youngest)
-            self._waiting.appendleft(youngest)
-        while self._waiting and self._has_room_for(self._waiting[0]):
-            self._running.append(self._waiting.popleft())
+    def worth_guessing_for(self) -> list[Sequence]:
+        """The streams of the next step; or none if there are prompts, which make better use of its spare room."""
+        has_newcomer = self._waiting and len(self._running) < self._parallel
+        return [] if has_newcomer or self._prompts() else self._due()
 
-        rows = [_advance(sequence, 1) for sequence in self._running if sequence.uncached == 1]
-        room = min(MAX_STEP_TOKENS - len(rows), self._chunk_tokens(beside_streams=bool(rows)))
-        for sequence in self._running:
-            if count := min(room, sequence.uncached):
-                rows.append(_advance(sequence, count))
-                room -= count
+    def next_step(self, guesses: Mapping[int, list[int]]) -> Step | None:
+        """For a free lane. None if there is nothing to do until a step returns or a request comes."""
+        self._grow()
+        self._admit()
+        streams, prompts = self._due(), self._prompts()
+        rows, room = [], MAX_STEP_TOKENS - len(streams)
+        for sequence in streams:
+            rows.append(row := self._decode(sequence, guesses.get(sequence.id, [])[:room]))
+            room -= row.outputs - 1
+        if prompts:
+            waiting_tokens = sum(len(sequence.tokens) for sequence in prompts)
+            beside_streams = len(self._running) > len(prompts)
+            rows += self._chunks(prompts, min(room, self._chunk_tokens(waiting_tokens, beside_streams=beside_streams)))
+        turn = next(self._steps)
+        for row in rows:
+            self._turns[row.sequence] = turn
+        self._asked.update(row.sequence for row in rows if row.outputs)
+        orders = self._pool.take_orders()
+        if not (rows or orders):
+            return None
+        self.free_lanes -= 1
+        return Step(orders=orders, rows=rows)
 
-        free, self._to_free = self._to_free, []
-        return Step(free=free, rows=rows) if rows or free else None
-
-    def record_time(self, step: Step, elapsed_s: float) -> None:
-        """Size later chunks by how long this step took."""
+    def returned(self, step: Step, elapsed_s: float) -> None:
+        """The caller appends the step's tokens to their sequences before it asks for another."""
+        self.free_lanes += 1
+        self._asked.difference_update(row.sequence for row in step.rows if row.outputs)
         tokens = sum(len(row.tokens) for row in step.rows)
-        if tokens >= _MIN_CHUNK_TOKENS and elapsed_s > 0:  # a coarse clock may not have moved
+        if tokens == len(step.rows) > 0:
+            self._stream_step_s = elapsed_s
+        elif tokens >= _MIN_CHUNK_TOKENS and elapsed_s > 0:  # a coarse clock may not have moved
             self._tokens_per_s = tokens / elapsed_s
 
-    def _chunk_tokens(self, *, beside_streams: bool) -> int:
-        affordable = self._tokens_per_s * (_STEP_BESIDE_STREAMS_S if beside_streams else _STEP_ALONE_S)
-        return int(min(MAX_STEP_TOKENS, max(_MIN_CHUNK_TOKENS, affordable)))
+    def _uncached(self, sequence: Sequence) -> int:
+        return 0 if sequence.id in self._asked else len(sequence.tokens) - self._pool.cached(sequence)
 
-    def _free_pages(self) -> int:
-        return self._pool_pages - sum(sequence.pages for sequence in self._running)
+    def _prompts(self) -> list[Sequence]:
+        return [sequence for sequence in self._running if self._uncached(sequence) > 1]
 
-    def _has_room_for(self, sequence: Sequence) -> bool:
-        # A spare page for each running sequence keeps a newcomer from being evicted as soon as it is computed.
-        return len(self._running) < self._parallel and sequence.pages + len(self._running) <= self._free_pages()
+    def _due(self) -> list[Sequence]:
+        """An equal share of the streams for each lane, and of those the ones that have waited longest."""
+        ready = [sequence for sequence in self._running if self._uncached(sequence) == 1]
+        ready.sort(key=lambda sequence: self._turns.get(sequence.id, -1))
+        return ready[: math.ceil(min(len(ready) / self.free_lanes, (len(ready) + len(self._asked)) / self._lanes))]
 
-    def _evict(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        if sequence.cached:
-            self._to_free.append(sequence.id)
-        sequence.cached = 0
+    def _grow(self) -> None:
+        for sequence in list(self._running):
+            while sequence in self._running and not self._pool.reserve(sequence, len(sequence.tokens)):
+                youngest = self._running.pop()
+                self._pool.free(youngest.id)
+                self._waiting.appendleft(youngest)
 
+    def _admit(self) -> None:
+        for sequence in list(itertools.islice(self._waiting, self._parallel)):
+            if len(self._running) == self._parallel or sequence.id in self._asked:
+                return
+            if self._gains_by_waiting(sequence):
+                continue
+            if not self._pool.open(sequence):
+                return
+            self._waiting.remove(sequence)
+            self._running.append(sequence)
+            self.found_in_cache.setdefault(sequence.id, self._pool.cached(sequence))
 
-def _advance(sequence: Sequence, count: int) -> Row:
-    start = sequence.cached
-    sequence.cached += count
-    row = Row(
-        sequence=sequence.id,
-        start=start,
-        tokens=sequence.tokens[start : sequence.cached],
-        outputs=0 if sequence.uncached else 1,
-    )
-    if start == 0:
-        row.sampling.CopyFrom(sequence.sampling)
-        row.prompt_tokens = sequence.prompt_tokens
-    return row
+    def _gains_by_waiting(self, sequence: Sequence) -> bool:
+        """Whether another is about to compute more of its prompt, as when many arrive with one system prompt."""
+        coming = max((common_length(sequence.tokens, other.tokens) for other in self._prompts()), default=0)
+        return self._pool.keeps_history and coming > 2 * PAGE_TOKENS + self._pool.longest_prefix(sequence)[0]
+
+    def _decode(self, sequence: Sequence, guesses: list[int]) -> Row:
+        if not self._pool.reserve(sequence, len(sequence.tokens) + len(guesses)):
+            guesses = []
+        return self._pool.row(sequence, len(sequence.tokens) - 1, [sequence.tokens[-1], *guesses], 1 + len(guesses))
+
+    def _chunks(self, prompts: list[Sequence], room: int) -> list[Row]:
+        """Half of the room is the oldest prompt's, so that it ends. The rest goes to the shortest first."""
+        lacking = {sequence: self._uncached(sequence) for sequence in prompts}
+        counts = dict.fromkeys(prompts, 0)
+        for sequence, most in [
+            (prompts[0], room // 2),
+            *((each, room) for each in sorted(prompts, key=lacking.__getitem__)),
+        ]:
+            count = min(most, room, lacking[sequence] - counts[sequence])
+            counts[sequence] += count
+            room -= count
+        rows = []
+        for sequence, count in counts.items():
+            if count:
+                start, outputs = len(sequence.tokens) - lacking[sequence], int(count == lacking[sequence])
+                rows.append(self._pool.row(sequence, start, sequence.tokens[start : start + count], outputs))
+        return rows
+
+    def _chunk_tokens(self, prompt_tokens: int, *, beside_streams: bool) -> int:
+        if self._tokens_per_s is None:
+            affordable = 0.0 if beside_streams else MAX_STEP_TOKENS
+        elif beside_streams:
+            affordable = self._tokens_per_s * max(_STEP_BESIDE_STREAMS_S, _STREAM_SLOWDOWN * self._stream_step_s)
+        else:
+            affordable = self._tokens_per_s * _STEP_ALONE_S
+        if self._lanes > 1:
+            spread = max(_MIN_SPREAD_CHUNK_TOKENS, prompt_tokens / (_CHUNKS_FOR_EACH_LANE * self._lanes))
+            affordable = min(affordable, spread)
+        return int(max(_MIN_CHUNK_TOKENS, affordable))

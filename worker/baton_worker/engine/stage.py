@@ -12,19 +12,25 @@ class Stage:
         self._layers = layers
         self._sampler = Sampler() if is_last else None
         self._lengths: dict[int, int] = {}  # cached tokens, by sequence
+        self._kept: set[int] = set()
         self.steps = 0
 
     @property
     def sequences(self) -> int:
-        return len(self._lengths)
+        return len(self._lengths) - len(self._kept)
 
     def reset(self) -> None:
         for sequence in list(self._lengths):
             self._free(sequence)
 
     def run(self, step: Step) -> Step | StepResult:
-        for sequence in step.free:
-            self._free(sequence)
+        for order in step.orders:
+            if order.HasField("fork"):
+                self._fork(order.fork.source, order.sequence, order.fork.tokens)
+            elif order.keep:
+                self._kept.add(order.sequence)
+            else:
+                self._free(order.sequence)
         rows = list(step.rows)
         if not rows:
             return StepResult() if self._sampler else step
@@ -40,9 +46,18 @@ class Stage:
         self.steps += 1
         if self._sampler:
             return StepResult(samples=self._sampler.sample(rows, output))
-        return Step(free=step.free, rows=rows, hidden=output.tobytes())
+        return Step(orders=step.orders, rows=rows, hidden=output.tobytes())
+
+    def _fork(self, source: int, sequence: int, tokens: int) -> None:
+        if tokens > (cached := self._lengths.get(source, 0)):
+            raise RuntimeError(f"A fork takes {tokens} tokens, but this slice has cached {cached}.")
+        self._lengths[sequence] = tokens
+        self._layers.fork(source, sequence, tokens)
+        if self._sampler:
+            self._sampler.fork(source, sequence, tokens)
 
     def _free(self, sequence: int) -> None:
+        self._kept.discard(sequence)
         del self._lengths[sequence]
         self._layers.free(sequence)
         if self._sampler:

@@ -1,0 +1,45 @@
+"""A deployment as the operator asked for it: the wishes, and the models that they name."""
+
+from baton_agent.coordinator.placement import DEFAULT_PARALLEL
+from baton_agent.coordinator.plan import Wishes
+from baton_agent.errors import BatonError
+from baton_agent.mesh.roster import Record
+from baton_agent.node.inventory import Model
+from baton_contract.worker_pb2 import Footprint
+
+
+class Desire(Record):
+    """The models are kept so that they can be placed again while the node that stores them is away."""
+
+    wishes: Wishes
+    model: Model
+    draft: Model | None = None
+
+    def for_planning(self) -> Model:
+        """The model, with the draft's memory added to its first layer's, since the two run on one device."""
+        if self.draft is None:
+            return self.model
+        manifest, draft = self.model.manifest, self.draft.manifest
+        if draft.format != manifest.format:
+            raise BatonError(
+                f"{self.draft.name} cannot be the draft of {self.model.name}, because one is a GGUF and the other is "
+                "not. `baton convert` makes a GGUF."
+            )
+        parallel = self.wishes.parallel or DEFAULT_PARALLEL
+        _add(manifest.cpu, draft.cpu, parallel)
+        if manifest.HasField("cuda") and draft.HasField("cuda"):
+            _add(manifest.cuda, draft.cuda, parallel)
+            # A card's logits and masks are on the host too.
+            manifest.cuda.tokenizer_bytes += draft.cpu.scratch_bytes + draft.cpu.logits_bytes_per_sequence * parallel
+        else:
+            manifest.ClearField("cuda")
+        return self.model.but(serialised_manifest=manifest.SerializeToString())
+
+
+def _add(footprint: Footprint, draft: Footprint, parallel: int) -> None:
+    footprint.embedding_bytes += sum(draft.layer_bytes) + draft.embedding_bytes + draft.head_bytes - draft.tied_bytes
+    footprint.embedding_bytes += draft.scratch_bytes + draft.logits_bytes_per_sequence * parallel
+    # The cache holds at least a context.
+    scratch_bytes = draft.scratch_bytes_per_cache_token + draft.scratch_bytes_per_context_token
+    footprint.cache_bytes_per_token[0] += sum(draft.cache_bytes_per_token) + scratch_bytes
+    footprint.tokenizer_bytes += draft.tokenizer_bytes
