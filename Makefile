@@ -63,8 +63,8 @@ reproducible: env package ## Build again elsewhere, with no network and no cache
 wheel: env ## Install with pip, from a wheel and from git, and serve a model
 	$(BIN)/python -m pytest -v $(WHEEL)
 
-bench: env ## Measure Baton beside its peers
-	$(BIN)/python -m tests.benchmarks
+bench: env ## Measure Baton beside its peers (BENCH: which parts)
+	$(BIN)/python -m tests.benchmarks $(BENCH)
 
 soak: env ## Load three hosts behind NAT for ten minutes (as root; it makes network namespaces)
 	$(BIN)/python -m tests.soak

@@ -22,10 +22,12 @@ def demonstrate(recipe: Recipe, model: str, listen: str | None) -> int:
     if _status(baton) is not None:
         raise BuildError("A node is running already. Stop it, or set BATON_STATE to another folder.")
     stored = _store(baton, model)
-    is_gguf = stored["format"] == "gguf"
-    if is_gguf:
+    if stored["format"] == "gguf":
         develop(recipe, fast_backend=True)
-    options = [f"--slices={1 if is_gguf else 2}", *([f"--listen={listen}"] if listen else [])]
+    options = [
+        f"--slices={2 if _can_be_cut(baton, stored['name']) else 1}",
+        *([f"--listen={listen}"] if listen else []),
+    ]
     with subprocess.Popen([baton, "serve", stored["name"], *options]) as node:
         try:
             if url := _wait_until_ready(baton, node, stored["name"]):
@@ -64,6 +66,11 @@ def _store(baton: Path, model: str) -> Any:
                 raise BuildError(entry["problem"])
             return entry
     raise BuildError(f"MODEL={model!r} is not a path, a name in `{baton} models`, or a repository such as OWNER/NAME.")
+
+
+def _can_be_cut(baton: Path, name: str) -> bool:
+    """Some GGUF architectures run only whole. Any other obstacle is met again, and named, by `baton serve`."""
+    return subprocess.run([baton, "plan", name, "--slices=2"], capture_output=True, check=False).returncode == 0
 
 
 def _shown(baton: Path, command: str, *arguments: str | Path) -> str:

@@ -28,6 +28,7 @@ AGENT_LIBRARIES = "agent/_internal"
 @dataclass(frozen=True)
 class Binary:
     machine: str
+    has_sections: bool
     interpreter: str | None
     soname: str | None
     needed: tuple[str, ...]
@@ -69,6 +70,7 @@ def _read(elf: ELFFile) -> Binary:
     interpreters = (each.get_interp_name() for each in elf.iter_segments() if isinstance(each, InterpSegment))
     return Binary(
         machine=elf["e_machine"],
+        has_sections=elf.num_sections() > 0,
         interpreter=next(interpreters, None),
         soname=next(iter(tags["soname"]), None),
         needed=tuple(tags["needed"]),
@@ -101,6 +103,8 @@ def newest_glibc(binaries: Mapping[Path, Binary]) -> str:
 def _host_problems(binary: Binary, glibc: str) -> Iterator[str]:
     if binary.machine not in ("EM_X86_64", "EM_CUDA"):
         yield f"is for another processor ({binary.machine})"
+    if not binary.has_sections:
+        yield "has no section headers, so its needs cannot be read"
     if binary.interpreter not in (None, LOADER):
         yield f"needs the loader {binary.interpreter}"
     for library, version in binary.needed_versions:

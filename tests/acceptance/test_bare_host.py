@@ -20,14 +20,16 @@ MESSAGES = [{"role": "user", "content": "Explain how a relay race works."}]
 MAX_TOKENS = 48
 
 LOOK_AROUND = """
-import json, os, socket, sys
+import ctypes, json, os, socket, sys
 print(json.dumps({
     "root": sorted(os.listdir("/")),
     "glibc": os.confstr("CS_GNU_LIBC_VERSION"),
+    "has Linux 5.3's pidfd_open": ctypes.CDLL(None).syscall(434, os.getpid(), 0) >= 0,
     "user": os.geteuid(),
     "capabilities": [line.split()[1] for line in open("/proc/self/status") if line.startswith("CapEff")],
     "interfaces": [name for _, name in socket.if_nameindex()],
     "reaches the builder": socket.socket().connect_ex(("127.0.0.1", int(sys.argv[1]))) == 0,
+    "has user namespaces": ctypes.CDLL(None).unshare(os.CLONE_NEWUSER) == 0,
 }))
 """
 
@@ -38,17 +40,19 @@ def host(tmp_path):
     return BareHost(tool_environment(read_recipe(), "toolchain"), tmp_path / "home")
 
 
-def test_the_bare_host_has_an_old_glibc_and_no_tools_network_or_privilege(host):
+def test_the_bare_host_has_an_old_glibc_and_kernel_and_no_tools_network_or_privilege(host):
     python = [*host.command(read_only={"/probe": Path(sys.prefix)}, writable={}), "/probe/bin/python", "-IS"]
     with socket.create_server(("127.0.0.1", 0)) as ours:
         seen = subprocess.check_output([*python, "-c", LOOK_AROUND, str(ours.getsockname()[1])])
     assert json.loads(seen) == {
         "root": ["dev", "lib64", "probe", "proc", "sys", "tmp"],
         "glibc": "glibc 2.28",
+        "has Linux 5.3's pidfd_open": False,
         "user": 1000,
         "capabilities": ["0" * 16],
         "interfaces": ["lo"],
         "reaches the builder": False,
+        "has user namespaces": False,
     }
 
 

@@ -1,13 +1,13 @@
 """`make sabotage`: the real build, on a copy of the tree with one fault in it, must stop at the gate for that fault."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
 
+from baton_build.dist import KINDS
 from baton_build.emit import artifact_path
-from baton_build.recipe import CHECKOUT
+from tests.acceptance.checkouts import copy_checkout
 from tests.build_stages.editing import replace_once
 
 pytestmark = pytest.mark.timeout(3600)
@@ -15,10 +15,11 @@ pytestmark = pytest.mark.timeout(3600)
 
 @pytest.fixture
 def copy(tmp_path):
-    """It holds an artifact from an earlier build, which must go too."""
-    root = shutil.copytree(CHECKOUT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "dist", "__pycache__"))
+    """It holds the artifacts and papers of an earlier build, which must go too."""
+    root = copy_checkout(tmp_path / "copy")
     (root / "dist").mkdir()
-    artifact_path(root, "cpu").write_text("an earlier build")
+    for kind in KINDS:
+        artifact_path(root, "cpu", kind).write_text("an earlier build")
     return root
 
 
@@ -39,7 +40,7 @@ def test_a_dropped_dependency_leaves_no_artifact(copy):
 
     gates, output = failed_build(copy)
 
-    assert gates == ["install", "imports"]
+    assert gates == ["install", "manifest", "elf", "imports"]
     assert "sentencepiece cannot be imported" in output
 
 
@@ -49,5 +50,14 @@ def test_a_removed_granite_multiplier_leaves_no_artifact(copy):
 
     gates, output = failed_build(copy)
 
-    assert gates == ["install", "imports", "parity"]
+    assert gates == ["install", "manifest", "elf", "imports", "parity"]
     assert re.search(r"\[.*granite.*\] did not pass", output)
+
+
+def test_a_library_that_the_host_would_have_to_supply_leaves_no_artifact(copy):
+    replace_once(copy / "recipe.yaml", "    - lib/libprotoc.*\n", "    - lib/libprotoc.*\n    - lib/libbz2.*\n")
+
+    gates, output = failed_build(copy)
+
+    assert gates == ["install", "manifest", "elf"]
+    assert re.search(r"_bz2\S+ needs libbz2.so", output)

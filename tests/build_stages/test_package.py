@@ -1,3 +1,4 @@
+import hashlib
 import io
 import os
 import subprocess
@@ -11,12 +12,14 @@ from baton_agent.installation.install import install_package
 from baton_agent.installation.package import read_package
 from baton_agent.models.files import quietly
 from baton_build.archive import Layer, extract, write_tar
-from baton_build.emit import TOP_FOLDER, artifact_path, assemble, publish
+from baton_build.dist import KINDS
+from baton_build.emit import TOP_FOLDER, artifact_path, assemble
+from baton_build.manifest import describe_tree, differences, read_manifest
 from baton_build.pack import compile_bytecode
 from baton_build.package import package
 from baton_build.recipe import read_recipe
 from baton_build.shell import BuildError
-from baton_build.verify import run_gate
+from baton_build.verify import Gates, run_program
 from tests.build_stages.editing import replace_once
 
 # The development environment has the toolchain's zstd and Python too.
@@ -36,21 +39,27 @@ def test_what_the_build_emits_is_what_the_agent_installs(tmp_path, checkout):
     for layer in layers:
         layer.write(TOOLS, tree(layer.folder / "runtime", {f"lib/{layer.name}": layer.name}))
     agent = tree(tmp_path / "frozen", {"baton": "the agent"})
-    artifact = artifact_path(checkout, "cpu")
+    (agent / "baton").chmod(0o700)
+    (agent / "link").symlink_to("./baton")
 
-    publish(assemble(recipe, recipe.flavour("cpu"), agent, layers, tmp_path), artifact)
+    manifest = assemble(recipe, recipe.flavour("cpu"), agent, layers, tmp_path / "candidate.tar")
 
-    assert list(artifact.parent.iterdir()) == [
-        checkout / f"dist/baton-node-agent-{recipe.version}-linux-x86_64-cpu.tar"
-    ]
-    extract(TOOLS, artifact, tmp_path / "unpacked")
+    extract(TOOLS, tmp_path / "candidate.tar", tmp_path / "unpacked")
     started = tmp_path / "unpacked" / TOP_FOLDER / "baton"
     command = install_package(read_package(started.resolve().parent.parent), tmp_path / "prefix", quietly)
     assert command.read_text() == "the agent"
-    assert {path.name for path in (command.resolve().parent.parent / "runtime/lib").iterdir()} == {
-        "libraries",
-        "worker",
-    }
+    release, listed = command.resolve().parent.parent, read_manifest(manifest)
+    assert list(listed) == ["agent/baton", "agent/link", "runtime/lib/libraries", "runtime/lib/worker"]
+    assert listed["agent/baton"] == {"sha256": hashlib.sha256(b"the agent").hexdigest(), "bytes": 9, "executable": True}
+    assert differences(listed, describe_tree(release)) == []
+
+    (release / "agent/baton").chmod(0o644)
+    (release / "runtime/lib/worker").rename(release / "runtime/stray")
+    assert differences(listed, describe_tree(release)) == [
+        "agent/baton is different",
+        "runtime/lib/worker is missing",
+        "runtime/stray is not listed",
+    ]
 
 
 def test_a_tar_does_not_depend_on_the_builders_clock_or_umask(tmp_path):
@@ -89,15 +98,17 @@ def test_bytecode_is_still_used_after_a_move_that_loses_times(tmp_path):
 )
 def test_a_failed_build_leaves_no_earlier_artifact_of_the_same_name(checkout, old, new, words):
     other_release = "dist/baton-node-agent-0.0.1-linux-x86_64-cpu.tar"
-    tree(checkout, {artifact_path(checkout, "cpu"): "stale", other_release: "kept"})
+    tree(checkout, {other_release: "kept", **{artifact_path(checkout, "cpu", kind): "stale" for kind in KINDS}})
     replace_once(checkout / "recipe.yaml", old, new)
     with pytest.raises(BuildError, match=words):
         package(checkout, "cpu")
     assert list((checkout / "dist").iterdir()) == [checkout / other_release]
 
 
-def test_a_gate_that_fails_or_hangs_is_named():
-    with pytest.raises(BuildError, match=r"The parity gate failed \(status 1\)"):
-        run_gate("parity", ["false"])
-    with pytest.raises(BuildError, match="The request gate did not finish"):
-        run_gate("request", ["sleep", "60"], limit_s=0.1)
+def test_a_gate_that_fails_or_hangs_is_named_and_not_reported_as_passed():
+    gates = Gates()
+    with pytest.raises(BuildError, match=r"The parity gate failed \(status 1\)"), gates.gate("parity"):
+        run_program("false")
+    with pytest.raises(BuildError, match="The request gate did not finish"), gates.gate("request"):
+        run_program("sleep", "60", limit_s=0.1)
+    assert gates.results == {}

@@ -14,7 +14,7 @@ LOCKS = {name: read_lock(RECIPE, name) for name in RECIPE.environments}
 
 
 def versions(lock):
-    return {pin.name: pin.version for pin in (*lock.conda, *lock.wheels, *lock.sources)}
+    return {pin.name: pin.version for pin in (*lock.wheels, *lock.sources, *lock.conda)}
 
 
 def test_a_version_in_pyproject_reaches_the_conda_request(checkout):
@@ -52,8 +52,31 @@ def test_a_lock_has_hashes_and_no_addresses(name):
 def test_every_locked_wheel_suits_the_oldest_glibc():
     oldest = int(RECIPE.environments["development"].glibc.split(".")[1])
     suitable = {"any", "manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(oldest + 1))}
-    for pin in LOCKS["development"].wheels:
+    for pin in (*LOCKS["development"].wheels, *LOCKS["cuda"].wheels):
         assert {tag.platform for tag in parse_wheel_filename(pin.file)[3]} & suitable, pin.file
+
+
+def test_the_cuda_flavour_differs_from_what_is_tested_only_in_what_it_adds():
+    cuda, tested = versions(LOCKS["cuda"]), versions(LOCKS["development"])
+    assert cuda["torch"] == tested["pytorch"]
+    assert {name for name in cuda.keys() & tested.keys() if cuda[name] != tested[name]} == set()
+
+
+def test_llama_is_compiled_against_the_cuda_that_torch_brings():
+    assert versions(LOCKS["cuda"])["cuda-toolkit"].startswith(versions(LOCKS["cuda-toolchain"])["cuda-version"] + ".")
+
+
+def test_the_docs_name_the_card_architectures_that_are_built():
+    named = " ".join(map(str, RECIPE.flavour("cuda").card_architectures))
+    assert f"`{named}`" in (CHECKOUT / "docs/building.md").read_text()
+
+
+def test_a_builder_chooses_card_architectures_and_a_bad_choice_is_named():
+    assert RECIPE.flavour("cuda", "90, 86 90").card_architectures == (86, 90)
+    with pytest.raises(BuildError, match="without the dot"):
+        RECIPE.flavour("cuda", "8.6")
+    with pytest.raises(BuildError, match="FLAVOUR=cuda"):
+        RECIPE.flavour("cpu", "90")
 
 
 def test_a_lock_reads_back_as_it_was_written(checkout):
