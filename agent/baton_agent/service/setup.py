@@ -7,6 +7,7 @@ import os
 import pwd
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 from baton_agent.durable import replace_file
@@ -78,6 +79,7 @@ def restart() -> str:
     if not _WANTED.is_symlink() and _run("systemctl", "is-active", layout.UNIT.name).returncode != 0:
         return "The service is disabled, and stays so. `systemctl enable --now baton` starts it."
     _run("systemctl", "reset-failed", layout.UNIT.name)  # or the old release's failures would count against this one
+    since = f"--since=@{int(time.time())}"
     try:
         started = _run("systemctl", "restart", layout.UNIT.name, limit_s=START_WAIT_S).returncode == 0
     except subprocess.TimeoutExpired:
@@ -85,8 +87,8 @@ def restart() -> str:
     if started:
         return "The service is running. `sudo baton status` shows it."
     _run("journalctl", "--sync")
-    lines = _run("journalctl", "--identifier=baton", "--output=cat", f"--lines={_LAST_LINES}", "--quiet").stdout
-    return f"The service did not start. `journalctl -u baton` has its output, which ends:\n{lines.rstrip()}"
+    lines = _run("journalctl", "--unit=baton", "--output=cat", since).stdout.splitlines()[-_LAST_LINES:]
+    return "\n  ".join(["The service did not start. `journalctl -u baton` says:", *lines])
 
 
 def stop() -> None:
