@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from baton_agent.api import server
-from baton_agent.cli.options import Context, Parallel, Slices
+from baton_agent.cli.options import Context, Draft, Parallel, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout
 from baton_agent.cli.terminal import printable
@@ -58,6 +58,8 @@ def serve(
     slices: Slices = None,
     context: Context = None,
     parallel: Parallel = None,
+    draft: Draft = None,
+    speculation: Speculation = True,
     listen: Annotated[str, _option("HOST:PORT", Address.parse, "Where the API listens.")] = "127.0.0.1:8000",
     name: Annotated[str | None, _option("NODE", checked_name, "This node's name. Default: the host's.")] = None,
     memory: Annotated[str | None, _option("8GB", parse_bytes, "The most that all workers may use.")] = None,
@@ -73,7 +75,7 @@ def serve(
 ) -> None:
     """Run a node until Ctrl-C. It serves all that was deployed before, and MODEL too if that is given."""
     with judging_settings():
-        wishes = Wishes(slices, context, parallel)
+        wishes = Wishes(slices, context, parallel, draft, speculation)
         if model is None and wishes != Wishes():
             raise BatonError(
                 "--slices, --context, --parallel, --draft and --no-speculation are settings of a model. Give MODEL too."
