@@ -50,7 +50,7 @@ class Drafter:
     async def extend(self, chains: Mapping[Sequence, list[Guess]]) -> tuple[dict[int, Guess], bool]:
         """One step: a further guess by sequence id, and whether it also had to catch up with a prompt."""
         opened = [sequence for sequence, chain in chains.items() if self._make_room(sequence, len(chain))]
-        rows, room = [], MAX_STEP_TOKENS
+        rows, room = [], int(MAX_STEP_TOKENS)
         for sequence in opened:
             if chain := chains[sequence]:
                 start, lacking = len(sequence.tokens) + len(chain) - 1, [chain[-1].token]
