@@ -14,14 +14,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+_FAILED = 255
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.chmod"}
 
 
 @contextlib.contextmanager
 def killable(module, environment=None):
-    """Gives `run(function, *arguments, point=None)`, which says whether a function of `module` finished.
+    """Gives `run(function, *arguments, point=None)`, which calls a function of `module` in a process of its own.
 
-    Each call is a process, forked to spare the imports. It gets SIGKILL before change number `point` to any file.
+    That gets SIGKILL before change number `point` to any file. If it finishes, `run` returns how many it made.
     """
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, **(environment or {})}}
     with subprocess.Popen([sys.executable, "-m", __name__, module], cwd=ROOT, text=True, **options) as server:
@@ -29,10 +30,15 @@ def killable(module, environment=None):
         def run(function, *arguments, point=None):
             print(json.dumps([function, point, *map(str, arguments)]), file=server.stdin, flush=True)
             status = int(server.stdout.readline())
-            assert status in (0, -signal.SIGKILL), "it failed by itself"
-            return status == 0
+            assert status != _FAILED
+            return None if status == -signal.SIGKILL else status
 
         yield run
+
+
+def points(changes):
+    """Every point near the end, where the work is committed, and some of the many that only prepare for that."""
+    return sorted({*range(0, changes, 7), *range(max(0, changes - 20), changes)})
 
 
 @contextlib.contextmanager
@@ -54,11 +60,11 @@ def small_disk(folder, size_bytes):
         subprocess.run(["umount", folder], check=True)
 
 
-def _count_down(remaining, event, arguments):
+def _watch(made, point, event, arguments):
     if event in _CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-        if not remaining[0]:
+        if len(made) == point:
             os.kill(os.getpid(), signal.SIGKILL)
-        remaining[0] -= 1
+        made.append(event)
 
 
 def _serve(module):
@@ -67,13 +73,12 @@ def _serve(module):
         if not (child := os.fork()):
             try:
                 os.dup2(2, 1)
-                if point is not None:
-                    sys.addaudithook(functools.partial(_count_down, [point]))
+                sys.addaudithook(functools.partial(_watch, made := [], point))
                 getattr(module, function)(*arguments)
-                os._exit(0)
+                os._exit(min(len(made), _FAILED - 1))
             except BaseException:
                 traceback.print_exc()
-                os._exit(1)
+                os._exit(_FAILED)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 
 

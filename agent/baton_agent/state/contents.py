@@ -14,7 +14,7 @@ CREDENTIALS = "mesh/credentials.json"
 SET_ASIDE = "set-aside"
 # Says when the copy that it lies in was set aside.
 NOTE = "kept.json"
-# What makes the folder this node and no other.
+# What makes the folder this node and no other. A name stays when a format gives it up, since old backups hold it.
 NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, CREDENTIALS, "mesh/names")
 # Their files have no names that mark them as Baton's.
 WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
@@ -36,7 +36,8 @@ _OTHER_PATTERNS = (
 
 
 def node_files(root: Path) -> list[str]:
-    return [name for name in NODE_FILES if (root / name).exists()]
+    names = {*NODE_FILES, *(stamp.files if (stamp := read_stamp(root)) else ())}
+    return sorted(name for name in names if (root / name).exists())
 
 
 def records(root: Path) -> list[str]:
@@ -62,7 +63,7 @@ def purge(root: Path) -> list[Path]:
 
 def _batons(root: Path) -> Iterator[Path]:
     stamp = read_stamp(root)
-    yield from (root / name for name in NODE_FILES)
+    yield from (root / name for name in node_files(root))
     yield from ((root / record).parent for record in records(root))
     yield from (note.parent for note in root.glob(f"{SET_ASIDE}/*/{NOTE}"))
     for pattern in _OTHER_PATTERNS:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from baton_agent.durable import DRAFT_PREFIX, replace_file, sync
 from baton_agent.errors import BatonError
-from baton_agent.state.contents import NOTE, SET_ASIDE, WHOLE_FOLDERS, node_files, records
+from baton_agent.state.contents import NODE_FILES, NOTE, SET_ASIDE, WHOLE_FOLDERS, node_files, records
 from baton_agent.state.stamp import STAMP, Stamp, change, read_stamp, settle, taking_turns
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def bring_up_to_date(state: "StateFolder") -> None:
             # A folder that cannot take this file can take no state either, and may still be read.
             with contextlib.suppress(OSError):
                 shared = [name for name in WHOLE_FOLDERS if (root / name).exists()]
-                replace_file(root / STAMP, Stamp(FORMAT, shared).encode())
+                replace_file(root / STAMP, Stamp(FORMAT, [*NODE_FILES], shared).encode())
         elif stamp.format < FORMAT:
             with stopped(state, f"Its state has format {stamp.format}, which this Baton must turn into {FORMAT}"):
                 _migrate(root, stamp)
@@ -79,7 +79,7 @@ def revert(state: "StateFolder", version: int) -> Reversion | None:
             same = [name for name, mark in _models(root).items() if note["models"].get(name) == mark]
             aside = set_aside(root, "rollback")
             arriving = {name: kept / name for name in (*node_files(kept), *same)}
-            change(root, replace(stamp, format=kept_version), arriving, node_files(root))
+            change(root, read_stamp(kept) or Stamp(kept_version), arriving, node_files(root))
             return Reversion(note["kept_at"], aside, [Path(name).parent.name for name in _models(root).keys() - same])
 
 
@@ -140,7 +140,7 @@ def _migrate(root: Path, stamp: Stamp) -> None:
         for migration in MIGRATIONS[stamp.format - 1 :]:
             migration(copy)
         after = {str(path.relative_to(copy)): path for path in copy.rglob("*") if path.is_file()}
-        change(root, replace(stamp, format=FORMAT), after, before)
+        change(root, replace(stamp, format=FORMAT, files=[*NODE_FILES]), after, before)
     with contextlib.suppress(OSError):
         print(f"The state now has format {FORMAT}. A copy of the old is kept for `baton rollback`.", file=sys.stderr)
 

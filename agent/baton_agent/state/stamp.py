@@ -22,6 +22,8 @@ STAMP = "baton-state.json"
 @dataclass(frozen=True)
 class Stamp:
     format: int
+    # Where that format keeps a node, so that a release which does not know it can still set it aside.
+    files: list[str] = field(default_factory=list)
     # Folders with names that Baton uses, which were there before it was. What they hold may be anybody's.
     shared: list[str] = field(default_factory=list)
     # The paths of a change that is committed and not yet finished.
@@ -40,7 +42,8 @@ def read_stamp(root: Path) -> Stamp | None:
     path = root / STAMP
     try:
         fields = json.loads(path.read_bytes())
-        return Stamp(int(fields["format"]), *(list(fields.get(name, ())) for name in ("shared", "arriving", "leaving")))
+        lists = {name: list(fields.get(name, ())) for name in ("files", "shared", "arriving", "leaving")}
+        return Stamp(int(fields["format"]), **lists)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError) as error:

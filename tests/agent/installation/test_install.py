@@ -65,7 +65,7 @@ def test_an_install_killed_before_any_of_its_writes_leaves_a_whole_release_and_a
     with killable(packages.__name__) as run:
         for point in itertools.count():
             trial = shutil.copytree(prefix, tmp_path / "trial", symlinks=True)
-            finished = run("install", package, trial, point=point)
+            finished = run("install", package, trial, point=point) is not None
             is_new = release(trial).name != release(prefix).name
             seen.add((is_new, finished))
             assert running(trial) == (build if is_new else "second")
