@@ -8,7 +8,7 @@ from baton_build.archive import Layer
 from baton_build.components import Component
 from baton_build.shell import BuildError
 
-# For packages that name a licence and leave out its text. Each file is named by its SPDX identifier.
+# For packages that name a licence and leave out its text. Each is named by an SPDX identifier, or by its package.
 STANDARD_TEXTS = "runtime/licences"
 
 
@@ -35,11 +35,11 @@ def _texts(root: Path, component: Component) -> dict[str, bytes]:
     texts = dict(component.texts)
     # GCC's libraries bring the text of their exception, and not of the licence that it is an exception to.
     if not texts or " WITH " in component.licence:
-        named = set(re.findall(r"[\w.-]+", component.licence))
+        named = {component.name, *re.findall(r"[\w.-]+", component.licence)}
         texts |= {path.name: path.read_bytes() for path in (root / STANDARD_TEXTS).iterdir() if path.stem in named}
     if not texts:
         raise BuildError(
             f"{component.name} {component.version} comes without the text of its licence ({component.licence!r}). "
-            f"Add that text to {STANDARD_TEXTS}/, named by the licence's identifier."
+            f"Put that text in {STANDARD_TEXTS}/{component.name}.txt."
         )
     return texts
