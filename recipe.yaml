@@ -11,7 +11,8 @@ compiled: [llama-cpp-python]
 environments:
   # The runtime of the cpu flavour: what workers run in.
   cpu:
-    libraries: &runtime [gguf, grpcio, jinja2, llama-cpp-python, numba, protobuf, sentencepiece, torch, transformers]
+    libraries: &runtime
+      [gguf, grpcio, jinja2, llama-cpp-python, llguidance, numba, protobuf, pypdfium2, sentencepiece, torch, transformers]
     groups: [gates]
     from_conda:
       torch: pytorch {version} cpu_mkl*
@@ -42,6 +43,7 @@ environments:
       - psutil
       - pydantic
       - pynacl
+      - python-multipart
       - rich
       - typer
       - uvicorn
@@ -174,8 +176,10 @@ imports:
   - grpc
   - jinja2
   - llama_cpp
+  - llguidance
   - numba
   - numpy
+  - pypdfium2
   - safetensors
   - sentencepiece
   - tokenizers
