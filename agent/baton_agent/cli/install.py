@@ -60,10 +60,8 @@ def rollback(
 ) -> None:
     """Return to the version that was installed before this one, and to the state that it can read."""
     if state_only:
-        root = StateFolder.default_root()
-        if not formats.is_newer_than(root, formats.FORMAT):
-            _say(f"This version can use the state in {root} as it is.")
-        _revert(root, formats.FORMAT)
+        _revert(StateFolder.default_root(), formats.FORMAT)
+        _say(f"This version can use the state in {StateFolder.default_root()}.")
         return
     place = _installed(prefix)
     is_service = setup.runs_from(place.root)
@@ -154,7 +152,7 @@ def _state_of(place: Prefix) -> Path | None:
 
 def _installed(prefix: str | None) -> Prefix:
     own = release_folder()
-    place = Prefix(_folder(prefix)) if prefix else own and Prefix.holding(own)
+    place = Prefix(_folder(prefix)) if prefix else Prefix.holding(own) if own else None
     if place is None:
         raise BatonError("`baton install` did not install this command. Name the install that you mean with --prefix.")
     if not place.releases.is_dir():
