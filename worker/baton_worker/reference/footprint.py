@@ -2,14 +2,17 @@
 
 import mmap
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Footprint
+from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
+from baton_worker.reference.anatomy import Unforeseen, read_layer
 from baton_worker.reference.architectures import Config
+from baton_worker.reference.fused import buffer_floats
 from baton_worker.reference.kernels.attention import attention_scratch_bytes
 from baton_worker.reference.kernels.tuning import SCRATCH_BYTES
 from baton_worker.reference.modules import Experts, TransposedLinear
@@ -53,16 +56,19 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
     heads = [_heads(layer, config) for layer in model.layers]
     embedded = {place.stored for place in model.embedding_places}
     step_bytes = max(_step_bytes(layer, each, config) for layer, each in zip(model.layers, heads, strict=True))
+    if not on_card:
+        step_bytes = max(step_bytes, _fused_bytes(model.layers))
+    # The product, and a copy of it while it is assembled or moved.
+    logits_bytes = 2 * _FLOAT_BYTES * config.vocab_size
     footprint = Footprint(
         layer_bytes=[_weight_bytes(places) + on_card * _CUDA_ROUNDING_BYTES_PER_LAYER for places in model.layer_places],
         cache_bytes_per_token=[_FLOAT_BYTES * each.keys * (each.key_width + each.value_width) for each in heads],
         embedding_bytes=_weight_bytes(model.embedding_places),
         head_bytes=_weight_bytes(model.head_places),
         tied_bytes=_weight_bytes(place for place in model.head_places if place.stored in embedded),
-        scratch_bytes=step_bytes,
+        scratch_bytes=step_bytes + MAX_GUESSED_TOKENS * logits_bytes,
         scratch_bytes_per_cache_token=_BOOKKEEPING_BYTES_PER_TOKEN,
-        # The product, and a copy of it while it is assembled or moved.
-        logits_bytes_per_sequence=2 * _FLOAT_BYTES * config.vocab_size,
+        logits_bytes_per_sequence=logits_bytes,
         runtime_bytes=_RUNTIME_BYTES
         + (_CUDA_LIBRARY_BYTES if torch.version.cuda else 0)
         + _BYTES_PER_TENSOR * sum(map(len, model.layer_places))
@@ -93,6 +99,18 @@ def _heads(layer: nn.Module, config: Config) -> _Heads:
         return _Heads(queries, queries, attention.qk_head_dim, attention.v_head_dim)
     width = getattr(attention, "head_dim", None) or attention.head_size
     return _Heads(queries, queries // max(1, getattr(attention, "num_key_value_groups", 1)), width, width)
+
+
+def _fused_bytes(layers: Iterable[nn.Module]) -> int:
+    """The fused program's buffers, and the step's frames. Some layers may be fused where the whole model is not."""
+    fusible = []
+    for layer in layers:
+        with suppress(Unforeseen):
+            fusible.append(read_layer(layer))
+    if not fusible:
+        return 0
+    frames = 8 * MAX_STEP_TOKENS * len(fusible[0].before_attention.weight)
+    return _FLOAT_BYTES * (sum(buffer_floats(fusible).values()) + frames) + SCRATCH_BYTES
 
 
 def _step_bytes(layer: nn.Module, heads: _Heads, config: Config) -> int:

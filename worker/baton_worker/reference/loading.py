@@ -1,5 +1,7 @@
 """Loads one slice of a safetensors model, reading only that slice's tensors."""
 
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +11,19 @@ from torch import nn
 from baton_contract.worker_pb2 import PAGE_TOKENS, LoadRequest, Row
 from baton_worker.engine.backend import Loaded, ModelError, Progress
 from baton_worker.holes import refuse_holes
+from baton_worker.reference import fused
+from baton_worker.reference.anatomy import Unforeseen, read_layer
 from baton_worker.reference.checkpoint import read_checkpoint
 from baton_worker.reference.files import one_line
-from baton_worker.reference.kernels import tuning
+from baton_worker.reference.kernels import machine, tuning
 from baton_worker.reference.parts import common_part, own_part, own_places
 from baton_worker.reference.settings import CONFIG_FILE, Settings, read_settings
 from baton_worker.reference.skeleton import Place, build_skeleton
 from baton_worker.reference.slice import ReferenceSlice
 from baton_worker.reference.tokenizer import ReferenceTokenizer
 from baton_worker.reference.weights import WeightReader
+
+logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 256
 
@@ -38,12 +44,21 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
     progress.tick()
     if device.type == "cpu":
         tuning.warm_up({place.dtype for place in places if place.as_stored})
+        if machine.TARGET:
+            with suppress(Unforeseen):
+                fused.warm_up(machine.TARGET, [read_layer(model.layers[index]) for index in layers])
     _fill(places, device, progress)
     if model.rotary is not None:
         model.rotary.to(device)
     loaded = ReferenceSlice(model, layers, request.cache_tokens // PAGE_TOKENS, device, progress)
-    _try_one_token(loaded, settings.config.hidden_size)
     compute = tuning.describe() if device.type == "cpu" else f"cuda: {torch.cuda.get_device_name(device)}"
+    if device.type == "cpu" and machine.TARGET:
+        try:
+            loaded.fuse(machine.TARGET)
+            compute += ", fused layers"
+        except Unforeseen as cause:
+            logger.info("The layers run as transformers' modules, since the fused program does not cover %s.", cause)
+    _try_one_token(loaded, settings.config.hidden_size)
     return Loaded(loaded, tokenizer, compute)
 
 

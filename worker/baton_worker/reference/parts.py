@@ -1,9 +1,9 @@
 """What a slice reads of a model's files. The manifest and the load both ask here, so they cannot disagree."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
-from baton_contract.worker_pb2 import Extent, Part
+from baton_contract.worker_pb2 import Part
+from baton_worker.holes import joined
 from baton_worker.reference.checkpoint import SUFFIX, Checkpoint
 from baton_worker.reference.files import opened
 from baton_worker.reference.settings import CONFIG_FILE
@@ -24,12 +24,12 @@ def own_part(folder: Path, model: Skeleton, layers: range) -> Part:
     bounds = [(each.path.name, each.offset, each.offset + each.size_bytes) for each in tensors]
     if layers.start == 0:
         bounds += [(name, 0, (folder / name).stat().st_size) for name in tokenizer_files(folder)]
-    return _joined(bounds)
+    return joined(bounds)
 
 
 def common_part(folder: Path, checkpoint: Checkpoint) -> Part:
     """Every slice builds the whole skeleton, from the config, the index and the header of every weights file."""
-    return _joined((name, 0, _preamble_bytes(folder / name)) for name in (CONFIG_FILE, *checkpoint.files))
+    return joined((name, 0, _preamble_bytes(folder / name)) for name in (CONFIG_FILE, *checkpoint.files))
 
 
 def _preamble_bytes(path: Path) -> int:
@@ -37,14 +37,3 @@ def _preamble_bytes(path: Path) -> int:
         return path.stat().st_size
     with opened(path) as file:
         return 8 + int.from_bytes(file.read(8), "little")
-
-
-def _joined(bounds: Iterable[tuple[str, int, int]]) -> Part:
-    """A layer's tensors mostly lie side by side, so even a thousand experts make an extent or two."""
-    extents: list[Extent] = []
-    for file, start, end in sorted(bounds):
-        if extents and (extents[-1].file, extents[-1].end) == (file, start):
-            extents[-1].end = end
-        else:
-            extents.append(Extent(file=file, start=start, end=end))
-    return Part(extents=extents)

@@ -16,7 +16,7 @@ CONFIG_FILE = "config.json"
 MAX_LAYERS = 1024
 MAX_CONTEXT_TOKENS = 1 << 24
 
-_USE_GGUF = "Use a GGUF of this model, which llama.cpp runs whole."
+_USE_GGUF = "Use a GGUF of this model, which llama.cpp runs."
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope")
 _REFUSED_WHEN_SET = {

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from baton_contract.worker_pb2 import Row
 from baton_worker.engine.backend import Floats, Progress
+from baton_worker.reference import anatomy
 from baton_worker.reference.architectures import Positions
+from baton_worker.reference.fused import FusedLayers, Rotation
+from baton_worker.reference.kernels import machine
 from baton_worker.reference.kernels.attention import StepLayout
 from baton_worker.reference.paging import LayerCache, PageTables
 from baton_worker.reference.skeleton import Skeleton
-
-type Rotation = tuple[Tensor, Tensor]  # cosines and sines
 
 
 class ReferenceSlice:
@@ -27,23 +29,40 @@ class ReferenceSlice:
         self._progress = progress
         self._tables = PageTables(pages)
         self._caches = [LayerCache(pages, model.settings.windows[index]) for index in layers]
+        self._last = layers.stop == len(model.layers)
+        self._fused: FusedLayers | None = None
+
+    @torch.inference_mode()
+    def fuse(self, target: machine.Target) -> None:
+        """Run one compiled program in place of the modules, or raise Unforeseen. Call it before any step."""
+        layers = [anatomy.read_layer(self._model.layers[index]) for index in self._layers]
+        head = anatomy.read_head(self._model.final_norm, self._model.head) if self._last else None
+        rotations = self._rotations(torch.zeros(1), self._integers([0])[None])
+        for layer, rotation in zip(layers, rotations, strict=True):
+            if rotation is None or rotation[0].shape != (1, 1, layer.attention.head_width):
+                raise anatomy.Unforeseen("heads that are not wholly rotated")
+        self._fused = FusedLayers(target, layers, head, self._caches, cast(Sequence[Rotation], rotations))
 
     @torch.inference_mode()
     def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
+        wanted = _outputs(rows)
         layout = StepLayout(self._tables.place(rows), self._device)
         positions = self._integers([row.start + offset for row in rows for offset in range(len(row.tokens))])[None]
         if self._layers.start == 0:
             x = self._embed(self._integers([token for row in rows for token in row.tokens])[None], positions)
         else:
             x = torch.tensor(hidden, device=self._device)[None]
-        for index, cache, rotation in zip(self._layers, self._caches, self._rotations(x, positions), strict=True):
+        rotations = self._rotations(x, positions)
+        if self._fused:
+            y = self._fused.run(x.numpy()[0], layout, cast(Sequence[Rotation], rotations), wanted, self._progress)
+            return self._scaled(torch.from_numpy(y)).numpy() if self._last else y
+        for index, cache, rotation in zip(self._layers, self._caches, rotations, strict=True):
             result = self._model.layers[index](
                 x, attention_mask=(cache, layout), position_ids=positions, position_embeddings=rotation
             )
             x = result[0] if isinstance(result, tuple) else result
             self._progress.tick()
-        last = self._layers.stop == len(self._model.layers)
-        return (self._logits(x[0], rows) if last else x[0]).cpu().numpy()
+        return (self._logits(x[0], wanted) if self._last else x[0]).cpu().numpy()
 
     @torch.inference_mode()
     def fork(self, source: int, sequence: int, tokens: int) -> None:
@@ -78,14 +97,22 @@ class ReferenceSlice:
             return [by_kind[kind] for kind in kinds]
         return [rotary(x, positions)] * len(self._layers)
 
-    def _logits(self, x: Tensor, rows: Sequence[Row]) -> Tensor:
-        ends = accumulate(len(row.tokens) for row in rows)
-        wanted = [index for row, end in zip(rows, ends, strict=True) for index in range(end - row.outputs, end)]
+    def _logits(self, x: Tensor, wanted: list[int]) -> Tensor:
         if not wanted:
             return x.new_empty(0, self._config.vocab_size)
-        logits: Tensor = self._model.head(self._model.final_norm(x[self._integers(wanted)]))
+        return self._scaled(self._model.head(self._model.final_norm(x[self._integers(wanted)])))
+
+    def _scaled(self, logits: Tensor) -> Tensor:
         if self._architecture.logit_scale:
             logits *= self._architecture.logit_scale(self._config)
         if self._architecture.logit_cap and (cap := self._architecture.logit_cap(self._config)) is not None:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
+
+
+def _outputs(rows: Sequence[Row]) -> list[int]:
+    """The tokens whose logits are wanted, by their places in the step."""
+    if any(row.outputs > len(row.tokens) for row in rows):
+        raise ValueError("a row asks for more outputs than it has tokens")
+    ends = accumulate(len(row.tokens) for row in rows)
+    return [index for row, end in zip(rows, ends, strict=True) for index in range(end - row.outputs, end)]

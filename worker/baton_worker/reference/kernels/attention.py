@@ -1,8 +1,10 @@
 """Causal attention for packed rows, over a cache that sequences share in pages."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +15,10 @@ from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS
 from baton_worker.reference.kernels import machine, paged
 
 KEY_BLOCK_TOKENS = 256
-_NO_WINDOW = 1 << 40
+NO_WINDOW = 1 << 40
+# A row's keys are split until each thread can have this many tasks, but not into shorter runs than this.
+_TASKS_PER_THREAD = 4
+_SPLIT_TOKENS = 128
 
 
 class PagedCache:
@@ -36,8 +41,15 @@ class PagedCache:
 def _untouched(shape: tuple[int, ...], device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.empty(shape, dtype=torch.float32, device=device)
-    memory = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=torch.float32).view(shape)
+    return untouched_floats(math.prod(shape), huge_pages=True).view(shape)
+
+
+def untouched_floats(count: int, *, huge_pages: bool) -> Tensor:
+    """They take memory only once they are written: megabytes at a time with `huge_pages`, which are faster to read."""
+    memory = mmap.mmap(-1, 4 * count, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # from a kernel that has none
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,13 @@ class StepLayout:
         records = [number for row in rows for number in (row.start, row.count, len(row.pages), *row.pages)]
         self.slots, self.records = (torch.from_numpy(np.array(each, np.int64)).to(device) for each in (slots, records))
 
+    def for_kernels(self, kv_heads: int, threads: int) -> paged.Step:
+        """Its splits times its tokens are at most MAX_STEP_TOKENS, unless the tokens alone are more."""
+        tokens, longest = self.slots.shape[0], max(row.start + row.count for row in self.rows)
+        wanted = -(-_TASKS_PER_THREAD * threads // kv_heads) if threads > 1 else 1
+        splits = max(1, min(wanted, longest // _SPLIT_TOKENS, MAX_STEP_TOKENS // tokens))
+        return paged.Step(tokens, splits, self.slots.data_ptr(), self.records.data_ptr(), len(self.rows))
+
 
 def attend(
     cache: PagedCache,
@@ -86,11 +105,16 @@ def attend(
     _check(cache, layout, q, k, v, sinks)
     out = q.new_empty((1, q.shape[2], q.shape[1], v.shape[3]))
     sinks = None if sinks is None else sinks.float().contiguous()
-    rule = _Rule(scale, window or _NO_WINDOW, softcap or 0.0, sinks)
+    rule = Rule(scale, window or NO_WINDOW, softcap or 0.0, sinks)
     if machine.TARGET and q.is_cpu and max(k.shape[3], v.shape[3]) <= paged.MAX_HEAD_WIDTH:
-        _store_tuned(cache.keys, layout, k)
-        _store_tuned(cache.values, layout, v)
-        _attend_tuned(machine.TARGET, out, cache, layout, q, rule)
+        kernels, threads = paged.kernels(machine.TARGET), torch.get_num_threads()
+        step = layout.for_kernels(k.shape[1], threads)
+        fields = (ctypes.c_int64 * len(step))(*step)
+        partial = q.new_empty(step.tokens * step.splits * q.shape[1] * (v.shape[3] + paged.STATE_FLOATS))
+        q, k, v = (each if each.stride(3) == 1 else each.contiguous() for each in (q, k, v))
+        job = tuned_job(ctypes.addressof(fields), out, partial, (q, k, v), cache, rule)
+        for kernel in kernels:
+            kernel.run(job, threads)
     else:
         _attend_in_torch(out, cache, layout, q, k, v, rule)
     return out
@@ -99,7 +123,7 @@ def attend(
 def attention_scratch_bytes(heads: int, kv_heads: int, key_width: int, value_width: int) -> int:
     """The most that `attend` allocates in a step, its result included. It does not grow with the context.
 
-    This is the bound for plain torch. The tuned kernel needs only its result.
+    This is the bound for plain torch. The tuned kernels need less.
     """
     widths = key_width + value_width
     return 4 * (
@@ -108,7 +132,7 @@ def attention_scratch_bytes(heads: int, kv_heads: int, key_width: int, value_wid
 
 
 @dataclass(frozen=True)
-class _Rule:
+class Rule:
     scale: float
     window: int
     softcap: float
@@ -133,32 +157,22 @@ def _check(cache: PagedCache, layout: StepLayout, q: Tensor, k: Tensor, v: Tenso
         raise ValueError(f"A page table names a page outside the cache's {pages}.")
 
 
-def _store_tuned(pages: Tensor, layout: StepLayout, new: Tensor) -> None:
-    new = new if new.stride(3) == 1 else new.contiguous()
-    _, kv_heads, tokens, width = new.shape
-    job = paged.Store(
-        pages.data_ptr(), 4 * pages.stride(2), 4 * pages.stride(3), new.data_ptr(), 4 * new.stride(1),
-        4 * new.stride(2), layout.slots.data_ptr(), tokens, kv_heads, width,
+def tuned_job(
+    step: int, out: Tensor, partial: Tensor, qkv: Sequence[Tensor], cache: PagedCache, rule: Rule
+) -> paged.Attention:
+    """`step` is the address of a Step. q, k and v are shaped as for `attend`, with each head's numbers contiguous."""
+    q, k, v = ((each.data_ptr(), 4 * each.stride(1), 4 * each.stride(2)) for each in qkv)
+    _, kv_heads, _, key_width = cache.keys.shape
+    return paged.Attention(
+        step, out.data_ptr(), partial.data_ptr(), *q, *k, *v, cache.keys.data_ptr(), cache.values.data_ptr(), kv_heads,
+        qkv[0].shape[1] // kv_heads, key_width, cache.values.shape[3], rule.window,
+        0 if rule.sinks is None else rule.sinks.data_ptr(), rule.scale, rule.softcap,
     )  # fmt: skip
-    paged.store_kernel().run(job, torch.get_num_threads())
-
-
-def _attend_tuned(
-    target: machine.Target, out: Tensor, cache: PagedCache, layout: StepLayout, q: Tensor, rule: _Rule
-) -> None:
-    q = q if q.stride(3) == 1 else q.contiguous()
-    _, kv_heads, _, value_width = cache.values.shape
-    job = paged.Attention(
-        out.data_ptr(), q.data_ptr(), 4 * q.stride(1), 4 * q.stride(2), cache.keys.data_ptr(), cache.values.data_ptr(),
-        layout.records.data_ptr(), len(layout.rows), kv_heads, q.shape[1] // kv_heads, q.shape[3], value_width,
-        rule.window, 0 if rule.sinks is None else rule.sinks.data_ptr(), rule.scale, rule.softcap,
-    )  # fmt: skip
-    paged.attention_kernel(target).run(job, torch.get_num_threads())
 
 
 @torch.no_grad()
 def _attend_in_torch(
-    out: Tensor, cache: PagedCache, layout: StepLayout, q: Tensor, k: Tensor, v: Tensor, rule: _Rule
+    out: Tensor, cache: PagedCache, layout: StepLayout, q: Tensor, k: Tensor, v: Tensor, rule: Rule
 ) -> None:
     pages, offsets = layout.slots // PAGE_TOKENS, layout.slots % PAGE_TOKENS
     cache.keys[pages, :, offsets] = k[0].transpose(0, 1)
@@ -170,7 +184,7 @@ def _attend_in_torch(
         first, record = tokens.stop, record + 3 + len(row.pages)
 
 
-def _attend_row(cache: PagedCache, table: Tensor, start: int, q: Tensor, rule: _Rule) -> Tensor:
+def _attend_row(cache: PagedCache, table: Tensor, start: int, q: Tensor, rule: Rule) -> Tensor:
     """A running softmax over blocks of keys. q is [heads, count, key_width], and the result is like it."""
     (heads, count, _), kv_heads = q.shape, cache.keys.shape[1]
     end = start + count

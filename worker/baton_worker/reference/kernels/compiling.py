@@ -56,15 +56,25 @@ class Kernel:
             self.compiled._cache = _CacheFile(Path(_numba.config.CACHE_DIR, function.__qualname__))
         self.compiled.compile()
 
-        self._address = self.compiled.address
-        self._pack = struct.Struct("".join("d" if field is float else "q" for field in fields)).pack_into
-        self._buffer_type = ctypes.c_int64 * (len(fields) + 1)  # the job, then the counter of `claim`
+        self.address: int = self.compiled.address
+        # The job, then the counter of `claim`.
+        self._layout = struct.Struct("".join("d" if field is float else "q" for field in fields) + "q")
+        self._buffer_type = ctypes.c_int64 * (len(fields) + 1)
+
+    def pack(self, job: tuple[float, ...]) -> ctypes.Array[ctypes.c_int64]:
+        """What the kernel's pointer points to."""
+        buffer = self._buffer_type()
+        self._layout.pack_into(buffer, 0, *job, 0)
+        return buffer
 
     def run(self, job: tuple[float, ...], threads: int) -> None:
         """The caller keeps alive every tensor whose address is in the job."""
-        buffer = self._buffer_type()
-        self._pack(buffer, 0, *job)
-        _parallel(self._address, buffer, threads, 0)
+        _parallel(self.address, self.pack(job), threads, 0)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A part of a kernel. It leaves no symbol for another target's copy to collide with."""
+    return numba.njit(inline="always")(function)
 
 
 class _CacheFile(NullCache):

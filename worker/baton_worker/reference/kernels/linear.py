@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from baton_worker.reference.kernels import machine, products
-from baton_worker.reference.kernels.tiles import WEIGHT_TYPES
+from baton_worker.reference.kernels.llvm import WEIGHT_TYPES
 
 BLOCK_ELEMENTS = 4 << 20
 

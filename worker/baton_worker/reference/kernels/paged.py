@@ -1,7 +1,9 @@
-"""Tuned attention on a CPU, reading the cache's pages in place.
+"""Tuned attention on a CPU, reading the cache's pages in place. Three kernels run in turn on one job.
 
-A task is one key head of one row, for up to TASK_QUERIES of its queries, which are ordered by token and then by head.
-It takes a running softmax over blocks of keys, so its scratch memory is a fixed piece of the thread's stack.
+The first stores the step's keys and values. A task of the second is one key head of one row, for up to TASK_QUERIES of
+its queries, which are ordered by token and then by head, and for one split of its keys, so that even a lone token has
+work for every thread. It takes a running softmax over blocks of keys, in a fixed piece of the thread's stack. The third
+merges the splits.
 """
 
 import math
@@ -13,41 +15,48 @@ import torch
 
 from baton_contract.worker_pb2 import PAGE_TOKENS
 from baton_worker.reference.kernels import tiles
-from baton_worker.reference.kernels.compiling import Kernel
+from baton_worker.reference.kernels.compiling import Kernel, inlined
 from baton_worker.reference.kernels.machine import Target
-from baton_worker.reference.kernels.tiles import claim, floats, integers
+from baton_worker.reference.kernels.team import claim
+from baton_worker.reference.kernels.tiles import CACHE_LINE_BYTES, floats, integers
 
 MAX_HEAD_WIDTH = 512
 TASK_QUERIES = 48
-BLOCK_TOKENS = 8 * PAGE_TOKENS
+BLOCK_PAGES = 8
+BLOCK_TOKENS = BLOCK_PAGES * PAGE_TOKENS
 # The score of a sink that takes nothing. It is finite, so that a block with no visible key gives no NaN.
 NO_SINK = -3e38
+# A split's result for one query is its sums of values, then its peak score and its sum of powers.
+STATE_FLOATS = 2
 
 
-class Store(NamedTuple):
-    """Strides are in bytes. Each head's numbers are contiguous."""
+class Step(NamedTuple):
+    """What changes from step to step. A job holds its address, and so serves every step."""
 
-    pages: int  # [pages, kv_heads, ...], where a page's (token, number) is at the two strides below
-    page_token_stride: int
-    page_number_stride: int
-    new: int
-    head_stride: int
-    token_stride: int
-    slots: int  # for each token, page * PAGE_TOKENS + offset
     tokens: int
-    kv_heads: int
-    width: int
+    splits: int
+    slots: int  # for each token, page * PAGE_TOKENS + offset
+    rows: int  # for each row: its start, its count, the length of its page table, and that table
+    row_count: int
 
 
 class Attention(NamedTuple):
+    """Strides are in bytes. Each head's numbers are contiguous."""
+
+    step: int
     out: int  # [tokens, heads, value_width]
+    partial: int  # room for [tokens, heads, splits, value_width + STATE_FLOATS]
     q: int
-    head_stride: int
-    token_stride: int
+    q_head_stride: int
+    q_token_stride: int
+    k: int
+    k_head_stride: int
+    k_token_stride: int
+    v: int
+    v_head_stride: int
+    v_token_stride: int
     keys: int  # [pages, kv_heads, key_width, PAGE_TOKENS]
     values: int  # [pages, kv_heads, PAGE_TOKENS, value_width]
-    rows: int  # for each row: its start, its count, the length of its page table, and that table
-    row_count: int
     kv_heads: int
     group: int  # query heads for each key head
     key_width: int
@@ -58,90 +67,112 @@ class Attention(NamedTuple):
     softcap: float  # or 0
 
 
+@inlined
+def _read_step(address: int) -> Step:
+    fields = integers(address)
+    return Step(fields[0], fields[1], fields[2], fields[3], fields[4])
+
+
+def kernels(target: Target) -> tuple[Kernel, Kernel, Kernel]:
+    return _store_kernel(), _attention_kernel(target), _merge_kernel()
+
+
 @cache
-def store_kernel() -> Kernel:
+def _store_kernel() -> Kernel:
     def store(pointer: Any) -> None:
         job = pointer[0]
-        head = claim(pointer)
+        step, head = _read_step(job.step), claim(pointer)
         while head < job.kv_heads:
-            for token in range(job.tokens):
-                page, offset = divmod(integers(job.slots)[token], PAGE_TOKENS)
-                to = job.pages + (page * job.kv_heads + head) * 4 * PAGE_TOKENS * job.width
-                new = floats(job.new + head * job.head_stride + token * job.token_stride)
-                for at in range(job.width):
-                    floats(to + offset * job.page_token_stride + at * job.page_number_stride)[0] = new[at]
+            for token in range(step.tokens):
+                page, offset = divmod(integers(step.slots)[token], PAGE_TOKENS)
+                held = (page * job.kv_heads + head) * PAGE_TOKENS
+                keys = floats(job.keys + 4 * (held * job.key_width + offset))
+                values = floats(job.values + 4 * (held + offset) * job.value_width)
+                for at in range(job.key_width):
+                    keys[at * PAGE_TOKENS] = floats(job.k + head * job.k_head_stride + token * job.k_token_stride)[at]
+                for at in range(job.value_width):
+                    values[at] = floats(job.v + head * job.v_head_stride + token * job.v_token_stride)[at]
             head = claim(pointer)
 
-    return Kernel(store, Store, PAGE_TOKENS)
+    return Kernel(store, Attention, PAGE_TOKENS)
 
 
 @cache
-def attention_kernel(target: Target) -> Kernel:
+def _attention_kernel(target: Target) -> Kernel:
     tile_queries, attend_block = target.outer_rows, _block_attender(target)
     allocate_vectors = tiles.stack_floats(TASK_QUERIES * MAX_HEAD_WIDTH)
-    allocate_states = tiles.stack_floats(TASK_QUERIES * 2)
+    allocate_states = tiles.stack_floats(TASK_QUERIES * STATE_FLOATS)
 
     def attention(pointer: Any) -> None:
         job = pointer[0]
-        queries, sums, states = allocate_vectors(), allocate_vectors(), allocate_states()
-        task, passed, row, first_token = claim(pointer), 0, job.rows, 0
-        for _ in range(job.row_count):
+        step, queries, sums, states = _read_step(job.step), allocate_vectors(), allocate_vectors(), allocate_states()
+        task, passed, row, first_token = claim(pointer), 0, step.rows, 0
+        for _ in range(step.row_count):
             start, count, table = integers(row)[0], integers(row)[1], row + 24
-            tasks = -(-count * job.group // TASK_QUERIES) * job.kv_heads
-            while task < tasks:
-                first, kv_head = task // job.kv_heads * TASK_QUERIES, task % job.kv_heads
+            tasks = -(-count * job.group // TASK_QUERIES) * step.splits * job.kv_heads
+            while task < passed + tasks:
+                # The last queries go first. They see the most keys, and short tasks let the threads end together.
+                rest, kv_head = divmod(passed + tasks - 1 - task, job.kv_heads)
+                first, split = rest // step.splits * TASK_QUERIES, rest % step.splits
                 size = min(TASK_QUERIES, count * job.group - first)
                 for query in range(size):
                     token, head = (first + query) // job.group, kv_head * job.group + (first + query) % job.group
-                    q = floats(job.q + head * job.head_stride + (first_token + token) * job.token_stride)
+                    q = floats(job.q + head * job.q_head_stride + (first_token + token) * job.q_token_stride)
                     for at in range(job.key_width):
                         floats(queries)[query * job.key_width + at] = q[at] * numba.float32(job.scale)
-                    floats(states)[2 * query] = max(floats(job.sinks)[head], NO_SINK) if job.sinks else NO_SINK
-                    floats(states)[2 * query + 1] = 1
+                    floats(states)[2 * query], floats(states)[2 * query + 1] = NO_SINK, 0
                 for at in range(size * job.value_width):
                     floats(sums)[at] = 0
-                oldest = max(0, start + first // job.group - job.window + 1) // PAGE_TOKENS * PAGE_TOKENS
-                for block in range(oldest, start + (first + size - 1) // job.group + 1, BLOCK_TOKENS):
+                oldest = max(0, start + first // job.group - job.window + 1) // PAGE_TOKENS
+                pages = (start + (first + size - 1) // job.group) // PAGE_TOKENS + 1 - oldest
+                end = oldest + pages * (split + 1) // step.splits
+                for page in range(oldest + pages * split // step.splits, end, BLOCK_PAGES):
                     for query in range(0, size, tile_queries):
                         attend_block(
-                            job, table + 8 * (block // PAGE_TOKENS), kv_head, start - block, first + query,
+                            job, table + 8 * page, end - page, kv_head, start - page * PAGE_TOKENS, first + query,
                             min(tile_queries, size - query), queries + 4 * query * job.key_width,
                             sums + 4 * query * job.value_width, states + 8 * query,
                         )  # fmt: skip
                 for query in range(size):
                     token, head = (first + query) // job.group, kv_head * job.group + (first + query) % job.group
-                    out = floats(
-                        job.out + 4 * job.value_width * ((first_token + token) * job.kv_heads * job.group + head)
-                    )
-                    total = floats(states)[2 * query + 1]
+                    index = ((first_token + token) * job.kv_heads * job.group + head) * step.splits + split
+                    partial = floats(job.partial + 4 * index * (job.value_width + STATE_FLOATS))
                     for at in range(job.value_width):
-                        out[at] = floats(sums)[query * job.value_width + at] / total
-                task = claim(pointer) - passed
-            task, passed = task - tasks, passed + tasks
-            row, first_token = table + 8 * integers(row)[2], first_token + count
+                        partial[at] = floats(sums)[query * job.value_width + at]
+                    for at in range(STATE_FLOATS):
+                        partial[job.value_width + at] = floats(states)[STATE_FLOATS * query + at]
+                task = claim(pointer)
+            passed, row, first_token = passed + tasks, table + 8 * integers(row)[2], first_token + count
 
     return Kernel(attention, Attention, target, PAGE_TOKENS)
 
 
 def _block_attender(target: Target) -> Any:
-    """Adds one block of keys to the running softmax of one tile of queries."""
+    """Adds one block of keys to the running softmax of one tile of queries.
+
+    Pages lie too far apart for the processor to foresee. So a page's values are prefetched while its keys are read,
+    and the next block's keys while the values are.
+    """
     vectors, stride = PAGE_TOKENS // target.lanes, 4 * BLOCK_TOKENS
     tile = tiles.outer_tile(torch.float32, target.lanes, [(count + 1, vectors) for count in range(target.outer_rows)])
     soften, allocate_scores = tiles.softener(target.lanes), tiles.stack_floats(target.outer_rows * BLOCK_TOKENS)
 
     def attend_block(
-        job: Any, table: int, kv_head: int, start: int, first: int, size: int, queries: int, sums: int, states: int
-    ) -> None:
+        job: Any, table: int, pages_left: int, kv_head: int, start: int, first: int, size: int, queries: int, sums: int,
+        states: int,
+    ) -> None:  # fmt: skip
         # Positions and `table` count from the block's first key. Nothing at or past `end` may reach a sum: it is stale.
-        end = min(BLOCK_TOKENS, start + (first + size - 1) // job.group + 1)
+        end = min(BLOCK_TOKENS, pages_left * PAGE_TOKENS, start + (first + size - 1) // job.group + 1)
         if end <= 0:
             return
         scores, pages = allocate_scores(), -(-end // PAGE_TOKENS)
         key_bytes, value_bytes = 4 * job.key_width, 4 * job.value_width
         for page in range(pages):
             held = (integers(table)[page] * job.kv_heads + kv_head) * PAGE_TOKENS
-            to, keys = scores + 4 * PAGE_TOKENS * page, job.keys + held * key_bytes
-            tile(size, to, stride, queries, key_bytes, 4, keys, 4 * PAGE_TOKENS, job.key_width, 0)
+            tile(
+                size, scores + 4 * PAGE_TOKENS * page, stride, queries, key_bytes, 4, job.keys + held * key_bytes,
+                4 * PAGE_TOKENS, job.key_width, 0, job.values + held * value_bytes, CACHE_LINE_BYTES,
+            )  # fmt: skip
         for query in range(size):
             position, row = start + (first + query) // job.group, floats(scores + query * stride)
             if job.softcap:
@@ -158,14 +189,45 @@ def _block_attender(target: Target) -> Any:
         tiled_width = job.value_width - job.value_width % PAGE_TOKENS
         for page in range(pages):
             values = job.values + (integers(table)[page] * job.kv_heads + kv_head) * PAGE_TOKENS * value_bytes
+            coming = integers(table)[min(page + BLOCK_PAGES, pages_left - 1)] * job.kv_heads + kv_head
             powers, depth = scores + 4 * PAGE_TOKENS * page, min(PAGE_TOKENS, end - page * PAGE_TOKENS)
             for at in range(0, tiled_width, PAGE_TOKENS):
-                tile(size, sums + 4 * at, value_bytes, powers, stride, 4, values + 4 * at, value_bytes, depth, 1)
+                tile(
+                    size, sums + 4 * at, value_bytes, powers, stride, 4, values + 4 * at, value_bytes, depth, 1,
+                    job.keys + coming * PAGE_TOKENS * key_bytes + at * CACHE_LINE_BYTES, CACHE_LINE_BYTES,
+                )  # fmt: skip
             for at in range(tiled_width, job.value_width):
                 for query in range(size):
                     for key in range(depth):
                         product = floats(powers + query * stride)[key] * floats(values + key * value_bytes)[at]
                         floats(sums + query * value_bytes)[at] += product
 
-    # Inlined, so that it leaves no symbol for another target's copy to collide with.
-    return numba.njit(inline="always")(attend_block)
+    return inlined(attend_block)
+
+
+@cache
+def _merge_kernel() -> Kernel:
+    def merge(pointer: Any) -> None:
+        job = pointer[0]
+        step, token, heads = _read_step(job.step), claim(pointer), job.kv_heads * job.group
+        size = job.value_width + STATE_FLOATS
+        while token < step.tokens:
+            for head in range(heads):
+                partial = floats(job.partial + 4 * (token * heads + head) * step.splits * size)
+                out = floats(job.out + 4 * (token * heads + head) * job.value_width)
+                peak = sink = max(floats(job.sinks)[head], NO_SINK) if job.sinks else NO_SINK
+                for split in range(step.splits):
+                    peak = max(peak, partial[split * size + job.value_width])
+                total = math.exp(sink - peak) if job.sinks else 0.0
+                for at in range(job.value_width):
+                    out[at] = 0
+                for split in range(step.splits):
+                    shrink = numba.float32(math.exp(partial[split * size + job.value_width] - peak))
+                    total += shrink * partial[split * size + job.value_width + 1]
+                    for at in range(job.value_width):
+                        out[at] += shrink * partial[split * size + at]
+                for at in range(job.value_width):
+                    out[at] /= numba.float32(total)
+            token = claim(pointer)
+
+    return Kernel(merge, Attention)

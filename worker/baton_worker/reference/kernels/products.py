@@ -3,48 +3,68 @@
 With few tokens, memory sets the pace: the weight streams past once and is widened in registers, by the dot kernel, or
 by the column kernel if it is stored transposed. With many, arithmetic does: the panel kernel widens a piece that stays
 in the cache while every token meets it.
+
+One job can hold many products. Its tokens come in groups, each with a matrix of its own, as a layer's experts do. A
+matrix comes in parts that are stacked in height, as the queries', keys' and values' weights are.
 """
 
+import ctypes
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from baton_worker.reference.kernels import tiles
-from baton_worker.reference.kernels.compiling import Kernel
+from baton_worker.reference.kernels import team, tiles
+from baton_worker.reference.kernels.compiling import Kernel, inlined
 from baton_worker.reference.kernels.machine import Target
-from baton_worker.reference.kernels.tiles import CACHE_LINE_BYTES, claim, floats, prefetch
+from baton_worker.reference.kernels.team import claim, counter, fetch_add, peek
+from baton_worker.reference.kernels.tiles import CACHE_LINE_BYTES, floats, integers, prefetch
 
 PANEL_TOKENS = 256
 PANEL_ROWS = 96
 # A dot tile's activations stay in the first-level cache while a group of the weight's rows goes past.
 DOT_ACTIVATION_BYTES = 16 << 10
 DOT_GROUP_TILES = 4
-DOT_TASKS_PER_THREAD = 4
 # If one tile holds every token, and they stay in the second-level cache, whole rows are simply read in order.
 STREAMING_ACTIVATION_BYTES = 256 << 10
 STREAMING_AHEAD_BYTES = 512
 # The column kernel beats the panel kernel up to this many tokens, and reads this many stored rows side by side.
 COLUMN_TOKENS = 16
 COLUMN_DEPTH = 16
-# A weight smaller than this is not worth waking another thread for.
-SHARED_ELEMENTS = 1 << 15
+# Threads claim whole units of this many rows, for few tokens and for many.
+DOT_UNIT_ROWS = 24
+PANEL_UNIT_ROWS = 48
 
 
 class Product(NamedTuple):
+    """Strides are in bytes. The packer runs on it first, unless the column kernel will."""
+
     y: int
     y_stride: int
     x: int
     x_stride: int
-    packed: int  # room for a copy of x in the order that the kernel reads it
-    weight: int
-    stride: int  # between the weight's rows as they are stored
+    sources: int  # for each token, its row of x; or 0 if they are in order
+    packed: int  # room for a copy of x in the order that it is read, with each group's tokens padded to whole vectors
+    groups: int  # the count of all tokens, the count of groups, and for each its matrix and its count of tokens
+    matrices: int  # for each part of each matrix: its weight, its float32 bias or 0, and its height
+    parts: int
+    stride: int  # between a weight's rows as they are stored
     transposed: int
+    width: int
+    threads: int
+
+
+class _Block(NamedTuple):
+    """What one thread multiplies at a time: one group's tokens by some consecutive rows of one weight."""
+
+    y: int
+    x: int
+    packed: int
+    weight: int
     tokens: int
     height: int
-    width: int
-    task_rows: int  # a thread claims this much of the height at a time
 
 
 def granule(target: Target) -> int:
@@ -68,195 +88,223 @@ def multiply(target: Target, y: Tensor, x: Tensor, weight: Tensor) -> tuple[int,
         return 0, 0
     dtype, all_tokens = weight.dtype, x.numel() // full_width
     stride = (column_stride if transposed else row_stride) * dtype.itemsize
-    threads = torch.get_num_threads() if height * width >= SHARED_ELEMENTS else 1
+    threads = torch.get_num_threads() if height * width >= team.SHARED_ELEMENTS else 1
     for first in range(0, all_tokens, PANEL_TOKENS):
         tokens = min(PANEL_TOKENS, all_tokens - first)
-        packer, kernel, task_rows, packed_tokens = _plan(target, dtype, transposed, tokens, height, threads)
-        packed = x.new_empty(packed_tokens * width)
+        packed = x.new_empty((tokens + -tokens % target.lanes) * width)
+        tables = (ctypes.c_int64 * 7)(tokens, 1, 0, tokens, weight.data_ptr(), 0, height)
         job = Product(
             y.data_ptr() + 4 * first * full_height, 4 * full_height, x.data_ptr() + 4 * first * full_width,
-            4 * full_width, packed.data_ptr(), weight.data_ptr(), stride, transposed, tokens, height, width, task_rows,
+            4 * full_width, 0, packed.data_ptr(), ctypes.addressof(tables), ctypes.addressof(tables) + 32, 1, stride,
+            transposed, width, threads,
         )  # fmt: skip
-        if packer:
-            packer.run(job, threads if tokens * width >= SHARED_ELEMENTS else 1)
-        kernel.run(job, threads)
+        if not transposed or tokens > COLUMN_TOKENS:
+            pack_kernel(target, dtype).run(job, threads if tokens * width >= team.SHARED_ELEMENTS else 1)
+        product_kernel(target, dtype).run(job, threads)
     return height, width
 
 
 @cache
-def _plan(
-    target: Target, dtype: torch.dtype, transposed: bool, tokens: int, height: int, threads: int
-) -> tuple[Kernel | None, Kernel, int, int]:
-    """The kernel that packs x, the one that multiplies, the rows of a task, and the tokens that x is packed as."""
-    if tokens > (COLUMN_TOKENS if transposed else target.few_tokens):
-        tasks = _round_up(-(-height // PANEL_ROWS), threads)
-        task_rows = _round_up(-(-height // tasks), granule(target) if transposed else target.outer_rows)
-        return _panel_packer(target), _panel_kernel(target, dtype), task_rows, _round_up(tokens, target.lanes)
-    if transposed:
-        return None, _column_kernel(target, dtype), _round_up(-(-height // threads), granule(target)), 0
-    task_rows = _round_up(-(-height // (DOT_TASKS_PER_THREAD * threads)), target.dot_weights)
-    return _dot_packer(target, dtype), _dot_kernel(target, dtype), task_rows, tokens
+def pack_kernel(target: Target, dtype: torch.dtype) -> Kernel:
+    lanes, step, few_tokens = target.lanes, granule(target), target.few_tokens
+    dot_tokens, panel_tokens = target.dot_tokens, target.lanes * target.outer_vectors
+    reorder, transpose = tiles.dot_packer(dtype, lanes), tiles.transposer(lanes)
+    allocate_rows = tiles.stack_floats(2 * lanes)
 
-
-def compile_products(target: Target, dtype: torch.dtype) -> list[Kernel]:
-    """Every kernel that `multiply` may run on weights of this type."""
-    makers = (_dot_packer, _dot_kernel, _column_kernel, _panel_kernel)
-    return [_panel_packer(target), *(make(target, dtype) for make in makers)]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-@cache
-def _dot_packer(target: Target, dtype: torch.dtype) -> Kernel:
-    pack, step, tile_tokens = tiles.dot_packer(dtype, target.lanes), granule(target), target.dot_tokens
-
-    def pack_dots(pointer: Any) -> None:
+    def pack(pointer: Any) -> None:
+        """A dot tile's tokens are interleaved. A panel tile's are transposed, and padded by repeating the last."""
         job = pointer[0]
-        first = claim(pointer) * tile_tokens
-        while first < job.tokens:
-            count = min(tile_tokens, job.tokens - first)
-            for token in range(count):
-                to = job.packed + 4 * (first * job.width + token * step)
-                for column in range(0, job.width, step):
-                    pack(to + 4 * column * count, job.x + (first + token) * job.x_stride + 4 * column)
-            first = claim(pointer) * tile_tokens
+        task, passed, first, packed, rows = claim(pointer), 0, 0, job.packed, allocate_rows()
+        for group in range(integers(job.groups)[1]):
+            tokens = integers(job.groups)[3 + 2 * group]
+            in_panels = tokens > (COLUMN_TOKENS if job.transposed else few_tokens)
+            size = lanes if in_panels else dot_tokens
+            tasks = -(-tokens // size)
+            while task < passed + tasks:
+                token = (task - passed) * size
+                for at in range(size):
+                    source = first + min(token + at, tokens - 1)
+                    integers(rows)[at] = job.x + job.x_stride * (
+                        integers(job.sources)[source] if job.sources else source
+                    )
+                if in_panels:
+                    tile = token - token % panel_tokens
+                    count = min(panel_tokens, tasks * lanes - tile)
+                    to, whole = packed + 4 * (tile * job.width + token - tile), job.width - job.width % lanes
+                    for column in range(0, whole, lanes):
+                        transpose(to + 4 * column * count, 4 * count, rows, 4 * column)
+                    for at in range(whole * lanes, job.width * lanes):
+                        floats(to)[at // lanes * count + at % lanes] = floats(integers(rows)[at % lanes])[at // lanes]
+                else:
+                    count = min(dot_tokens, tokens - token)
+                    for at in range(count):
+                        to, x = packed + 4 * (token * job.width + at * step), integers(rows)[at]
+                        for column in range(0, job.width, step):
+                            reorder(to + 4 * column * count, x + 4 * column)
+                task = claim(pointer)
+            passed, first, packed = passed + tasks, first + tokens, packed + 4 * job.width * (tokens + -tokens % lanes)
 
-    return Kernel(pack_dots, Product, target, dtype)
+    return Kernel(pack, Product, target, dtype)
 
 
 @cache
-def _dot_kernel(target: Target, dtype: torch.dtype) -> Kernel:
+def product_kernel(target: Target, dtype: torch.dtype) -> Kernel:
+    lanes, step, few_tokens, size = target.lanes, granule(target), target.few_tokens, dtype.itemsize
+    dots, columns, panel = (inlined(make(target, dtype)) for make in (_dots, _columns, _panel))
+
+    def product(pointer: Any) -> None:
+        """Each claim takes a share of the units that are left, so streams start long and the threads end together."""
+        job = pointer[0]
+        groups, matrices, claimed = integers(job.groups), integers(job.matrices), counter(pointer)
+        unit = PANEL_UNIT_ROWS if groups[0] > few_tokens else DOT_UNIT_ROWS
+        if job.transposed:
+            unit = PANEL_ROWS if groups[0] > COLUMN_TOKENS else -(-matrices[2] // (job.threads * step)) * step
+        units = 0
+        for part in range(job.parts):
+            units += -(-matrices[3 * part + 2] // unit) * groups[1]
+        begin = end = passed = first = 0
+        packed = job.packed
+        for group in range(groups[1]):
+            tokens, y = groups[3 + 2 * group], job.y + first * job.y_stride
+            in_panels = tokens > (COLUMN_TOKENS if job.transposed else few_tokens)
+            for part in range(job.parts):
+                matrix = integers(job.matrices + 24 * (groups[2 + 2 * group] * job.parts + part))
+                following = passed - (-matrix[2] // unit)
+                while begin < following:
+                    if begin == end:
+                        share = max(1, (units - peek(claimed)) // (2 * job.threads))
+                        share += share > 1 and share % 2  # two of the panels' units fill a panel
+                        begin = fetch_add(claimed, share)
+                        end = begin + share
+                        continue
+                    stop = min(end, following, begin + PANEL_ROWS // unit if in_panels else end)
+                    row = (begin - passed) * unit
+                    block = _Block(
+                        y + 4 * row, job.x + first * job.x_stride, packed,
+                        matrix[0] + row * (size if job.transposed else job.stride), tokens,
+                        min((stop - passed) * unit, matrix[2]) - row,
+                    )  # fmt: skip
+                    if in_panels:
+                        panel(job, block)
+                    elif job.transposed:
+                        columns(job, block)
+                    else:
+                        dots(job, block)
+                    for token in range(tokens if matrix[1] else 0):
+                        for at in range(block.height):
+                            floats(block.y + token * job.y_stride)[at] += floats(matrix[1])[row + at]
+                    begin = stop
+                passed, y = following, y + 4 * matrix[2]
+            first, packed = first + tokens, packed + 4 * job.width * (tokens + -tokens % lanes)
+
+    return Kernel(product, Product, target, dtype)
+
+
+type _Multiplier = Callable[[Product, _Block], None]
+
+
+def _dots(target: Target, dtype: torch.dtype) -> _Multiplier:
     tile_rows, tile_tokens, step, size = target.dot_weights, target.dot_tokens, granule(target), dtype.itemsize
     tile = tiles.dot_tile(dtype, target.lanes, tile_rows, tile_tokens)
 
-    def dots(pointer: Any) -> None:
+    def dots(job: Product, block: _Block) -> None:
         """A tile takes one row from each of several runs of rows, so memory sees a few long sequential streams."""
-        job = pointer[0]
-        run, passes = job.task_rows // tile_rows, -(-job.tokens // tile_tokens)
-        depth = DOT_ACTIVATION_BYTES // (4 * step * min(job.tokens, tile_tokens)) * step
-        streaming = passes == 1 and 4 * job.tokens * job.width <= STREAMING_ACTIVATION_BYTES
-        depth = job.width if streaming else depth
+        run, passes = -(-block.height // tile_rows), -(-block.tokens // tile_tokens)
+        streaming = passes == 1 and 4 * block.tokens * job.width <= STREAMING_ACTIVATION_BYTES
+        depth = job.width if streaming else DOT_ACTIVATION_BYTES // (4 * step * tile_tokens) * step
         ahead_step = -(-step * size // passes)
-        first = task = claim(pointer) * job.task_rows
-        while first < job.height:
-            run_end, task_end = min(task + run, job.height), min(task + job.task_rows, job.height)
-            following = end = min(first + DOT_GROUP_TILES, run_end)
-            if end == run_end:
-                following = task = claim(pointer) * job.task_rows
+        for first in range(0, run, DOT_GROUP_TILES):
+            end = min(first + DOT_GROUP_TILES, run)
             # The next group is prefetched evenly over all the passes of this one, so memory and arithmetic overlap.
-            coming = following * job.stride
+            coming = end * job.stride
             for column in range(0, job.width, depth):
                 rounds = min(depth, job.width - column) // step
-                for token in range(0, job.tokens, tile_tokens):
-                    count = min(tile_tokens, job.tokens - token)
-                    x = job.packed + 4 * (token * job.width + column * count)
+                for token in range(0, block.tokens, tile_tokens):
+                    count = min(tile_tokens, block.tokens - token)
+                    x = block.packed + 4 * (token * job.width + column * count)
                     for row in range(first, end):
-                        y, at = job.y + token * job.y_stride + 4 * row, row * job.stride + column * size
-                        rows = -(-(task_end - row) // run)
+                        y, at = block.y + token * job.y_stride + 4 * row, row * job.stride + column * size
+                        rows = (
+                            tile_rows if row + (tile_rows - 1) * run < block.height else -((row - block.height) // run)
+                        )
                         ahead = STREAMING_AHEAD_BYTES if streaming else coming - at
                         tile(
-                            y, job.y_stride, x, count, job.weight + at, job.stride, rows, run, rounds,
+                            y, job.y_stride, x, count, block.weight + at, job.stride, rows, run, rounds,
                             ahead, ahead_step, column,
                         )  # fmt: skip
                         coming += rounds * ahead_step
-            first = following
 
-    return Kernel(dots, Product, target, dtype)
+    return dots
 
 
-@cache
-def _column_kernel(target: Target, dtype: torch.dtype) -> Kernel:
+def _columns(target: Target, dtype: torch.dtype) -> _Multiplier:
     tile_tokens, step, size = target.outer_rows, granule(target), dtype.itemsize
     tile = tiles.outer_tile(dtype, target.lanes, [(count + 1, 2) for count in range(tile_tokens)])
 
-    def columns(pointer: Any) -> None:
-        job = pointer[0]
-        first = claim(pointer) * job.task_rows
-        while first < job.height:
-            for column in range(0, job.width, COLUMN_DEPTH):
-                depth = min(COLUMN_DEPTH, job.width - column)
-                for row in range(first, min(first + job.task_rows, job.height), step):
-                    weight = job.weight + column * job.stride + row * size
-                    for line in range(COLUMN_DEPTH, 2 * COLUMN_DEPTH):
-                        prefetch(weight + line * job.stride)
-                    for token in range(0, job.tokens, tile_tokens):
-                        count = min(tile_tokens, job.tokens - token)
-                        y, x = job.y + token * job.y_stride + 4 * row, job.x + token * job.x_stride + 4 * column
-                        tile(count, y, job.y_stride, x, job.x_stride, 4, weight, job.stride, depth, column)
-            first = claim(pointer) * job.task_rows
+    def columns(job: Product, block: _Block) -> None:
+        for column in range(0, job.width, COLUMN_DEPTH):
+            depth = min(COLUMN_DEPTH, job.width - column)
+            for row in range(0, block.height, step):
+                weight = block.weight + column * job.stride + row * size
+                for line in range(COLUMN_DEPTH, 2 * COLUMN_DEPTH):
+                    prefetch(weight + line * job.stride)
+                for token in range(0, block.tokens, tile_tokens):
+                    count = min(tile_tokens, block.tokens - token)
+                    y, x = block.y + token * job.y_stride + 4 * row, block.x + token * job.x_stride + 4 * column
+                    tile(count, y, job.y_stride, x, job.x_stride, 4, weight, job.stride, depth, column)
 
-    return Kernel(columns, Product, target, dtype)
+    return columns
 
 
-@cache
-def _panel_packer(target: Target) -> Kernel:
-    lanes, tile_tokens = target.lanes, target.lanes * target.outer_vectors
-
-    def pack_panels(pointer: Any) -> None:
-        """Transposes each tile's tokens to [width, tokens], padded to whole vectors by repeating the last token."""
-        job = pointer[0]
-        token = claim(pointer) * lanes
-        while token < job.tokens:
-            first = token - token % tile_tokens
-            count = min(tile_tokens, -((first - job.tokens) // lanes) * lanes)
-            for column in range(job.width):
-                to = floats(job.packed + 4 * (first * job.width + column * count + token - first))
-                for lane in range(lanes):
-                    to[lane] = floats(job.x + min(token + lane, job.tokens - 1) * job.x_stride)[column]
-            token = claim(pointer) * lanes
-
-    return Kernel(pack_panels, Product, target)
-
-
-@cache
-def _panel_kernel(target: Target, dtype: torch.dtype) -> Kernel:
+def _panel(target: Target, dtype: torch.dtype) -> _Multiplier:
     lanes, tile_rows, most_depth, size = target.lanes, target.outer_rows, target.panel_depth, dtype.itemsize
     tile_tokens, step = lanes * target.outer_vectors, granule(target)
     tile = tiles.outer_tile(torch.float32, lanes, [(tile_rows, count + 1) for count in range(target.outer_vectors)])
-    widen = tiles.widener(dtype, step)
+    widen, transpose = tiles.widener(dtype, step), tiles.transposer(lanes)
     # Rows are a cache line longer than they need be, or they would all compete for the same sets of the cache.
     row_stride, sums_stride = 4 * most_depth + CACHE_LINE_BYTES, 4 * PANEL_TOKENS + CACHE_LINE_BYTES
     allocate_panel = tiles.stack_floats(PANEL_ROWS * row_stride // 4)
-    allocate_sums = tiles.stack_floats(PANEL_ROWS * sums_stride // 4)
+    allocate_sums, allocate_rows = tiles.stack_floats(PANEL_ROWS * sums_stride // 4), tiles.stack_floats(2 * lanes)
 
-    def panels(pointer: Any) -> None:
-        job = pointer[0]
-        panel, sums = allocate_panel(), allocate_sums()  # [rows, depth] or its transpose, and [rows, tokens]
+    def panel(job: Product, block: _Block) -> None:
+        widened, sums = allocate_panel(), allocate_sums()  # [rows, depth] or its transpose, and [rows, tokens]
+        rows, tokens = block.height, block.tokens
         # The last tile may overhang the panel. Its extra sums are dropped, but denormal litter would slow it down.
-        for at in range(PANEL_ROWS * row_stride // 4):
-            floats(panel)[at] = 0
+        for at in range(PANEL_ROWS * row_stride // 4 if rows % tile_rows else 0):
+            floats(widened)[at] = 0
         across, along = (4, 4 * PANEL_ROWS) if job.transposed else (row_stride, 4)
-        weight_strides = (size, job.stride) if job.transposed else (job.stride, size)
-        first = claim(pointer) * job.task_rows
-        while first < job.height:
-            rows = min(job.task_rows, job.height - first)
-            tile_count = -(-rows // tile_rows) * -(-job.tokens // tile_tokens)
-            for column in range(0, job.width, most_depth):
-                depth = min(most_depth, job.width - column)
-                lines, length = (depth, rows) if job.transposed else (rows, depth)
-                weight = job.weight + first * weight_strides[0] + column * weight_strides[1]
-                for line in range(lines):
-                    for at in range(0, length, step):
-                        widen(panel + line * max(across, along) + 4 * at, weight + line * job.stride + size * at)
-                # Each tile prefetches its share of the next panel.
-                ahead, share, fetched = weight + depth * weight_strides[1], -(-lines // tile_count), 0
-                for token in range(0, job.tokens, tile_tokens):
-                    vectors = -(-min(tile_tokens, job.tokens - token) // lanes)
-                    x_stride = 4 * lanes * vectors
-                    x = job.packed + 4 * token * job.width + column * x_stride
-                    for row in range(0, rows, tile_rows):
-                        for line in range(fetched, min(fetched + share, lines)):
-                            for at in range(0, size * length + CACHE_LINE_BYTES - 1, CACHE_LINE_BYTES):
-                                prefetch(ahead + line * job.stride + at)
-                        fetched += share
-                        to, widened = sums + row * sums_stride + 4 * token, panel + row * across
-                        tile(vectors, to, sums_stride, widened, across, along, x, x_stride, depth, column)
-            for token in range(job.tokens):
-                y = floats(job.y + token * job.y_stride + 4 * first)
-                for row in range(rows):
-                    y[row] = floats(sums + row * sums_stride)[token]
-            first = claim(pointer) * job.task_rows
+        weight_along = job.stride if job.transposed else size
+        tile_count = -(-rows // tile_rows) * -(-tokens // tile_tokens)
+        for column in range(0, job.width, most_depth):
+            depth = min(most_depth, job.width - column)
+            lines, length = (depth, rows) if job.transposed else (rows, depth)
+            weight = block.weight + column * weight_along
+            for line in range(lines):
+                for at in range(0, length, step):
+                    widen(widened + line * max(across, along) + 4 * at, weight + line * job.stride + size * at)
+            # Each tile prefetches its share of the next panel, which after the last is most likely the next block's.
+            ahead, share, fetched = weight + depth * weight_along, -(-lines // tile_count), 0
+            if column + depth == job.width:
+                ahead = block.weight + rows * (size if job.transposed else job.stride)
+            for token in range(0, tokens, tile_tokens):
+                vectors = -(-min(tile_tokens, tokens - token) // lanes)
+                x_stride = 4 * lanes * vectors
+                x = block.packed + 4 * token * job.width + column * x_stride
+                for row in range(0, rows, tile_rows):
+                    for line in range(fetched, min(fetched + share, lines)):
+                        for at in range(0, size * length + CACHE_LINE_BYTES - 1, CACHE_LINE_BYTES):
+                            prefetch(ahead + line * job.stride + at)
+                    fetched += share
+                    to = sums + row * sums_stride + 4 * token
+                    tile(vectors, to, sums_stride, widened + row * across, across, along, x, x_stride, depth, column)
+        starts, whole_rows, whole_tokens = allocate_rows(), rows - rows % lanes, tokens - tokens % lanes
+        for at in range(lanes):
+            integers(starts)[at] = sums + at * sums_stride
+        for token in range(0, whole_tokens, lanes):
+            for row in range(0, whole_rows, lanes):
+                transpose(block.y + token * job.y_stride + 4 * row, job.y_stride, starts, row * sums_stride + 4 * token)
+        for token in range(tokens):
+            for row in range(whole_rows if token < whole_tokens else 0, rows):
+                floats(block.y + token * job.y_stride)[row] = floats(sums + row * sums_stride)[token]
 
-    return Kernel(panels, Product, target, dtype)
+    return panel

@@ -6,7 +6,7 @@ import torch
 
 from baton_worker.reference.kernels import machine, paged, products
 from baton_worker.reference.kernels.compiling import Kernel
-from baton_worker.reference.kernels.tiles import WEIGHT_TYPES
+from baton_worker.reference.kernels.llvm import WEIGHT_TYPES
 
 # The most that the kernels need beside a product's result, one copy of its input, and `attention_scratch_bytes`: a
 # widened block of 16 MiB and the buffers of BLAS, or 210 KiB of stack for each of up to 128 threads.
@@ -22,9 +22,9 @@ def warm_up(dtypes: Iterable[torch.dtype]) -> list[Kernel]:
     """Compile or load every CPU kernel that weights of these types could need, so that no request compiles."""
     if machine.TARGET is None:
         return []
-    kernels = [paged.store_kernel(), paged.attention_kernel(machine.TARGET)]
+    kernels = list(paged.kernels(machine.TARGET))
     for dtype in WEIGHT_TYPES.intersection(dtypes):
-        kernels += products.compile_products(machine.TARGET, dtype)
+        kernels += [products.pack_kernel(machine.TARGET, dtype), products.product_kernel(machine.TARGET, dtype)]
     return kernels
 
 
