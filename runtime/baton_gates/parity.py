@@ -28,7 +28,7 @@ from typing import Any
 import pytest
 
 from baton_contract.jobs import progress_line
-from baton_worker import sandbox
+from baton_worker import sandbox, tuning
 
 REPORT_FORMAT = 1
 LIBRARIES = ("baton", "torch", "transformers", "llama-cpp-python", "numba", "llvmlite", "numpy", "safetensors")
@@ -141,6 +141,7 @@ def written_tests(folder: Path) -> Iterator[tuple[Path, str]]:
 
 def _run_share(folder: Path, scratch: Path, tally: Connection, parent_pid: int) -> None:
     sandbox.die_with(parent_pid)
+    tuning.apply()  # again, since OpenMP starts afresh after a fork
     # No setting may come from the folders above an installed runtime, or from a plugin that happens to be there.
     isolation = ["-c", os.devnull, f"--rootdir={folder}", f"--confcutdir={folder}", "--disable-plugin-autoload"]
     silence = ["-p", "no:cacheprovider", "--tb=short", "-qq"]

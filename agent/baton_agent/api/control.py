@@ -60,7 +60,7 @@ def create_control_app(router: Router, openai: ASGIApp, url: str) -> FastAPI:
     async def cargo(name: str) -> View:
         """Which files a deployment was made from."""
         placement = _listing(router, name).placements[0]
-        return {"digest": placement.cargo.digest, "format": placement.cargo.format}
+        return {"content": placement.cargo.content, "format": placement.cargo.format}
 
     @app.post("/control/generate")
     async def generate(name: str, request: Request) -> Response:

@@ -13,6 +13,7 @@ from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.roster import Node, Role
 from baton_agent.models.library import Holding, unobtainable
+from baton_agent.node.cards import without_unusable
 from baton_agent.node.inventory import DESCRIBE, LIST, Model
 from baton_agent.node.reports import ANSWER_S, SURVEY, Survey
 from baton_agent.node.resources import Resources
@@ -130,10 +131,11 @@ class Census:
         """The planner knows nothing of disks, so it is asked again if a node cannot store what it was given."""
         if not (hosts := self._hosts(beside)):
             raise OutOfReach(" ".join(["No node can take the model.", *self._left_out()]))
+        hosts, idle_cards = self._with_usable_cards(hosts, model.manifest.format)
         try:
             plan = plan_on(hosts)
         except DoesNotFit as error:
-            raise self._with_causes(error, beside) from None
+            raise self._with_causes(error, beside, idle_cards) from None
         self.require_weights(plan)
         cramped = {
             node: [part for part in kept if part.node == node and node not in self.cramped]
@@ -142,7 +144,16 @@ class Census:
         }
         if cramped:
             return replace(self, cramped={**self.cramped, **cramped})._solve(model, beside, kept, plan_on)
-        return replace(plan, reasons=(*plan.reasons, *self._left_out()))
+        return replace(plan, reasons=(*plan.reasons, *self._left_out()), notes=(*plan.notes, *idle_cards))
+
+    def _with_usable_cards(self, hosts: Sequence[Host], model_format: int) -> tuple[list[Host], list[str]]:
+        """The hosts without the cards that this format's backend cannot use there, and why it cannot."""
+        usable, reasons = [], []
+        for host in hosts:
+            obstacles = [each for each in self.surveys[host.id].obstacles if each.format == model_format]
+            usable.append(replace(host, resources=without_unusable(host.resources, obstacles)))
+            reasons += [f"On {host.name}, {obstacle.words}" for obstacle in obstacles]
+        return usable, reasons
 
     def _room(self, node: str, beside: Sequence[Placement]) -> Resources:
         room = remaining(self.surveys[node].resources, [part for other in beside for part in other.plan.on(node)])
@@ -178,8 +189,8 @@ class Census:
                 free = format_bytes(survey.disk_bytes)
                 yield f"{node.name} is given no new layers, because its disk has {free} free."
 
-    def _with_causes(self, error: DoesNotFit, beside: Sequence[Placement]) -> DoesNotFit:
-        words = [str(error), *self._left_out()]
+    def _with_causes(self, error: DoesNotFit, beside: Sequence[Placement], idle_cards: Sequence[str]) -> DoesNotFit:
+        words = [str(error), *self._left_out(), *idle_cards]
         for node in self.nodes:
             if (survey := self.surveys.get(node.id)) and survey.cap_bytes is not None:
                 subject = node.name if len(self.nodes) > 1 else "this node"

@@ -32,6 +32,7 @@ class Cargo:
     deploy: str  # tells one deploy from the next, so that they share no worker
     wishes: Wishes
     digest: str
+    content: str  # names the files alone, so it outlasts an upgrade that cuts them into other pieces
     format: int
     contract_version: int
     created: int

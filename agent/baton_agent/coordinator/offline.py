@@ -14,6 +14,7 @@ from baton_agent.mesh.settings import default_name
 from baton_agent.models.library import Holding
 from baton_agent.models.store import Store, StoredModel
 from baton_agent.node import memory, resources
+from baton_agent.node.cards import find_obstacles
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import Model
 from baton_agent.node.reports import Survey
@@ -53,7 +54,7 @@ def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int 
     node = held.node if held else Node(key=b"", name=default_name(), role=Role.MEMBER, endpoints=())
     beside = [each.current for name, each in _deployed(state).items() if each.current and name != model.name]
     room = memory.without_workers(resources.measure(), [], cap_bytes)
-    survey = Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding(whole=True), disk_bytes=0)
+    survey = Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding(whole=True), 0, find_obstacles(state))
     census = Census([node.but(role=Role.MEMBER)], {node.id: survey}, ())
     draft = Model.of(Store(state.models).get(wishes.draft)) if wishes.draft else None
     desire = Desire(wishes=wishes, model=Model.of(model), draft=draft)

@@ -34,6 +34,7 @@ def new_placement(desire: Desire, plan: Plan) -> Placement:
         identifier,
         desire.wishes,
         model.digest,
+        model.content,
         model.manifest.format,
         CONTRACT_VERSION,
         model.created,

@@ -110,6 +110,6 @@ def _version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
-def without_unusable(room: Resources, obstacles: Iterable[Obstacle], model_format: int) -> Resources:
-    unusable = {uuid for obstacle in obstacles if obstacle.format == model_format for uuid in obstacle.uuids}
+def without_unusable(room: Resources, obstacles: Iterable[Obstacle]) -> Resources:
+    unusable = {uuid for obstacle in obstacles for uuid in obstacle.uuids}
     return replace(room, cards=tuple(card for card in room.cards if card.uuid not in unusable))

@@ -8,7 +8,9 @@ from baton_agent.coordinator.listings import Listings
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.models.library import Holding
+from baton_agent.node.cards import Obstacle, find_obstacles
 from baton_agent.node.entries import Entries
+from baton_agent.node.folder import StateFolder
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.resources import Resources
 from baton_agent.node.slices import LocalSlice, Slices
@@ -55,6 +57,7 @@ class Survey:
     round_trips_s: dict[str, float]
     holding: Holding
     disk_bytes: int  # free for copies
+    obstacles: tuple[Obstacle, ...] = ()  # the cards among its resources that a backend cannot use
 
 
 # The question is whether to ask each worker for fresh figures.
@@ -67,10 +70,13 @@ RELEASED: Call[list[str], None] = Call("released", list[str], None)
 
 
 class Reporter:
-    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries) -> None:
+    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries, state: StateFolder) -> None:
         self._cluster = cluster
         self._slices = slices
         self._entries = entries
+        self._state = state
+        # On a host with cards this first takes seconds, which no survey could wait for.
+        self._obstacles = find_obstacles(state)
         REPORT.serve(cluster.mesh, self._report)
         SURVEY.serve(cluster.mesh, self._survey)
         RELEASED.serve(cluster.mesh, self._wait_until_released)
@@ -91,7 +97,8 @@ class Reporter:
         }
         pipelines = {key: (each.phase, each.reason) for key, each in self._entries.pipelines.items()}
         counters = asdict(self._cluster.membership.counters)
-        return NodeReport(CONTRACT_VERSION, slices, pipelines, self._cluster.mesh.problems(), counters)
+        problems = [*self._cluster.mesh.problems(), *(obstacle.words for obstacle in self._obstacles)]
+        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters)
 
     def _describe(self, part: LocalSlice) -> SliceReport:
         report = SliceReport(
@@ -113,8 +120,10 @@ class Reporter:
         return report
 
     async def _survey(self, digest: str) -> Survey:
+        self._obstacles = await asyncio.to_thread(find_obstacles, self._state)  # a driver can load after the node
         holding = await self._slices.library.holding(digest)
         members = self._cluster.membership.members().values()
         round_trips_s = {member.node: member.round_trip_s for member in members if member.round_trip_s is not None}
         slices = self._slices
-        return Survey(CONTRACT_VERSION, slices.room(), slices.cap_bytes, round_trips_s, holding, slices.disk_bytes())
+        room, disk_bytes = slices.room(), slices.disk_bytes()
+        return Survey(CONTRACT_VERSION, room, slices.cap_bytes, round_trips_s, holding, disk_bytes, self._obstacles)

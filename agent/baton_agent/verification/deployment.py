@@ -77,7 +77,7 @@ def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
 
 def _layout(deployment: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
     slices = [{key: part[key] for key in ("layers", "node", "compute")} for part in deployment["slices"]]
-    return deployment["digest"], slices
+    return deployment["content"], slices
 
 
 def _spare_memory_bytes() -> int:
@@ -95,9 +95,11 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
     """Every byte is hashed, because a slice on this node reads these same files, and would agree with any damage."""
     name = deployment["name"]
     stored = store.find(name)
-    if stored is None or (record := read_record(store.folder / stored)).digest != deployment["digest"]:
+    if stored is None or (record := read_record(store.folder / stored)).content != deployment["content"]:
         models = _get(node, "models")["models"]
-        holders = [holder for each in models if each.get("digest") == deployment["digest"] for holder in each["nodes"]]
+        holders = [
+            holder for each in models if each.get("content") == deployment["content"] for holder in each["nodes"]
+        ]
         elsewhere = f"Run `baton verify {name}` on {' or '.join(holders)}, or import" if holders else "Import"
         raise BatonError(
             f"The oracle needs all of the {name} that is deployed, and this node's store does not have it. "

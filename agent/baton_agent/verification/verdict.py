@@ -17,16 +17,17 @@ class Errors:
     largest: float
 
 
+# Each is well above the rounding that right deployments have shown, and below what two swapped layers cause.
 _TOLERANCES = {
-    Arithmetic.FLOAT32: Errors(median=1e-3, largest=5e-3),
-    Arithmetic.HALF: Errors(median=0.05, largest=0.3),
-    Arithmetic.QUANTISED: Errors(median=0.3, largest=1.5),
+    Arithmetic.FLOAT32: Errors(median=5e-4, largest=5e-3),
+    Arithmetic.HALF: Errors(median=0.04, largest=0.3),
+    Arithmetic.QUANTISED: Errors(median=0.2, largest=1.5),
 }
 # Where two experts nearly tie, rounding alone chooses between them. That token moves far, and later ones a little.
 _TOLERANCES_WITH_EXPERTS = {
     Arithmetic.FLOAT32: Errors(median=0.02, largest=1.5),
-    Arithmetic.HALF: Errors(median=0.15, largest=3.0),
-    Arithmetic.QUANTISED: Errors(median=0.4, largest=4.0),
+    Arithmetic.HALF: Errors(median=0.1, largest=2.0),
+    Arithmetic.QUANTISED: Errors(median=0.3, largest=3.0),
 }
 
 
@@ -46,11 +47,14 @@ def measure(cases: Sequence[Case], scores: Scores) -> list[Errors]:
 
 
 def _by_token(reply: Reply, expected: Sequence[Sequence[float]]) -> list[float]:
-    """The likeliest tokens are compared by rank, so a near-tie that falls the other way is no error."""
+    """A token's error is the mean over its own logprob and the largest ones.
+
+    Those are compared by rank, so a near-tie that falls the other way is no error.
+    """
     errors = []
     for served, right in zip(reply.logprobs, expected, strict=True):
-        gaps = [abs(one - other) for one, other in zip(served, right, strict=True)]
-        if reply.is_greedy:  # to overtake the best token, each of the two has to move half the way
-            gaps.append((right[1] - right[0]) / 2)
-        errors.append(max(gaps) if all(map(math.isfinite, gaps)) else math.inf)
+        error = statistics.fmean(abs(one - other) for one, other in zip(served, right, strict=True))
+        # To overtake the best token, another has to move half the way, and so has the best.
+        overtaking = (right[1] - right[0]) / 2 if reply.is_greedy else 0
+        errors.append(max(error, overtaking) if math.isfinite(error) else math.inf)
     return errors

@@ -44,7 +44,7 @@ def test_a_manifest_describes_the_model_and_lists_only_the_files_it_needs(folder
     assert manifest.has_chat_template
     assert not manifest.why_not_sliceable
     assert len(manifest.cpu.layer_bytes) == len(manifest.cpu.cache_bytes_per_token) == 4
-    assert manifest.HasField("cuda") == bool(torch.version.cuda)
+    assert manifest.cuda.runtime_bytes > manifest.cpu.runtime_bytes, "another node of the cluster may have cards"
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

@@ -59,7 +59,7 @@ def score(folder: Path, question: Question, progress: Progress) -> Scores:
     return Scores(
         oracle=f"unsliced llama.cpp {log.variant}",
         arithmetic=Arithmetic.HALF if bits >= _LEAST_UNQUANTISED_BITS else Arithmetic.QUANTISED,
-        has_experts=bool(header.counts.get(f"{header.architecture}.expert_count")),
+        has_experts=bool(header.count(f"{header.architecture}.expert_count")),
         window_tokens=llama_cpp.llama_model_n_swa(model) or None,
         logprobs=logprobs,
     )
@@ -79,9 +79,9 @@ def _map_model(header: Header, progress: Progress) -> Any:
 
 def _pool_tokens(header: Header, context_tokens: int, token_count: int) -> int:
     """LongRoPE takes its long factors if the pool is above a threshold. The deployment's context decided that."""
-    if "rope_factors_long.weight" not in header.tensor_bytes:
+    if "rope_factors_long.weight" not in header.tensors:
         return token_count
-    threshold = header.counts.get(f"{header.architecture}.rope.scaling.original_context_length", 0)
+    threshold = header.count(f"{header.architecture}.rope.scaling.original_context_length")
     if context_tokens > threshold:
         return max(token_count, threshold + 1)
     if token_count > threshold:

@@ -8,7 +8,6 @@ from baton_contract.worker_pb2 import FORMAT_GGUF, Manifest
 from baton_worker.engine.backend import ModelError
 from baton_worker.fast.files import Header, read_model
 from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
-from baton_worker.fast.library import has_cuda
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model, outline_model
 from baton_worker.fast.parts import common_part, own_part
 from baton_worker.fast.slicing import why_not_sliceable
@@ -41,7 +40,7 @@ def inspect(path: Path) -> Manifest:
         has_chat_template=header.chat_template is not None,
         why_not_sliceable=why_not_sliceable(header),
         cpu=cpu,
-        cuda=cuda_footprint(outline, cpu) if has_cuda() else None,
+        cuda=cuda_footprint(outline, cpu),
         max_parallel=outline.max_parallel,
     )
     if not manifest.why_not_sliceable:

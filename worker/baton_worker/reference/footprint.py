@@ -70,7 +70,7 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
         scratch_bytes_per_cache_token=_BOOKKEEPING_BYTES_PER_TOKEN,
         logits_bytes_per_sequence=logits_bytes,
         runtime_bytes=_RUNTIME_BYTES
-        + (_CUDA_LIBRARY_BYTES if torch.version.cuda else 0)
+        + (_CUDA_LIBRARY_BYTES if on_card or torch.version.cuda else 0)
         + _BYTES_PER_TENSOR * sum(map(len, model.layer_places))
         + _SAMPLER_BYTES_PER_LOGIT * config.vocab_size,
         tokenizer_bytes=_TOKENIZER_BYTES + _TOKENIZER_BYTES_PER_ENTRY * tokenizer_entries,

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, MAX_STEP_TOKENS, Manifest
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoint
@@ -29,7 +27,7 @@ def inspect(path: Path) -> Manifest:
         max_context_tokens=settings.max_context_tokens,
         has_chat_template=tokenizer.vocabulary.chat_template is not None,
         cpu=estimate(model, entries, on_card=False),
-        cuda=estimate(model, entries, on_card=True) if torch.version.cuda else None,
+        cuda=estimate(model, entries, on_card=True),
         max_parallel=MAX_STEP_TOKENS,
         common_part=common_part(folder, checkpoint),
         layer_parts=[own_part(folder, model, range(layer, layer + 1)) for layer in range(len(model.layers))],
