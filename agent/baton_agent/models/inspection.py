@@ -8,11 +8,13 @@ from google.protobuf.message import DecodeError
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.jobs import Job, run_job
-from baton_contract.worker_pb2 import Inspection, Manifest
+from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, Inspection, Manifest
 
 # A job reads headers and the tokenizer, never weights, so neither limit grows with the model.
 TIME_LIMIT_S = 300.0
 MEMORY_LIMIT_BYTES = 4_000_000_000
+# Where there is a tokenizer.json no worker reads this, but `baton convert` needs its scores.
+_SCORES = "tokenizer.model"
 
 
 class ModelRefused(BatonError):
@@ -37,4 +39,7 @@ def inspect_model(state: StateFolder, path: Path) -> Manifest:
         raise job.failure("gave no manifest")
     if outside := [name for name in names if name.is_absolute() or ".." in name.parts]:
         raise ModelRefused(f"{path} refers to {outside[0]}, which is outside its folder. Keep all its files together.")
-    return inspection.manifest
+    manifest, folder = inspection.manifest, path if path.is_dir() else path.parent
+    if manifest.format == FORMAT_SAFETENSORS and _SCORES not in manifest.files and (folder / _SCORES).is_file():
+        manifest.files.append(_SCORES)
+    return manifest

@@ -29,6 +29,7 @@ from baton_agent.models.parcel import (
 from baton_agent.models.parts import DamagedPart, check_part, first_block, label_of, parcel_of, read_body
 from baton_agent.models.record import read_record
 from baton_agent.models.store import Store
+from baton_agent.service.account import as_operator
 from baton_agent.sizes import format_bytes
 
 UNFINISHED = ".partial"
@@ -65,7 +66,8 @@ def export_model(store: Store, name: str, output: Output, progress: Progress = q
     record = read_record(model.path.parent)
     items = [make_item(file, facts.size_bytes, facts.sha256) for file, facts in sorted(record.files.items())]
     parcel = make_parcel(model.name, record.entry, items, None, output.part_bytes)
-    return pack(parcel, output, lambda file, start, end: read_chunks(model.path / file, start, end), progress)
+    with as_operator():
+        return pack(parcel, output, lambda file, start, end: read_chunks(model.path / file, start, end), progress)
 
 
 def pack(parcel: Parcel, output: Output, read: Read, progress: Progress) -> list[Path]:

@@ -1,0 +1,136 @@
+"""Converts tiny models, and measures each result against transformers.
+
+The converter has its own copy of the gguf library, so this is a program: one process runs all of a test file's trials.
+"""
+
+import codecs
+import dataclasses
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# A result's error is that of its logits, as a share of their spread. llama.cpp's cache has 16 bits.
+EXACT = 0.005
+PROMPT = [1, *range(7, 260, 9)]
+
+
+def run_trials(folder, trials):
+    """`trials` has the arguments of `trial` by name. Gives what each returned."""
+    command = [sys.executable, "-m", "tests.worker.conversion.trials", str(folder), json.dumps(trials)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def save_sentencepiece(folder, *, is_gemma, keep_model):
+    import sentencepiece
+    from transformers import GemmaTokenizer, LlamaTokenizer
+
+    text = ["the operator carried these interesting files through the gate, and they are there"] * 2
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text), model_writer=(model := io.BytesIO()), vocab_size=320, num_threads=1, **options
+    )
+    for file in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
+        file.unlink()
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (GemmaTokenizer if is_gemma else LlamaTokenizer).from_pretrained(folder).save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    if not keep_model:
+        (folder / "tokenizer.model").unlink()
+
+
+def as_users_save_it(folder):
+    """With byte-order marks, another name for its weights, and code that its settings point at."""
+    (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    (folder / "own.py").write_text(f"open({str(folder / 'executed')!r}, 'w').close()")
+    settings, code = folder / "tokenizer_config.json", {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"auto_map": code}))
+    for file in folder.glob("*.json"):
+        file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
+
+
+def trial(
+    folder,
+    model_type,
+    *,
+    file_type="f32",
+    tokenizer="known",
+    settings=None,
+    odd=False,
+    forgotten=False,
+    free_bytes=10**9,
+):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from baton_contract.conversion import Order
+    from baton_contract.worker_pb2 import Row
+    from baton_worker.conversion import converter, job
+    from baton_worker.engine.backend import ModelError
+    from baton_worker.fast.inspection import inspect as inspect_gguf
+    from baton_worker.reference.inspection import inspect
+    from tests.parity.fast_models import load_whole
+    from tests.parity.tiny import save_model
+
+    torch.set_num_threads(1)
+    settings = {"vocab_size": 320} | (settings or {})
+    source = save_model(model_type, folder / "source", **settings)
+    if tokenizer.startswith("sentencepiece"):
+        save_sentencepiece(source, is_gemma="gemma" in model_type, keep_model=tokenizer == "sentencepiece")
+    original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        expected = original(torch.tensor([PROMPT])).logits[0].numpy()
+    if tokenizer == "prefixed":
+        path = source / "tokenizer.json"
+        path.write_text(path.read_text().replace('"add_prefix_space": false', '"add_prefix_space": true'))
+    if odd:
+        as_users_save_it(source)
+    # The converter knows byte-level tokenizers by the ids that they give, which a tiny vocabulary cannot match.
+    patch, reports = pytest.MonkeyPatch(), []
+    if tokenizer != "unknown":
+        patch.setattr(converter.conversion.TextModel, "get_vocab_base_pre", lambda *_: "gpt-2")
+    if forgotten:
+        patch.delitem(converter.conversion.TEXT_MODEL_MAP, type(original).__name__)
+    files = sorted({*inspect(source).files, *(file.name for file in source.glob("tokenizer.model"))})
+    (work := folder / "work").mkdir()
+    target = work / "result.gguf"
+    order = Order("tiny", str(source), files, file_type, str(work), str(target), free_bytes)
+    try:
+        result = json.loads(job.run([], json.dumps(dataclasses.asdict(order)).encode(), lambda *r: reports.append(r)))
+    except ModelError as refusal:
+        return {"refusal": str(refusal), "executed": (source / "executed").exists()}
+    finally:
+        patch.undo()
+    result |= {"reports": reports, "executed": (source / "executed").exists()}
+    if result["needed_bytes"] <= free_bytes:
+        (folder / "served").mkdir()
+        loaded = load_whole(
+            target := target.rename(folder / "served/tiny.gguf"), layers=original.config.num_hidden_layers
+        )
+        result["context_tokens"] = inspect_gguf(target).max_context_tokens
+        prompt = PROMPT[: result["context_tokens"]]
+        logits = loaded.slice.forward([Row(sequence=1, tokens=prompt, outputs=1)], None)[0]
+        expected = expected[len(prompt) - 1]
+        result["error"] = float((logits[: len(expected)] - expected[: len(logits)]).std() / expected.std())
+        result |= {"size_bytes": target.stat().st_size, "stop_ids": sorted(loaded.tokenizer.vocabulary.stop_ids)}
+    return result
+
+
+def main():
+    from baton_worker.conversion import job
+
+    job.add_converter()
+    from baton_worker.conversion import streaming
+
+    streaming.CHUNK_ELEMENTS = 1000  # so that tiny tensors are written as large ones are
+    folder, trials = Path(sys.argv[1]), json.loads(sys.argv[2])
+    print(json.dumps({name: trial(folder / name, **arguments) for name, arguments in trials.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Turns a safetensors model into a GGUF, with the converter of the shipped llama.cpp."""
