@@ -12,6 +12,7 @@ from baton_worker.fast.files import Header, read_model
 from baton_worker.fast.library import has_cuda, log, native, visible_cards
 from baton_worker.fast.model import Context, load_model, load_vocabulary, outline_model
 from baton_worker.fast.offload import Offload, plan_offload
+from baton_worker.fast.pages import use_huge_pages
 from baton_worker.fast.parts import common_part, own_part
 from baton_worker.fast.slicing import slice_file, why_not_sliceable
 from baton_worker.fast.steps import GgufSlice
@@ -41,6 +42,8 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
     tap = Tap(len(layers), model.width) if layers.stop < request.layer_count else None
     sequences = min(request.parallel + model.kept_sequences, model.max_sequences)
     context = Context(model, cache_tokens=request.cache_tokens, sequences=sequences, threads=request.threads, tap=tap)
+    if not offload.cards:
+        use_huge_pages(progress)
     embedding = Embedding(header, progress) if file and layers.start == 0 else None
     loaded = GgufSlice(context, progress, takes_tokens=is_whole, embedding=embedding)
     # A device that cannot run this model should fail the load, and not the first request.

@@ -13,6 +13,7 @@ from baton_worker.fast.ends import Tap
 from baton_worker.fast.files import Header
 from baton_worker.fast.library import log, visible_cards
 from baton_worker.fast.offload import Offload
+from baton_worker.fast.pages import use_huge_pages
 from baton_worker.fast.virtual import VirtualFile
 
 # llama.cpp rounds a pool up to a multiple of this.
@@ -107,6 +108,9 @@ def load_model(
     header: Header, file: VirtualFile | None, offload: Offload, request: LoadRequest, progress: Progress
 ) -> Model:
     def advance(fraction: float, _: object) -> bool:
+        if not fraction and not offload.cards:
+            # Every buffer has been allocated, and none filled.
+            use_huge_pages(progress)
         progress.loaded_fraction = fraction
         progress.tick()
         return True
