@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [libstdcxx, python 3.12.*]
-  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, eclipse-zenoh==1.10.2, fastapi>=0.170, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, nvidia-ml-py>=13, platformdirs>=4, protobuf>=7.37, psutil>=7, pydantic>=2.14, pyinstaller>=6.22, pynacl>=1.6, rich>=15, typer>=0.36, uvicorn>=0.58]
+  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, eclipse-zenoh==1.10.2, fastapi>=0.170, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, nvidia-ml-py>=13, platformdirs>=4, protobuf>=7.37, psutil>=7, pydantic>=2.14, pyinstaller>=6.22, pynacl>=1.6, python-multipart>=0.0.20, rich>=15, typer>=0.36, uvicorn>=0.58]
   sources: []
 conda:
 - [_openmp_mutex, '4.5', 20_gnu, linux-64/_openmp_mutex-4.5-20_gnu.conda, 1dd3fffd892081df9726d7eb7e0dea6198962ba775bd88842135a4ddb4deb3c9]
@@ -71,6 +71,7 @@ wheels:
 - [pyinstaller, 6.22.3, py3-none-manylinux2014_x86_64, pyinstaller-6.22.3-py3-none-manylinux2014_x86_64.whl, 451a4ae14b719365bf1a2f0a99dae7b3463060061c3a394c70d5264cfb439528]
 - [pyinstaller-hooks-contrib, '2026.11', py3-none-any, pyinstaller_hooks_contrib-2026.11-py3-none-any.whl, 20709535dc4e30d19b1767097ce622f40e12c3112b88d084a1289d01f1183f1b]
 - [pynacl, 1.6.2, cp38-abi3-manylinux_2_26_x86_64.manylinux_2_28_x86_64, pynacl-1.6.2-cp38-abi3-manylinux_2_26_x86_64.manylinux_2_28_x86_64.whl, 8a66d6fb6ae7661c58995f9c6435bda2b1e68b54b598a6a10247bfcdadac996c]
+- [python-multipart, 0.0.38, py3-none-any, python_multipart-0.0.38-py3-none-any.whl, 0da05eb927e013840cef0a058a1103ee8742c3d12ba4d893287c4c3e5b56cbcf]
 - [pyyaml, 6.0.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, pyyaml-6.0.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 16aa9de7f6e3f71936a4bd131b00fe968a35c5964ae7a2af6395c69686860426]
 - [rich, 15.0.0, py3-none-any, rich-15.0.0-py3-none-any.whl, 33bd4ef74232fb73fe9279a257718407f169c09b78a87ad3d296f548e27de0bb]
 - [setuptools, 81.0.0, py3-none-any, setuptools-81.0.0-py3-none-any.whl, fdd925d5c5d9f62e4b74b30d6dd7828ce236fd6ed998a08d81de62ce5a6310d6]

@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [numba 0.68.*, python 3.12.*, pytorch ==2.13.0 cpu_mkl*]
-  wheels: [gguf>=0.19, grpcio==1.86.*, jinja2>=3.1.6, protobuf>=7.37, pytest>=9, sentencepiece>=0.2, transformers==5.27.1]
+  wheels: [gguf>=0.19, grpcio==1.86.*, jinja2>=3.1.6, llguidance==1.6.1, protobuf>=7.37, pypdfium2>=5, pytest>=9, sentencepiece>=0.2, transformers==5.27.1]
   sources: [llama-cpp-python==0.3.38]
 conda:
 - [_openmp_mutex, '4.5', 8_kmp_llvm, linux-64/_openmp_mutex-4.5-8_kmp_llvm.conda, b8de006376660eb12c7fc40803c97e1480bf4bc1253f0d59694b12f81b52fe14]
@@ -87,6 +87,7 @@ wheels:
 - [idna, '3.22', py3-none-any, idna-3.22-py3-none-any.whl, 31a31af1332d71003834bba75d6ace36b5c68932a27e803d745d3fb0e78988e4]
 - [iniconfig, 2.3.1, py3-none-any, iniconfig-2.3.1-py3-none-any.whl, 9121e2c1fdb355232495be3194c8dfe87ccc2d5dee45947b78e68f499790d7a7]
 - [kernels, 0.19.3, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, kernels-0.19.3-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 93e947f89d41afb366e51578def8bc992ee8acb053e47ca4dd7199656037b40e]
+- [llguidance, 1.6.1, cp39-abi3-manylinux_2_28_x86_64, llguidance-1.6.1-cp39-abi3-manylinux_2_28_x86_64.whl, 5b8b755c1af85df8496f0d5404fc43d49220d039aa9eda22adad72c2f2acacec]
 - [markdown-it-py, 4.4.0, py3-none-any, markdown_it_py-4.4.0-py3-none-any.whl, 54aabf22be5c222fb6267aa11bed4c616658c7cee1ba0dc9bd87a1e3258395ad]
 - [mdurl, 0.1.2, py3-none-any, mdurl-0.1.2-py3-none-any.whl, 84008a41e51615a49fc9966191ff91509e3c40b939176e643fd50a5c2196b8f8]
 - [packaging, '26.4', py3-none-any, packaging-26.4-py3-none-any.whl, 81383611a09c1bc0b08b76e0fd5829d7c6824c65b27a6aee339da133f4233ea2]
@@ -95,6 +96,7 @@ wheels:
 - [pydantic, 2.14.4, py3-none-any, pydantic-2.14.4-py3-none-any.whl, 653a2ad9f6d8858529c77c72717d0ea991d6c6837fe683246b2f4b2bbfc3fadc]
 - [pydantic-core, 2.50.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, pydantic_core-2.50.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 470bbc2495367f60d3ca849a8039e4c164701d10637e7743f4427d92651bdb6d]
 - [pygments, 2.21.1, py3-none-any, pygments-2.21.1-py3-none-any.whl, 25abec17e464ad42ce80606a0f2f9d9097c59868e168ec41f28620c1d74f15e6]
+- [pypdfium2, 5.16.1, py3-none-manylinux_2_17_x86_64.manylinux2014_x86_64, pypdfium2-5.16.1-py3-none-manylinux_2_17_x86_64.manylinux2014_x86_64.whl, d0267f03985910f8e43e7b59047a8e89a26c64d842c7f30e3328f560edcb2f98]
 - [pytest, 9.2.0, py3-none-any, pytest-9.2.0-py3-none-any.whl, 07acdcf88ec174f907dc01af70bf52d49b014bbab03faeeade31c96b18c2e588]
 - [pyyaml, 6.0.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, pyyaml-6.0.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 16aa9de7f6e3f71936a4bd131b00fe968a35c5964ae7a2af6395c69686860426]
 - [regex, 2027.1.3, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, regex-2027.1.3-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 95ae1819e8243bb9afc9a286e1c4ec42c3c5f5f19798e4258dba08710182cf95]

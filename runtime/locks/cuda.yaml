@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [numba 0.68.*, python 3.12.*, sympy]
-  wheels: [gguf>=0.19, grpcio==1.86.*, jinja2>=3.1.6, protobuf>=7.37, pytest>=9, sentencepiece>=0.2, torch==2.13.0, transformers==5.27.1]
+  wheels: [gguf>=0.19, grpcio==1.86.*, jinja2>=3.1.6, llguidance==1.6.1, protobuf>=7.37, pypdfium2>=5, pytest>=9, sentencepiece>=0.2, torch==2.13.0, transformers==5.27.1]
   sources: [llama-cpp-python==0.3.38]
 conda:
 - [_openmp_mutex, '4.5', 20_gnu, linux-64/_openmp_mutex-4.5-20_gnu.conda, 1dd3fffd892081df9726d7eb7e0dea6198962ba775bd88842135a4ddb4deb3c9]
@@ -70,6 +70,7 @@ wheels:
 - [iniconfig, 2.3.1, py3-none-any, iniconfig-2.3.1-py3-none-any.whl, 9121e2c1fdb355232495be3194c8dfe87ccc2d5dee45947b78e68f499790d7a7]
 - [jinja2, 3.1.6, py3-none-any, jinja2-3.1.6-py3-none-any.whl, 85ece4451f492d0c13c5dd7c13a64681a86afae63a5f347908daf103ce6d2f67]
 - [kernels, 0.19.3, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, kernels-0.19.3-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 93e947f89d41afb366e51578def8bc992ee8acb053e47ca4dd7199656037b40e]
+- [llguidance, 1.6.1, cp39-abi3-manylinux_2_28_x86_64, llguidance-1.6.1-cp39-abi3-manylinux_2_28_x86_64.whl, 5b8b755c1af85df8496f0d5404fc43d49220d039aa9eda22adad72c2f2acacec]
 - [markdown-it-py, 4.4.0, py3-none-any, markdown_it_py-4.4.0-py3-none-any.whl, 54aabf22be5c222fb6267aa11bed4c616658c7cee1ba0dc9bd87a1e3258395ad]
 - [markupsafe, 3.0.4, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, markupsafe-3.0.4-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 8e124f974786f831d6043728e38296969d3579db8896fe004682f5758e613581]
 - [mdurl, 0.1.2, py3-none-any, mdurl-0.1.2-py3-none-any.whl, 84008a41e51615a49fc9966191ff91509e3c40b939176e643fd50a5c2196b8f8]
@@ -95,6 +96,7 @@ wheels:
 - [pydantic, 2.14.4, py3-none-any, pydantic-2.14.4-py3-none-any.whl, 653a2ad9f6d8858529c77c72717d0ea991d6c6837fe683246b2f4b2bbfc3fadc]
 - [pydantic-core, 2.50.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, pydantic_core-2.50.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 470bbc2495367f60d3ca849a8039e4c164701d10637e7743f4427d92651bdb6d]
 - [pygments, 2.21.1, py3-none-any, pygments-2.21.1-py3-none-any.whl, 25abec17e464ad42ce80606a0f2f9d9097c59868e168ec41f28620c1d74f15e6]
+- [pypdfium2, 5.16.1, py3-none-manylinux_2_17_x86_64.manylinux2014_x86_64, pypdfium2-5.16.1-py3-none-manylinux_2_17_x86_64.manylinux2014_x86_64.whl, d0267f03985910f8e43e7b59047a8e89a26c64d842c7f30e3328f560edcb2f98]
 - [pytest, 9.2.0, py3-none-any, pytest-9.2.0-py3-none-any.whl, 07acdcf88ec174f907dc01af70bf52d49b014bbab03faeeade31c96b18c2e588]
 - [pyyaml, 6.0.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, pyyaml-6.0.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 16aa9de7f6e3f71936a4bd131b00fe968a35c5964ae7a2af6395c69686860426]
 - [regex, 2027.1.3, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64, regex-2027.1.3-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.manylinux_2_28_x86_64.whl, 95ae1819e8243bb9afc9a286e1c4ec42c3c5f5f19798e4258dba08710182cf95]

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 type _Call = grpc.aio.UnaryStreamCall[GenerateRequest, GenerateEvent]
 
-LAST_EVENTS = ("refusal", "finished", "failure")
+LAST_EVENTS = ("refusal", "finished", "failure", "response")
 _PROBE = GenerateRequest(token_ids=TokenIds(ids=[0]), max_tokens=1)
 _RELINK_PAUSE_S = 0.1
 _FAILED_PAUSE_S = 2.0
