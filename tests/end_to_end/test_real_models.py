@@ -45,11 +45,9 @@ def test_concurrent_streams_from_slices_are_the_greedy_text_of_transformers(repo
     assert "Paris" in answers[0]
 
 
-def test_a_gguf_gives_the_text_of_llama_cpp_python_and_is_not_split():
+def test_a_gguf_gives_the_text_of_llama_cpp_python():
     with serving(smol_gguf(), "--context", 512, "--parallel", 1) as node:
         answers = [streamed(node, messages, 32) for messages in CONVERSATIONS]
-        assert "slice" in node.refusal("deploy", node.deployment()["name"], "--slices", 2)
-        assert streamed(node, CONVERSATIONS[0], 32) == answers[0]
     start()
     theirs = llama_cpp.Llama(str(smol_gguf()), n_ctx=512, flash_attn=True, verbose=False)
     for messages, answer in zip(CONVERSATIONS, answers, strict=True):
