@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -59,6 +60,10 @@ def _cpuid_ecx(leaf: int) -> int:
 
 
 def _check_place(prefix: Path) -> None:
+    # Python loads no extension from a path that is not UTF-8, and the loader's search path cannot hold a separator.
+    if odd := re.search("[:;\udc80-\udcff]", str(prefix.resolve())):
+        fault = f"holds {odd[0]!r}" if odd[0].isascii() else "has an accent that is not written in UTF-8"
+        raise BatonError(f"Libraries cannot be loaded from {prefix.resolve()}, which {fault}. Use another --prefix.")
     nearest = next(folder for folder in (prefix, *prefix.parents) if folder.exists())
     if os.statvfs(nearest).f_flag & os.ST_NOEXEC:
         raise BatonError(

@@ -36,3 +36,9 @@ def test_a_prefix_where_nothing_can_run_is_refused(tmp_path):
         with pytest.raises(BatonError, match="noexec"):
             install(make_package(tmp_path / "new", "new"), tmp_path / "disk/prefix")
         assert not list((tmp_path / "disk").iterdir())
+
+
+@pytest.mark.parametrize(("name", "words"), [("a:b", "holds ':'"), ("a;b", "holds ';'"), ("caf\udce9", "UTF-8")])
+def test_a_prefix_that_libraries_cannot_be_loaded_from_is_refused(tmp_path, name, words):
+    with pytest.raises(BatonError, match=words):
+        check_host(tmp_path / name)
