@@ -177,7 +177,7 @@ def _folder(prefix: str) -> Path:
 
 def _say_what_to_restart(place: Prefix) -> None:
     for clause in removal.users(place, but=place.current()):
-        _say(f"Baton {clause}, which goes on running that version until you restart it.")
+        _say(f"Baton {clause}. A node goes on running that version until you restart it.")
 
 
 def _say(text: str) -> None:

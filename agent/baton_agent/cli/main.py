@@ -66,7 +66,7 @@ def _application(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["uninstall"]:
+    if sys.argv[1:2] not in (["rollback"], ["uninstall"]):  # these ask who else is using the release
         hold_release()
     try:
         _application(sys.argv[1:])(prog_name="baton")

@@ -1,5 +1,7 @@
 import io
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -105,3 +107,14 @@ def test_a_purge_leaves_the_operators_files_even_in_folders_with_batons_names(tm
     use(state)
     uninstall(prefix, purge=True, yes=True)
     assert tree(state) == tree(theirs)
+
+
+@pytest.mark.parametrize("command", ["rollback", "uninstall"])
+def test_an_installed_command_finds_its_prefix_and_does_not_count_itself_as_a_user(tmp_path, prefix, command):
+    install(make_package(tmp_path / "new", "new"), prefix)
+    program = (
+        "import sys; from baton_agent.cli.main import main\nsys.frozen, sys.executable = True, sys.argv.pop(1)\nmain()"
+    )
+    arguments = [sys.executable, "-c", program, prefix / "bin/baton", command]
+    assert "in use" not in subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    assert running(prefix) == "old" if command == "rollback" else not builds(prefix)
