@@ -14,7 +14,7 @@ from tests.harness import wait_for
 from tests.models import SMOL, download
 
 SETTINGS = "/etc/baton/baton.conf"
-QUESTION = "'What is the capital of France?'"
+QUESTION = "'What is the capital of France?' --temperature 0 --max-tokens 10"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_the_deb_serves_confined_across_a_reboot_an_upgrade_and_a_removal(carrie
         key = host.run("baton undeploy smol && baton key").stdout.splitlines()[-1]
         host.run(f"sed -i '/^BATON_MODEL/d; /^slices/d; /^context/d' {SETTINGS}")
 
-        line = "baton chat fast 'Count from 1 to 20.'"
+        line = "baton chat fast 'Tell a long story.' --temperature 0 --max-tokens 60"
         with host.start(line, stdout=subprocess.PIPE) as answer:
             answer.stdout.read(1)
             host.run("systemctl stop baton")
@@ -113,15 +113,16 @@ def test_without_systemd_a_failed_install_can_be_finished_and_nothing_is_written
         for state, before in (("/state", "export BATON_STATE=/state"), ("/var/lib/baton", "mount -Bo ro /opt /opt")):
             host.run("mkdir -p /state && touch /run/mark")
             model = "smol" if state == "/state" else "fast.gguf"
-            line = f"{before}; exec baton serve /root/{model} --slices 2 --context 512"
+            line = f"echo $$; {before}; exec baton serve /root/{model} --slices 2 --context 512"
             with host.start(line, stdout=subprocess.PIPE, text=True) as node:
+                pid = int(node.stdout.readline())
                 try:
                     name, _, _ = node.stdout.readline().partition(" is ready")
                     assert "Paris" in host.run(f"BATON_STATE={state} baton chat {name} {QUESTION}").stdout
                     owners = host.run("stat -c %U $(grep -l 'baton_[w]orker' /proc/[0-9]*/cmdline)").stdout.split()
                     assert owners == ["root" if state == "/state" else "baton"] * 2
                 finally:
-                    host.run("kill $(grep -l '^baton.serve' /proc/[0-9]*/cmdline | cut -d/ -f3)", check=False)
+                    host.run(f"kill {pid}", check=False)
             assert node.returncode == 0
             # A folder's time shows even a file that was made and deleted. OpenMP makes one so, in shared memory.
             changed = host.run(f"find / /dev /dev/shm /run -xdev -path {state} -prune -o -cnewer /run/mark -print")

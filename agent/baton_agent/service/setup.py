@@ -109,6 +109,8 @@ def remove(purge: bool) -> str:
             link.unlink()
     layout.UNIT.unlink(missing_ok=True)
     _systemctl("daemon-reload")
+    if purge and layout.STATE.exists():
+        return f"The service is removed, with its settings and its data. {layout.STATE} and its user stay."
     if purge:
         return "The service is removed, with its settings and its data."
     return f"The service is removed. Its settings stay in {layout.SETTINGS}, and its models and keys in {layout.STATE}."
@@ -119,7 +121,7 @@ def _purge() -> None:
         contents.purge(layout.STATE)
     layout.SETTINGS.unlink(missing_ok=True)
     for folder in (layout.SETTINGS.parent, layout.STATE):
-        with contextlib.suppress(OSError):  # it is a mount point, or holds files of the operator's
+        with contextlib.suppress(OSError):  # it is a link or a mount point, or holds files of the operator's
             folder.rmdir()
     # While anything of the user's remains, its id must not pass to another.
     if not layout.STATE.exists():
