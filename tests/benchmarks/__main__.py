@@ -56,7 +56,8 @@ def main():
     folder = arguments.output or CHECKOUT / "dist" / ("bench-quick" if options.quick else "bench")
     results, table, met = Results(folder, [row.name for row in ROWS]), sys.stdout, True
     version = subprocess.check_output([*options.baton, "--version"], text=True).strip()
-    today = conditions(f"{version}, {'installed' if arguments.baton else 'from the checkout'}")
+    origin = "installed" if arguments.baton else "from the checkout"
+    today = conditions(f"{version}, {origin}" + ", with --quick: the figures mean nothing" * options.quick)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(report.HEADER, flush=True)
     try:
@@ -66,6 +67,8 @@ def main():
                 print(f"==> {row.name} took {seconds:.0f} s")
                 results.record(row.name, figures, seconds, today)
                 met &= all(figure.met for figure in figures)
+    except KeyboardInterrupt:
+        met = False
     finally:
         results.write_report()
         print(f"==> The report is in {folder}", file=sys.stderr)

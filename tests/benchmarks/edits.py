@@ -35,7 +35,7 @@ def count(path, limit=10):
     ranked = sorted(counts.items(), key=lambda item: item[1], reverse=True)
     return ranked[:limit]
 '''
-# The function, and a name in it before and after. The smallest model can do no more than rename.
+# The function, and its name before and after. The smallest model can do no more than rename.
 EDITS = [(MERGE, "merge", "combine_lists"), (COUNT, "count", "common_words")]
 
 
@@ -46,6 +46,11 @@ def request(number):
 
 def check(number, answer):
     source, old, new = EDITS[number % len(EDITS)]
-    expected = ast.dump(ast.parse(re.sub(rf"\b{old}\b", new, source)))
+    expected = _code(source.replace(f"def {old}(", f"def {new}("))
     block = re.search(r"^def .*?(?=^```|\Z)", answer, re.DOTALL | re.MULTILINE)
-    assert block and ast.dump(ast.parse(block[0])) == expected, f"the answer is not the edited function: {answer!r}"
+    assert block and _code(block[0]) == expected, f"the answer is not the edited function: {answer!r}"
+
+
+def _code(source):
+    """A model may fairly reword the docstring to suit the new name."""
+    return ast.dump(ast.parse(re.sub(r'""".*?"""', '""', source, flags=re.DOTALL)))

@@ -11,8 +11,8 @@ from tests.benchmarks.client import text_of
 from tests.benchmarks.race import Versus, compare, race, warm
 from tests.benchmarks.report import Figure
 from tests.benchmarks.rows import Row
-from tests.benchmarks.serving import SMALL, SMALL_LLAMA, SMALL_PLAIN
-from tests.benchmarks.works import DECODING, TOTAL, Work, conversation, long_question, question
+from tests.benchmarks.serving import DEEP_LLAMA, SMALL, SMALL_LLAMA, SMALL_PLAIN
+from tests.benchmarks.works import DECODING, TOTAL, conversation, decoding_after, long_question, question
 
 CONTEXT_FLOOR = 0.85
 CROWD = 64
@@ -26,18 +26,15 @@ SLICED_GGUF = replace(SMALL, quantisation="q8_0", flags=("--slices", 2))
 
 
 def _long_context(options, server):
-    """Without speculation, which a long text could only flatter. The rounds after the first find the prompt cached."""
-    contest, figures = Versus(SMALL_PLAIN, SMALL_LLAMA), []
-    for tokens in (100, 4000):
-
-        def questions(options, _, tokens=tokens):
-            return [long_question(options.count(tokens))]
-
-        work = Work(f"decoding after {tokens:,} tokens", questions, DECODING, 64, 3, {"ignore_eos": True}, cold=False)
-        turns = race(options, server, (SMALL_PLAIN, SMALL_LLAMA), "context", work)
+    """Without speculation, which a long text could only flatter."""
+    figures = []
+    for tokens, peer in ((100, SMALL_LLAMA), (4000, DEEP_LLAMA)):
+        contest, work = Versus(SMALL_PLAIN, peer), decoding_after(tokens)
+        turns = race(options, server, (SMALL_PLAIN, peer), "context", work)
         figures.append(compare(f"135M, {work.name}", DECODING, contest, turns))
         yield figures[-1]
     short, long = (figure.ratio for figure in figures)
+    assert short and long, "one of the two races failed"
     name = "135M, the ratio to llama-server after 4,000 tokens, against that after 100"
     yield Figure(name, f"{long:.2f} / {short:.2f}", long / short, CONTEXT_FLOOR)
 
@@ -115,7 +112,7 @@ def _stall(options, server):
 
 
 ROWS = [
-    Row("small/context", _long_context, (SMALL_PLAIN, SMALL_LLAMA)),
+    Row("small/context", _long_context, (SMALL_PLAIN, SMALL_LLAMA, DEEP_LLAMA)),
     Row("small/stall", _stall, (SMALL, SMALL_LLAMA)),
     Row("small/crowd", _crowd, (SMALL,)),
     Row("small/second-turn", functools.partial(_second_turn, SMALL, "135M"), (SMALL,)),

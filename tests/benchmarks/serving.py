@@ -33,6 +33,8 @@ LARGE_LLAMA_DRAFTED = replace(LARGE_LLAMA, name="llama-server with the draft", d
 SMALL = Baton(SMOL, context=LONG_CONTEXT)
 SMALL_PLAIN = without_speculation(SMALL)
 SMALL_LLAMA = LlamaServer(SMOL, context=LONG_CONTEXT, slots=2)
+# Flash attention, its default, is the faster for everything but decoding deep in a context.
+DEEP_LLAMA = replace(SMALL_LLAMA, flags=("--flash-attn", "off"), slots=1)
 
 QUANTISED = Baton(SMOL_LARGE, "q4_k_m")
 QUANTISED_LLAMA = LlamaServer(SMOL_LARGE, "q4_k_m")
@@ -85,7 +87,7 @@ LARGE_ROWS = [
     row("large/prompt", "1.7B", LONG_PROMPT, *_beside_both(1, 1.5)),
     _edit("large/edit", "1.7B", Versus(LARGE, LARGE_LLAMA, 3)),
     row("large/slices-one", "1.7B", one_client(32, rounds=2), _SLICES),
-    row("large/slices-eight", "1.7B", eight_clients(16), _SLICES),
+    row("large/slices-eight", "1.7B", eight_clients(32), _SLICES),
     Row("large/deploy", _warm_deploy, (LARGE,)),
     row(
         "large/draft",

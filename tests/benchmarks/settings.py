@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tests.benchmarks.race import Versus, row
-from tests.benchmarks.serving import DISTANT_RPC, LARGE_LLAMA_DRAFTED, QUANTISED_LLAMA_NGRAM, TWO_CORES_RPC
+from tests.benchmarks.serving import DEEP_LLAMA, DISTANT_RPC, LARGE_LLAMA_DRAFTED, QUANTISED_LLAMA_NGRAM, TWO_CORES_RPC
 from tests.benchmarks.systems import LlamaServer
-from tests.benchmarks.works import EDIT, LONG_PROMPT, eight_clients, one_client
+from tests.benchmarks.works import EDIT, LONG_PROMPT, decoding_after, eight_clients, one_client
 from tests.models import SMOL
 
 FLOOR = 0.95
@@ -19,7 +19,7 @@ def _row(name, work, chosen, *alternatives):
         for each in alternatives
     )
     contests = (Versus(chosen, other, FLOOR) for other in others)
-    return replace(row(f"settings/{name}", "Settings", work, *contests), optional=True)
+    return replace(row(f"settings/{name}", f"Settings of {chosen.name} ({name})", work, *contests), optional=True)
 
 
 _GENERAL = (PLAIN, "--flash-attn off", "--kv-unified", replace(PLAIN, name="bf16", quantisation="bf16"))
@@ -28,6 +28,7 @@ ROWS = [
     _row("one", one_client(64), *_GENERAL),
     _row("eight", eight_clients(32), *_GENERAL),
     _row("prompt", LONG_PROMPT, *_GENERAL),
+    _row("context", decoding_after(4000), DEEP_LLAMA, "--flash-attn on"),
     _row(
         "draft",
         one_client(48),

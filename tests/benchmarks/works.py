@@ -101,6 +101,15 @@ def eight_clients(max_tokens, rounds=2):
     return Work("eight clients", questions, TOTAL, max_tokens, rounds)
 
 
+def decoding_after(tokens):
+    """Every round has the same prompt, so that only the first waits for it."""
+
+    def questions(options, _):
+        return [long_question(options.count(tokens))]
+
+    return Work(f"decoding after {tokens:,} tokens", questions, DECODING, 64, 3, {"ignore_eos": True}, cold=False)
+
+
 LONG_PROMPT = Work(
     "500-token prompt", lambda options, number: [long_question(options.count(500), number)], FIRST_TOKEN, 1, 2
 )
