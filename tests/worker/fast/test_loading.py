@@ -4,9 +4,11 @@ import sys
 import numpy as np
 import pytest
 
+from baton_contract.worker_pb2 import KEPT_SEQUENCES, Row
 from baton_worker.engine.backend import ModelError
 from baton_worker.fast.inspection import inspect
 from tests.parity.fast_models import LAYERS, TOKENS, WIDTH, Chain, generate, load_slice, load_whole, write_model
+from tests.worker.fast.families import sliding
 
 
 @pytest.fixture
@@ -18,6 +20,15 @@ def path(tmp_path):
 def test_a_plan_for_another_model_is_refused(path, layers):
     with pytest.raises(ModelError, match="has 4 layers, but the plan is for 5"):
         load_slice(path, layers, 5)
+
+
+def test_a_sliding_window_leaves_room_for_fewer_requests_and_they_all_fit(path):
+    most = inspect(sliding(path)).max_parallel
+    whole = load_whole(path, parallel=most).slice
+    sequences = range(most + KEPT_SEQUENCES)
+    assert len(whole.forward([Row(sequence=s, tokens=[5], outputs=1) for s in sequences], None)) == 128
+    with pytest.raises(ModelError, match="at most 96 requests"):
+        load_whole(path, parallel=most + 1)
 
 
 def test_a_plan_for_cards_that_are_not_there_is_refused(path):

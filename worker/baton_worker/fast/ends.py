@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS
 from baton_worker.engine.backend import Floats, ModelError, Progress
-from baton_worker.fast.files import F32, Header
+from baton_worker.fast.files import F32, Header, TensorReader
 from baton_worker.fast.library import native
 from baton_worker.fast.slicing import EMBEDDING, token_scale
-from baton_worker.fast.virtual import read_into
 
 _READ_BYTES = 2**24
 
@@ -26,9 +25,10 @@ class Embedding:
         self._scale = token_scale(header)
         self._to_float = None if tensor.kind == F32 else native.ggml_get_type_traits(tensor.kind).contents.to_float
         table = np.empty(tensor.size_bytes, np.uint8)
-        for start in range(0, len(table), _READ_BYTES):
-            read_into(table[start : start + _READ_BYTES].data, tensor.stored, start)
-            progress.tick()
+        with TensorReader() as files:
+            for start in range(0, len(table), _READ_BYTES):
+                files.read_into(table[start : start + _READ_BYTES].data, tensor.stored, start)
+                progress.tick()
         if not native.ggml_validate_row_data(tensor.kind, table.ctypes.data, len(table)):
             raise ModelError(f"{tensor.stored.path} has invalid data in {EMBEDDING}. Download the model again.")
         self._rows = table.reshape(token_count, -1)
@@ -49,7 +49,7 @@ class Tap:
     def __init__(self, layer_count: int, width: int) -> None:
         wanted = f"l_out-{layer_count - 1}".encode()
         # Called for every node of every step. It keeps the interpreter's lock, which could be slow to get back.
-        name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, c_void_p)(ctypes.cast(native.ggml_get_name, c_void_p).value)
+        name_of = ctypes.cast(native.ggml_get_name, ctypes.PYFUNCTYPE(ctypes.c_char_p, c_void_p))
 
         def on_node(tensor: int, is_question: bool, _: object) -> bool:
             if is_question:

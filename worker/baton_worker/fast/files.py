@@ -1,6 +1,8 @@
-"""Finds the files of a GGUF model, and reads their headers."""
+"""Finds the files of a GGUF model, and reads their headers and tensors."""
 
+import contextlib
 import ctypes
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -82,6 +84,25 @@ class Header:
         """What the file is, if it only goes with a model."""
         kind = "mmproj" if self.architecture == "clip" else self.texts.get("general.type", "")
         return _ACCESSORIES.get(kind)
+
+
+class TensorReader(contextlib.ExitStack):
+    """Keeps each file open until it is closed, or the kernel would not read ahead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: dict[Path, io.BufferedReader] = {}
+
+    def read_into(self, target: memoryview, stored: Stored, offset: int = 0) -> None:
+        try:
+            if stored.path not in self._files:
+                self._files[stored.path] = self.enter_context(stored.path.open("rb"))
+            file = self._files[stored.path]
+            file.seek(stored.start + offset)
+            if file.readinto(target) != len(target):
+                raise ModelError(f"{stored.path} is truncated. Import the model again.")
+        except OSError as error:
+            raise ModelError(f"Cannot read {stored.path}: {error.strerror}.") from error
 
 
 def layer_of(tensor_name: str) -> int | None:

@@ -38,6 +38,8 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
     model = load_model(header, file, offload, request, progress)
     if is_whole:
         _check_plan(request, header, model.layer_count)
+    if request.parallel > model.max_parallel:
+        raise ModelError(f"llama.cpp can run at most {model.max_parallel} requests of {model.path}. Lower --parallel.")
 
     tap = Tap(len(layers), model.width) if layers.stop < request.layer_count else None
     sequences = min(request.parallel + model.kept_sequences, model.max_sequences)

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from baton_worker.fast.files import F32, Header, Numbers, Tensor, layer_of
+from baton_worker.fast.files import F32, Header, Numbers, Tensor, TensorReader, layer_of
 from baton_worker.fast.library import native
-from baton_worker.fast.virtual import VirtualFile, read_into
+from baton_worker.fast.virtual import VirtualFile
 
 ARCHITECTURES = ("gemma3", "granite", "granitemoe", "llama", "qwen2", "qwen3", "qwen3moe")
 
@@ -134,7 +134,7 @@ def embedding_stand_in(header: Header) -> Tensor:
 
 def token_scale(header: Header) -> np.float32:
     """What llama.cpp multiplies a token's embedding by, but not the hidden states that it is fed."""
-    return np.sqrt(np.float32(header.tensors[EMBEDDING].shape[0] if header.architecture == "gemma3" else 1))
+    return np.float32(math.sqrt(header.tensors[EMBEDDING].shape[0]) if header.architecture == "gemma3" else 1)
 
 
 def _own_numbers(header: Header) -> dict[str, Numbers]:
@@ -159,7 +159,8 @@ def _gemma_scale(header: Header, layer_count: int) -> float:
 
 def _times(tensor: Tensor, factor: float) -> Tensor:
     values = np.empty(tensor.size_bytes // 4, np.float32)
-    read_into(values.data.cast("B"), tensor.stored)
+    with TensorReader() as files:
+        files.read_into(values.data.cast("B"), tensor.stored)
     return replace(tensor, source=(values * factor).tobytes())
 
 

@@ -15,8 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton_worker.engine.backend import ModelError
-from baton_worker.fast.files import ARRAY, MAGIC, NUMBER_TYPES, STRING, Numbers, Stored, Tensor
+from baton_worker.fast.files import ARRAY, MAGIC, NUMBER_TYPES, STRING, Numbers, Stored, Tensor, TensorReader
 
 _VERSION = 3
 _ALIGNMENT_BYTES = 32
@@ -45,7 +44,8 @@ class VirtualFile:
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
         """A FILE pointer. A failure to read is raised on leaving, since it cannot pass through C."""
-        reader = _Reader(self._header(), list(self.tensors.values()))
+        files = TensorReader()
+        reader = _Reader(self._header(), list(self.tensors.values()), files)
         functions = _Functions(read=_Read(reader.read), seek=_Seek(reader.seek))
         buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
         stream = _libc.fopencookie(None, b"r", functions)
@@ -56,6 +56,7 @@ class VirtualFile:
             yield stream
         finally:
             _libc.fclose(stream)
+            files.close()
         if reader.failure:
             raise reader.failure
 
@@ -70,18 +71,9 @@ class VirtualFile:
         return header.ljust(_padded(len(header)), b"\0")
 
 
-def read_into(target: memoryview, stored: Stored, offset: int = 0) -> None:
-    try:
-        with stored.path.open("rb") as file:
-            file.seek(stored.start + offset)
-            if file.readinto(target) != len(target):
-                raise ModelError(f"{stored.path} is truncated. Import the model again.")
-    except OSError as error:
-        raise ModelError(f"Cannot read {stored.path}: {error.strerror}.") from error
-
-
 class _Reader:
-    def __init__(self, header: bytes, tensors: list[Tensor]) -> None:
+    def __init__(self, header: bytes, tensors: list[Tensor], files: TensorReader) -> None:
+        self._files = files
         self.failure: Exception | None = None
         self._position = 0
         # Each piece has its size and its source. Zeros follow it, up to the next one's start.
@@ -96,7 +88,7 @@ class _Reader:
         return 0
 
     def read(self, _: object, address: int, room_bytes: int) -> int:
-        """Never past the end of a piece, so that reading ahead touches nothing on the disk that was not asked for."""
+        """At most to the end of a piece. The C library asks again for the rest."""
         index = bisect.bisect_right(self._starts, self._position) - 1
         if index == len(self._pieces):
             return 0
@@ -108,7 +100,7 @@ class _Reader:
             if is_padding or source is None:
                 ctypes.memset(address, 0, count)
             elif isinstance(source, Stored):
-                read_into(memoryview((ctypes.c_char * count).from_address(address)), source, offset)
+                self._files.read_into(memoryview((ctypes.c_char * count).from_address(address)), source, offset)
             else:
                 ctypes.memmove(address, source[offset : offset + count], count)
         except Exception as error:
