@@ -8,9 +8,8 @@ from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from baton_agent.api.errors import DO_NOT_RETRY, ApiError
+from baton_agent.api.errors import ApiError
 from baton_agent.api.replies import Json, Reply
-from baton_agent.api.serving import Unavailable
 from baton_contract.worker_pb2 import Delta, GenerateEvent
 
 _STREAM_HEADERS = [
@@ -39,7 +38,7 @@ class Exchange(Response):
             answering.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events), aclosing(_raising_failures(self._events)) as events:
+        async with aclosing(self._events) as events:
             try:
                 prompt_tokens = len((await anext(events)).accepted.prompt)
                 if self._keep_alive_s is not None:
@@ -85,18 +84,3 @@ class Exchange(Response):
 
 def _data(objects: Iterable[Json]) -> bytes:
     return b"".join(b"data: " + to_json(item) + b"\n\n" for item in objects)
-
-
-async def _raising_failures(events: AsyncIterator[GenerateEvent]) -> AsyncGenerator[GenerateEvent]:
-    """Never ends quietly, because the SDK takes a stream that merely stops for a complete answer."""
-    try:
-        async for event in events:
-            if event.HasField("refusal"):
-                raise ApiError(400, event.refusal.message, param=event.refusal.param, code=event.refusal.code)
-            if event.HasField("failure"):
-                raise ApiError(500, event.failure, headers=DO_NOT_RETRY)
-            yield event
-    except Unavailable as error:
-        headers = {"Retry-After": "5"} if error.temporary else DO_NOT_RETRY
-        raise ApiError(503, str(error), code="model_unavailable", headers=headers) from None
-    raise ApiError(500, "The worker ended its reply before the answer was finished.")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.errors import ApiError
 from baton_agent.errors import COMPUTE_ONLY
 
@@ -20,7 +21,7 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = (scope["method"], scope["path"]) == ("GET", "/health")
         refusal = None if is_open else self._refusal(Headers(scope=scope).get("authorization", ""))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response() if refusal else identified(self._app, ADMIN))(scope, receive, send)
 
     def _refusal(self, authorization: str) -> ApiError | None:
         if (key := self._key()) is None:

@@ -6,59 +6,30 @@ Nothing that could change an answer is ignored: a parameter is implemented, or k
 import secrets
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic import Field, ValidationError, field_validator, model_validator
 
-from baton_agent.api.errors import ApiError
+from baton_agent.api.bodies import Object, TokenId, invalid
 from baton_contract import worker_pb2 as pb
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 20_000
-# Parsing holds up the whole agent, and its time and memory follow the number of values, not of bytes. Numbers are
-# cheap, and a prompt can be a million of them.
-MAX_STRINGS_AND_CONTAINERS = 250_000
-MAX_VALUES = 1_100_000
 
 type Count = Annotated[int, Field(ge=1, lt=2**32)]
-type TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 type Fraction = Annotated[float, Field(ge=0, le=1)]
 type Penalty = Annotated[float, Field(ge=-2, le=2)]
 type TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 type Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 
 
-def _invalid(param: str, problem: str) -> PydanticCustomError:
-    return PydanticCustomError("invalid", "{problem}", {"problem": problem, "param": param})
-
-
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    # Parameters that are not implemented, each with the values that ask for nothing.
-    unimplemented: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_asks_for_nothing(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        for name, neutral in cls.unimplemented.items():
-            if given.get(name) not in (None, *neutral):
-                raise _invalid(name, "Baton does not implement this parameter, and ignoring it would change the answer")
-        dropped = cls.harmless.union(cls.unimplemented)
-        return {name: value for name, value in given.items() if value is not None and name not in dropped}
-
-
-class _StreamOptions(_Object):
+class _StreamOptions(Object):
     harmless = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
 
 
-class Generation(_Object):
+class Generation(Object):
     """What both endpoints take. The defaults are OpenAI's."""
 
     harmless = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
@@ -68,7 +39,7 @@ class Generation(_Object):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: Count | None = None
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = Field([])
     ignore_eos: bool = False
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = Field(default_factory=lambda: secrets.randbits(64))
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
@@ -102,14 +73,14 @@ class Generation(_Object):
         )
 
 
-class _TextPart(_Object):
+class _TextPart(Object):
     harmless = frozenset({"cache_control"})
 
     type: Literal["text"]
     text: str
 
 
-class _Message(_Object):
+class _Message(Object):
     # A client sends back the assistant's message as it received it.
     harmless = frozenset({"annotations", "parsed"})
     unimplemented: ClassVar = {"tool_calls": ([],), "function_call": (), "audio": (), "refusal": ("",)}
@@ -147,9 +118,9 @@ class ChatRequest(Generation):
     @model_validator(mode="after")
     def _is_consistent(self) -> "ChatRequest":
         if self.top_logprobs and not self.logprobs:
-            raise _invalid("top_logprobs", "it needs logprobs to be true")
+            raise invalid("top_logprobs", "it needs logprobs to be true")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
-            raise _invalid("max_tokens", "it disagrees with max_completion_tokens; give only one")
+            raise invalid("max_tokens", "it disagrees with max_completion_tokens; give only one")
         return self
 
     def for_worker(self) -> pb.GenerateRequest:
@@ -172,48 +143,14 @@ class CompletionRequest(Generation):
     def _one_prompt(cls, prompt: object, validate: Any) -> object:
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             if len(prompt) > 1:
-                raise _invalid("", "Baton does not implement batches of prompts; send one in each request")
+                raise invalid("", "Baton does not implement batches of prompts; send one in each request")
             prompt = prompt[0]
         try:
             return validate(prompt)
         except ValidationError:
-            raise _invalid("", "it must be a string, or a list of token ids from 0 up") from None
+            raise invalid("", "it must be a string, or a list of token ids from 0 up") from None
 
     def for_worker(self) -> pb.GenerateRequest:
         if isinstance(self.prompt, str):
             return self._for_worker(self.max_tokens, self.logprobs, text=self.prompt)
         return self._for_worker(self.max_tokens, self.logprobs, token_ids=pb.TokenIds(ids=self.prompt))
-
-
-def _refuse_if_intricate(body: bytes) -> None:
-    # With the escapes gone, every quotation mark opens or closes a string.
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if (count := unescaped.count(b'"') // 2) <= MAX_STRINGS_AND_CONTAINERS:
-        structure = b"".join(unescaped.split(b'"')[::2])
-        count += structure.count(b"[") + structure.count(b"{")
-        if count <= MAX_STRINGS_AND_CONTAINERS and structure.count(b",") < MAX_VALUES:
-            return
-    raise ApiError(
-        413,
-        f"The body is over the limit of {MAX_VALUES:,} JSON values, or of {MAX_STRINGS_AND_CONTAINERS:,} strings, "
-        "lists and objects. Send fewer messages, parts or tokens.",
-        code="body_too_large",
-    )
-
-
-def parse[Request: Generation](kind: type[Request], body: bytes) -> Request:
-    _refuse_if_intricate(body)
-    try:
-        given = from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(given, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as invalid:
-        first = invalid.errors(include_input=False)[0]
-        path = [*first["loc"], first.get("ctx", {}).get("param", "")]
-        param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).strip(".")[:200]
-        problem = "Baton does not implement this parameter" if first["type"] == "extra_forbidden" else first["msg"]
-        raise ApiError(400, f"{param}: {problem}.", param=param) from None

@@ -13,6 +13,7 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
+from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.control import create_control_app
 from baton_agent.api.guard import RequireKey
 from baton_agent.api.openai import create_app
@@ -86,7 +87,8 @@ async def serving(
     """For the process that has claimed `state`. Requests still in flight at the end get an error that says so."""
     openai = create_app(agent.router)
     public = RequireKey(openai, lambda: agent.key)
-    control = create_control_app(agent.router, openai, url_of(listener, tls)) if agent.is_member else public
+    owners = identified(openai, ADMIN)
+    control = create_control_app(agent.router, owners, url_of(listener, tls)) if agent.is_member else public
     with _control_listener(state) as control_listener:
         servers = {_Server(public, tls): listener, _Server(control): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]

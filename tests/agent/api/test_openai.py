@@ -9,7 +9,8 @@ import httpx
 import openai
 import pytest
 
-from baton_agent.api.openai import MAX_BODY_BYTES, MAX_WAITING
+from baton_agent.api.bodies import MAX_BODY_BYTES
+from baton_agent.api.dispatch import MAX_WAITING
 from tests.harness import serving, wait_for
 from tests.oracle import Oracle
 from tests.parity.tiny import save_model

@@ -4,14 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton_agent.api.bodies import MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, parse
 from baton_agent.api.errors import ApiError
 from baton_agent.api.requests import (
     MAX_MESSAGES,
-    MAX_STRINGS_AND_CONTAINERS,
-    MAX_VALUES,
     ChatRequest,
     CompletionRequest,
-    parse,
 )
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}

@@ -1,0 +1,88 @@
+"""Finds a request's model, holds its place in that model's queue, and turns the model's failures into errors."""
+
+import contextlib
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Iterator
+from contextlib import aclosing
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
+
+from baton_agent.api.caller import caller_of
+from baton_agent.api.errors import DO_NOT_RETRY, ApiError
+from baton_agent.api.serving import Model, Models, Unavailable
+from baton_agent.waiting import race
+from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, Response
+
+MAX_WAITING = 128  # for each model, besides the requests that are running
+
+
+class Dispatcher:
+    def __init__(self, models: Models) -> None:
+        self.models = models
+        self._held: Counter[str] = Counter()
+
+    def find(self, name: str | None) -> Model:
+        """With no name, the only model."""
+        deployed = {model.name: model for model in self.models.deployed()}
+        if name is None and len(deployed) == 1:
+            (name,) = deployed
+        if name in deployed:
+            return deployed[name]
+        choices = f"Deployed: {', '.join(deployed) or 'none'}."
+        if name is None:
+            raise ApiError(400, f"The request must name a model. {choices}", param="model")
+        raise ApiError(404, f"No model named {name!r} is deployed. {choices}", param="model", code="model_not_found")
+
+    @contextlib.contextmanager
+    def admitted(self, model: Model, places: int = 1) -> Iterator[None]:
+        """A request gets all its places or none, so two can never wait for each other."""
+        if (held := self._held[model.name]) + places > model.parallel + MAX_WAITING:
+            message = f"{model.name} already holds {held} requests, and has no room for this. Try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "2"})
+        self._held[model.name] += places
+        try:
+            yield
+        finally:
+            self._held[model.name] -= places
+
+    async def ask(self, http: Request, name: str | None, question: Question) -> Response:
+        """For a request whose body has been read. The question is withdrawn if its client hangs up."""
+        model = self.find(name)
+        request = GenerateRequest(question=question, cache_scope=caller_of(http).id)
+
+        async def response() -> Response:
+            return [event async for event in events_of(model, request)][-1].response
+
+        with self.admitted(model):
+            return await while_connected(http.receive, response())
+
+
+async def events_of(model: Model, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+    """Never ends quietly, because the SDK takes a stream that merely stops for a complete answer."""
+    try:
+        async with aclosing(model.generate(request)) as events:
+            async for event in events:
+                kind = event.WhichOneof("event")
+                if kind == "refusal":
+                    raise ApiError(400, event.refusal.message, param=event.refusal.param, code=event.refusal.code)
+                if kind == "failure":
+                    raise ApiError(500, event.failure, headers=DO_NOT_RETRY)
+                yield event
+                if kind in ("finished", "response"):
+                    return
+    except Unavailable as error:
+        headers = {"Retry-After": "5"} if error.temporary else DO_NOT_RETRY
+        raise ApiError(503, str(error), code="model_unavailable", headers=headers) from None
+    raise ApiError(500, "The worker ended its reply before the answer was finished.")
+
+
+async def while_connected[T](receive: Receive, work: Awaitable[T]) -> T:
+    """Starlette notices a client that has left only when it next writes, which can be minutes later."""
+
+    async def hang_up() -> T:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        raise ClientDisconnect
+
+    return await race(work, hang_up())
