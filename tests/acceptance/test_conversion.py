@@ -1,5 +1,6 @@
 """`baton convert` on every architecture and type, and on a real model from the hub to its answer."""
 
+import re
 import signal
 
 import pytest
@@ -62,8 +63,10 @@ def test_every_type_gives_a_model_that_resembles_its_source(tmp_path):
     results = run_trials(
         tmp_path, {name: {"model_type": "llama", "file_type": name, "settings": settings} for name in TYPES}
     )
-    # Unrelated logits would give 1.4.
-    assert {name: each for name, each in results.items() if each.get("error", 1) > 0.7} == {}
+    # By bits. Random weights magnify rounding, which about doubles with each bit lost. Unrelated logits would give 1.4.
+    limits = {"32": EXACT, "16": 0.02, "8": 0.05, "6": 0.15, "5": 0.27, "4": 0.5, "3": 0.85, "2": 0.95}
+    for name, result in results.items():
+        assert result["error"] < limits[re.search(r"\d+", name)[0]], name
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -59,3 +59,13 @@ def test_a_deployed_model_is_not_removed_and_one_bad_model_does_not_hide_the_res
     assert "Run `baton undeploy Served` first" in node.refusal("remove", "served")
     _, cut, newer, served = node.run("models").stdout.splitlines()
     assert "config.json has 1 bytes" in cut and "newer Baton" in newer and served.endswith("3 MB  -      deployed")
+
+
+@pytest.mark.usefixtures("inspected")
+def test_chosen_parts_are_exported_and_the_rest_are_asked_for(node, store, source, tmp_path):
+    import_model(store, source)
+    export = ("export", "tiny", "-o", tmp_path / "tiny", "--part-size", "700kB", "--part")
+    assert node.run(*export, "1-2, 4").stdout.split() == [f"{tmp_path}/tiny.00{number}" for number in (1, 2, 4)]
+    assert "is not a list of parts" in node.refusal(*export, "2-1")
+    message = Node(tmp_path / "other").refusal("import", tmp_path / "tiny.004")
+    assert message.endswith("  baton export Tiny -o FILE --part-size 700000B --part 3,5\n")
