@@ -103,6 +103,10 @@ class Coordinator:
                         self._listings.delete(name)
                     elif listing.next:
                         self._listings.put(listing.but(next=None, has_answered=True))
+                # After a restore, they bring back the undeploys since the backup too.
+                for name in self._desired.all() if at_rest != swept else ():
+                    if not self._listings.get(name) and not self._rollouts_of(name):
+                        self._listings.put(Listing(name=name, has_answered=True))
             except BatonError as error:
                 log.warning("%s", error)
             swept = {name: listing for name, listing in at_rest.items() if listing == self._listings.get(name)}

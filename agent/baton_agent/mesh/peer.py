@@ -190,6 +190,7 @@ class Peer:
             if self._loop.time() < held_s + _HELD_S:
                 self.send(datagram)
         self.streams.resend()
+        self.show_roster()  # a restored coordinator's may have the same version, and yet differ
 
     def _seal(self, lane: int, plain: bytes) -> None:
         if self._channel:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from baton_agent.errors import BatonError
-from baton_agent.mesh import authority, credentials, notices, settings
+from baton_agent.mesh import authority, credentials, forks, notices, settings
 from baton_agent.mesh.channel import SEALED, SENDER
 from baton_agent.mesh.credentials import Credentials
-from baton_agent.mesh.keys import is_signed, node_id
+from baton_agent.mesh.keys import Key, is_signed, node_id
 from baton_agent.mesh.notices import NOTICE, Duplicate, Hello, Join, NewRoster, Notice, Revoked, Unknown, Verdict
 from baton_agent.mesh.peer import Peer, Run
 from baton_agent.mesh.roster import Node, Revocation, Roster
@@ -51,10 +51,20 @@ class Switchboard:
 
     def offer(self, signed: bytes) -> bool:
         roster = Roster.verified(signed, self.state.authority_key)
-        if roster is None or roster.version <= self.state.roster.version or self.ending:
+        if roster is None or self.ending:
+            return False
+        if self.state.authority:
+            union = forks.merged(own := self.state.roster, roster)
+            if union is not own:
+                self.commit(self.state.with_roster(union.signed(Key(self.state.authority.seed))))
+            return union is not own
+        if roster.version <= self.state.roster.version:
             return False
         if roster.revocation(self.state.key.id):
             self._accept_revocation()
+        elif forks.forgets(roster, self.state.roster):
+            self.peers[roster.coordinator].show_roster()
+            return False
         if roster.get(self.state.key.id) is None:
             return False
         self.commit(self.state.with_roster(signed))
