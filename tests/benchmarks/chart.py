@@ -16,9 +16,9 @@ def draw(figures, path):
     lines = []
     for title, together in itertools.groupby(figures, lambda figure: figure.name.partition(":")[0]):
         lines += [title, *together]
-    canvas = Figure(figsize=(9, 1.3 + 0.23 * len(lines)), layout="constrained")
+    canvas = Figure(figsize=(11, 1.3 + 0.23 * len(lines)), layout="constrained")
     axes = canvas.subplots()
-    right = 1.3 * max(max(figure.ratio, figure.floor) for figure in figures)
+    right = 1.4 * max(max(figure.ratio, figure.floor) for figure in figures)
     for place, line in enumerate(lines):
         if not isinstance(line, str):
             axes.barh(place, line.ratio, height=0.7, color=MET if line.met else MISSED)

@@ -17,6 +17,10 @@ SPECULATION_FLOOR = 0.97
 SLICES_FLOOR = 0.85
 MEMORY_CEILING = 0.65
 LONG_CONTEXT = 4608
+# An edit takes a third fewer steps than with the default sizes, 12 and 48.
+NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 16)
+# By default the last RPC server has the head, and sends back all the logits of every token.
+HEAD_AT_HOME = ("--override-tensor", "^(output|token_embd)=CPU")
 
 
 def without_speculation(baton):
@@ -38,15 +42,13 @@ DEEP_LLAMA = replace(SMALL_LLAMA, flags=("--flash-attn", "off"), slots=1)
 
 QUANTISED = Baton(SMOL_LARGE, "q4_k_m")
 QUANTISED_LLAMA = LlamaServer(SMOL_LARGE, "q4_k_m")
-QUANTISED_LLAMA_NGRAM = replace(
-    QUANTISED_LLAMA, name="llama-server with n-grams", flags=("--spec-type", "ngram-simple"), slots=1
-)
+QUANTISED_LLAMA_NGRAM = replace(QUANTISED_LLAMA, name="llama-server with n-grams", flags=NGRAMS, slots=1)
 
 TWO_CORES = Layout(2, one_core_each=True)
-TWO_CORES_RPC = replace(QUANTISED_LLAMA, name="llama.cpp RPC", layout=TWO_CORES)
+TWO_CORES_RPC = replace(QUANTISED_LLAMA, name="llama.cpp RPC", flags=HEAD_AT_HOME, layout=TWO_CORES)
 SLOW_LINK = Layout(3, round_trip_ms=20)
 DISTANT = Baton(SMOL, layout=SLOW_LINK)
-DISTANT_RPC = LlamaServer(SMOL, name="llama.cpp RPC", layout=SLOW_LINK)
+DISTANT_RPC = LlamaServer(SMOL, name="llama.cpp RPC", flags=HEAD_AT_HOME, layout=SLOW_LINK)
 
 
 def _memory(_, server):

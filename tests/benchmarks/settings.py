@@ -23,7 +23,6 @@ def _row(name, work, chosen, *alternatives):
 
 
 _GENERAL = (PLAIN, "--flash-attn off", "--kv-unified", replace(PLAIN, name="bf16", quantisation="bf16"))
-_HEAD_AT_HOME = r"--override-tensor ^(output|token_embd)=CPU"
 ROWS = [
     _row("one", one_client(64), *_GENERAL),
     _row("eight", eight_clients(32), *_GENERAL),
@@ -36,7 +35,7 @@ ROWS = [
         "--spec-draft-n-max 5",
         "--spec-draft-n-max 8 --spec-draft-p-min 0.5",
     ),
-    _row("ngram", EDIT, QUANTISED_LLAMA_NGRAM, "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16"),
-    _row("two-cores", eight_clients(32), TWO_CORES_RPC, _HEAD_AT_HOME),
-    _row("slow-link", one_client(48), DISTANT_RPC, _HEAD_AT_HOME),
+    _row("ngram", EDIT, QUANTISED_LLAMA_NGRAM, "--spec-ngram-simple-size-n 12 --spec-ngram-simple-size-m 48"),
+    _row("two-cores", eight_clients(32), TWO_CORES_RPC, replace(TWO_CORES_RPC, name="a remote head", flags=())),
+    _row("slow-link", one_client(48), DISTANT_RPC, replace(DISTANT_RPC, name="a remote head", flags=()), "--threads 1"),
 ]
