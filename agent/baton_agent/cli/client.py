@@ -1,8 +1,14 @@
 """Reaches the running node through the control socket in its state folder."""
 
+# ruff: noqa: E402
+
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+# httpx does without its own command line if that cannot be imported. It would take a third of `baton status`'s time.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 import httpx
 
