@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import itertools
 import json
 import re
 import sys
@@ -12,31 +11,23 @@ from pathlib import Path
 import llama_cpp
 import torch
 
+from baton_worker.cards import llama_targets
 from baton_worker.fast import library
 
 
-class _Feature(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_char_p))
-
-
-def torch_architectures() -> list[int]:
+def torch_targets() -> list[str]:
     # torch.cuda.get_arch_list() is empty on a host with no card.
-    flags = torch._C._cuda_getArchFlags() if torch.backends.cuda.is_built() else ""  # type: ignore[no-untyped-call]
-    return sorted(map(int, re.findall(r"sm_(\d+)", flags or "")))
+    return str(torch._C._cuda_getArchFlags()).split() if torch.version.cuda else []
 
 
-def llama_architectures() -> list[int]:
+def llama_cpp_targets() -> list[str]:
     """Asked of the backend that a worker would load, in the way that a worker loads it."""
-    if not library.has_cuda():
-        return []
-    find = llama_cpp.llama_cpp._lib["ggml_backend_reg_get_proc_address"]
-    find.restype, find.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_char_p)
-    cuda = library.native.ggml_backend_reg_by_name(b"CUDA")
-    list_features = ctypes.CFUNCTYPE(ctypes.POINTER(_Feature), ctypes.c_void_p)(
-        find(cuda, b"ggml_backend_get_features")
-    )
-    features = {each.name: each.value for each in itertools.takewhile(lambda each: each.name, list_features(cuda))}
-    return sorted(int(number) // 10 for number in features[b"ARCHS"].split(b","))
+    library.start()
+    return llama_targets(llama_cpp.llama_print_system_info().decode())
+
+
+def machine_code(targets: Sequence[str]) -> list[int]:
+    return sorted(map(int, re.findall(r"sm_(\d+)", " ".join(targets))))
 
 
 def shortfalls(backend: str, held: Sequence[int], wanted: Sequence[int]) -> Iterator[str]:
@@ -54,7 +45,7 @@ def main() -> None:
     parser.add_argument("architectures", type=int, nargs="+")
     arguments = parser.parse_args()
     ctypes.CDLL(arguments.driver)
-    held = {"torch": torch_architectures(), "llama.cpp": llama_architectures()}
+    held = {"torch": machine_code(torch_targets()), "llama.cpp": machine_code(llama_cpp_targets())}
     if problems := [line for name in held for line in shortfalls(name, held[name], arguments.architectures)]:
         sys.exit("\n".join(problems))
     arguments.report.write_text(json.dumps({"cuda": torch.version.cuda, "architectures": held}))

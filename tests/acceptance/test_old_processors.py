@@ -1,7 +1,7 @@
 """`make acceptance`: the package under qemu-user, as processors older than the builder's.
 
-qemu-user runs one program, and whatever that starts runs natively. So each process is started under it by itself, and
-the tests check that each really is.
+qemu-user runs one program, and whatever that starts runs natively. So each worker is started under it by itself, and
+the tests check that it really is. The serving agent is native: qemu-user lacks an ioctl with which it lists interfaces.
 """
 
 import re
@@ -76,14 +76,14 @@ def answer_on(release, tmp_path):
     target = python.readlink()
 
     def answer_on(cpu, model):
-        Node(tmp_path / "state", baton=agent).run("import", model, "--name", "tiny")
+        Node(tmp_path / "state", baton=emulated(agent, cpu)).run("import", model, "--name", "tiny")
         python.unlink()
         words = [python.parent / target, "-I", emulated_worker.__file__, QEMU, cpu]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
         python.chmod(0o755)
-        with Node(tmp_path / "state", baton=emulated(agent, cpu)).running("tiny") as node:
+        with Node(tmp_path / "state", baton=agent).running("tiny") as node:
             [worker] = node.pids()
-            assert {Path(f"/proc/{pid}/exe").resolve() for pid in (node.process.pid, worker)} == {Path(QEMU).resolve()}
+            assert Path(f"/proc/{worker}/exe").samefile(QEMU)
             return *ask(node), Path(f"/proc/{worker}/maps").read_text()
 
     yield answer_on

@@ -61,7 +61,7 @@ def test_an_install_from_git_serves_safetensors_and_says_what_a_gguf_needs(venv,
     node = Node(tmp_path / "state", baton=venv / "bin/baton")
 
     assert answer_from_two_slices(node, download(SMOL)) == expected
-    assert "fast" in node.refusal("import", smol_gguf(), "--name", "quantised")
+    assert "[fast]" in node.refusal("import", smol_gguf(), "--name", "quantised")
 
 
 def test_a_wheel_with_the_fast_extra_serves_both_formats_and_says_where_the_converter_is(venv, tmp_path, expected):
