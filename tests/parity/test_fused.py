@@ -236,5 +236,11 @@ def test_a_step_that_does_not_fit_is_an_error_and_never_a_stray_write(models):
         last.forward([Row(tokens=[1], outputs=2)], np.zeros((1, 96), np.float32))
     with pytest.raises(IndexError):
         first.forward([Row(tokens=[271])], None)
-    with pytest.raises(ValueError, match=r"cannot run|needs"):
+    with pytest.raises(ValueError, match="do not match"):
         last.forward([Row(tokens=[1, 2])], np.zeros((1, 96), np.float32))
+
+
+def test_a_context_that_ends_inside_a_page_never_switches_the_rotary_frequencies(tmp_path):
+    folder = save_wide("llama", tmp_path, **DYNAMIC | {"max_position_embeddings": 35})
+    steps = [([], [(1, A[:35], 0, 35, 35)])]
+    assert largest_error(fused_pipeline(folder, context_tokens=35), Oracle(folder), steps) < TOLERANCE

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
+from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Footprint
 from baton_worker.reference.anatomy import Unforeseen, read_layer
 from baton_worker.reference.architectures import Config
 from baton_worker.reference.fused import buffer_floats
+from baton_worker.reference.inputs import KEPT_ROTARY_PAGES
 from baton_worker.reference.kernels.attention import attention_scratch_bytes
 from baton_worker.reference.kernels.tuning import SCRATCH_BYTES
 from baton_worker.reference.modules import Experts, TransposedLinear
@@ -110,7 +111,9 @@ def _fused_bytes(layers: Iterable[nn.Module]) -> int:
     if not fusible:
         return 0
     frames = 8 * MAX_STEP_TOKENS * len(fusible[0].before_attention.weight)
-    return _FLOAT_BYTES * (sum(buffer_floats(fusible).values()) + frames) + SCRATCH_BYTES
+    # Cosines and sines, for up to two kinds of layer.
+    rotations = 4 * (KEPT_ROTARY_PAGES * PAGE_TOKENS + MAX_STEP_TOKENS) * fusible[0].attention.head_width
+    return _FLOAT_BYTES * (sum(buffer_floats(fusible).values()) + frames + rotations) + SCRATCH_BYTES
 
 
 def _step_bytes(layer: nn.Module, heads: _Heads, config: Config) -> int:

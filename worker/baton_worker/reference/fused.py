@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS
 from baton_worker.engine.backend import Floats, Progress
-from baton_worker.reference.anatomy import FeedForward, Head, Layer, Matrix, Norm
+from baton_worker.reference.anatomy import FeedForward, Head, Layer, Matrix, Norm, Unforeseen
+from baton_worker.reference.inputs import Embedding, RotaryPages
 from baton_worker.reference.kernels import paged, products, rowwise, tuning
 from baton_worker.reference.kernels.attention import (
     NO_WINDOW,
@@ -27,8 +26,6 @@ from baton_worker.reference.kernels.attention import (
 from baton_worker.reference.kernels.machine import AVX512, Target
 from baton_worker.reference.kernels.team import SHARED_ELEMENTS, Program, Stage, address_of, program_kernel
 from baton_worker.reference.paging import LayerCache
-
-type Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [1, tokens, head width]
 
 # A step returns to Python, to report its progress, after about this many multiplications: a second on one slow core.
 _TICK_PRODUCTS = 1 << 34
@@ -94,16 +91,20 @@ class _Run:
 
 
 class FusedLayers:
-    """Fills in the caches' stores. `rotations` is each layer's for any one token: those that are one object stay so."""
+    """It makes the caches' stores. The first slice has an embedding, and the last a head."""
 
     def __init__(
         self,
         target: Target,
+        embedding: Embedding | None,
         layers: Sequence[Layer],
         head: Head | None,
         caches: Sequence[LayerCache],
-        rotations: Sequence[Rotation],
+        rotary: RotaryPages,
     ) -> None:
+        if any(rotary.tables(0).shape[-1] != layer.attention.head_width for layer in layers):
+            raise Unforeseen("heads that are not wholly rotated")
+        self._embedding, self._rotary = embedding, rotary
         self._target, self._threads = target, torch.get_num_threads()
         self._width = width = len(layers[0].before_attention.weight)
         self._kv_heads = layers[0].attention.kv_heads
@@ -117,14 +118,10 @@ class FusedLayers:
         self._held: list[Any] = [layers, head, caches]
         self._stages: list[Stage] = []
         self._layer_runs: list[_Run] = []
-        self._rotations: dict[int, NDArray[np.float32]] = {}  # by the first layer that uses each
         for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
-            first = next(at for at, each in enumerate(rotations) if each is rotations[index])
-            if first == index:
-                self._rotations[index] = np.empty((2, MAX_STEP_TOKENS, layer.attention.head_width), np.float32)
             # Once the last keys and values are stored, nothing depends on a token that has no output.
             tokens = self._wanted if head and index == len(layers) - 1 else self._all
-            weights = self._add_layer(layer, cache, self._rotations[first], tokens)
+            weights = self._add_layer(layer, cache, rotary.tables(index), tokens)
             self._layer_runs.append(_Run(len(self._stages), weights))
         if head:
             vocabulary = len(head.matrix[0].weight)
@@ -137,16 +134,15 @@ class FusedLayers:
         self._stages.clear()
 
     def run(
-        self, x: Floats, layout: StepLayout, rotations: Sequence[Rotation], wanted: Sequence[int], progress: Progress
+        self, ids: Sequence[int], hidden: Floats | None, layout: StepLayout, wanted: Sequence[int], progress: Progress
     ) -> Floats:
         """The hidden states, or with a head the logits of the `wanted` tokens. The next run overwrites them."""
-        tokens = layout.slots.shape[0]
+        tokens, x = layout.tokens, self._embedding.look_up(ids) if self._embedding else hidden
         # The kernels see only addresses, so a mismatch here would give wrong numbers instead of an error.
-        if x.shape != (tokens, self._width) or tokens > MAX_STEP_TOKENS:
-            raise ValueError(f"A step of {tokens} tokens cannot run on hidden states of {list(x.shape)}.")
+        if x is None or x.shape != (tokens, self._width) or tokens > MAX_STEP_TOKENS:
+            raise ValueError(f"A step of {tokens} tokens is too long, or its hidden states do not match it.")
         self._hidden[:tokens] = x
-        for index, table in self._rotations.items():
-            table[0, :tokens], table[1, :tokens] = (each.numpy() for each in rotations[index])
+        self._rotary.fill(layout.rows)
         self._step[:] = layout.for_kernels(self._kv_heads, self._threads)
         self._all.set_count(tokens)
         self._wanted.set_count(len(wanted))

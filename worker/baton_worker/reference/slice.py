@@ -1,8 +1,8 @@
 """The loop around the layers, which transformers' own `forward` cannot run for part of a model or for packed rows."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from baton_contract.worker_pb2 import Row
 from baton_worker.engine.backend import Floats, Progress
 from baton_worker.reference import anatomy
 from baton_worker.reference.architectures import Positions
-from baton_worker.reference.fused import FusedLayers, Rotation
+from baton_worker.reference.fused import FusedLayers
+from baton_worker.reference.inputs import Embedding, RotaryPages, Rotation
 from baton_worker.reference.kernels import machine
 from baton_worker.reference.kernels.attention import StepLayout
 from baton_worker.reference.paging import LayerCache, PageTables
@@ -32,31 +33,32 @@ class ReferenceSlice:
         self._last = layers.stop == len(model.layers)
         self._fused: FusedLayers | None = None
 
-    @torch.inference_mode()
     def fuse(self, target: machine.Target) -> None:
         """Run one compiled program in place of the modules, or raise Unforeseen. Call it before any step."""
         layers = [anatomy.read_layer(self._model.layers[index]) for index in self._layers]
         head = anatomy.read_head(self._model.final_norm, self._model.head) if self._last else None
-        rotations = self._rotations(torch.zeros(1), self._integers([0])[None])
-        for layer, rotation in zip(layers, rotations, strict=True):
-            if rotation is None or rotation[0].shape != (1, 1, layer.attention.head_width):
-                raise anatomy.Unforeseen("heads that are not wholly rotated")
-        self._fused = FusedLayers(target, layers, head, self._caches, cast(Sequence[Rotation], rotations))
+        rotary = RotaryPages(partial(self._rotations, torch.zeros(0)), self._model.settings.max_context_tokens)
+        embedding = Embedding(self._model.embedding.weight, self._embedding_scale) if self._layers.start == 0 else None
+        self._fused = FusedLayers(target, embedding, layers, head, self._caches, rotary)
+
+    def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
+        wanted, tokens = _outputs(rows), [token for row in rows for token in row.tokens]
+        layout = StepLayout(self._tables.place(rows), self._device)
+        if not self._fused:
+            return self._run_modules(tokens, hidden, layout, wanted)
+        y = self._fused.run(tokens, hidden, layout, wanted, self._progress)
+        if self._last and (self._architecture.logit_scale or self._architecture.logit_cap):
+            self._rescale(torch.from_numpy(y))
+        return y
 
     @torch.inference_mode()
-    def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
-        wanted = _outputs(rows)
-        layout = StepLayout(self._tables.place(rows), self._device)
-        positions = self._integers([row.start + offset for row in rows for offset in range(len(row.tokens))])[None]
+    def _run_modules(self, tokens: list[int], hidden: Floats | None, layout: StepLayout, wanted: list[int]) -> Floats:
+        positions = self._integers([row.start + offset for row in layout.rows for offset in range(row.count)])[None]
         if self._layers.start == 0:
-            x = self._embed(self._integers([token for row in rows for token in row.tokens])[None], positions)
+            x = self._embed(self._integers(tokens)[None], positions)
         else:
             x = torch.tensor(hidden, device=self._device)[None]
-        rotations = self._rotations(x, positions)
-        if self._fused:
-            y = self._fused.run(x.numpy()[0], layout, cast(Sequence[Rotation], rotations), wanted, self._progress)
-            return self._scaled(torch.from_numpy(y)).numpy() if self._last else y
-        for index, cache, rotation in zip(self._layers, self._caches, rotations, strict=True):
+        for index, cache, rotation in zip(self._layers, self._caches, self._rotations(x, positions), strict=True):
             result = self._model.layers[index](
                 x, attention_mask=(cache, layout), position_ids=positions, position_embeddings=rotation
             )
@@ -77,11 +79,14 @@ class ReferenceSlice:
     def _integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
 
+    @property
+    def _embedding_scale(self) -> float:
+        return self._architecture.embedding_scale(self._config) if self._architecture.embedding_scale else 1.0
+
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         # Gemma's embedding module would round its scale to the weights' type, so only the matrix is used.
         x = torch.embedding(self._model.embedding.weight, tokens).float()
-        if self._architecture.embedding_scale:
-            x *= self._architecture.embedding_scale(self._config)
+        x *= self._embedding_scale
         if self._model.learned_positions is not None:
             x += self._model.learned_positions(positions)
         return x
@@ -100,14 +105,15 @@ class ReferenceSlice:
     def _logits(self, x: Tensor, wanted: list[int]) -> Tensor:
         if not wanted:
             return x.new_empty(0, self._config.vocab_size)
-        return self._scaled(self._model.head(self._model.final_norm(x[self._integers(wanted)])))
+        logits: Tensor = self._model.head(self._model.final_norm(x[self._integers(wanted)]))
+        self._rescale(logits)
+        return logits
 
-    def _scaled(self, logits: Tensor) -> Tensor:
+    def _rescale(self, logits: Tensor) -> None:
         if self._architecture.logit_scale:
             logits *= self._architecture.logit_scale(self._config)
         if self._architecture.logit_cap and (cap := self._architecture.logit_cap(self._config)) is not None:
             logits.div_(cap).tanh_().mul_(cap)
-        return logits
 
 
 def _outputs(rows: Sequence[Row]) -> list[int]:

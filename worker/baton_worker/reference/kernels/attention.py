@@ -3,11 +3,12 @@
 import ctypes
 import math
 import mmap
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,22 +66,29 @@ class StepLayout:
     """Where a step's tokens lie, in the order of `rows`. Built once a step, and shared by every layer."""
 
     def __init__(self, rows: Sequence[PagedRow], device: torch.device) -> None:
-        self.rows = rows
-        self.page_span = range(min(min(row.pages) for row in rows), max(max(row.pages) for row in rows) + 1)
-        slots = [
-            row.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-            for row in rows
-            for position in range(row.start, row.start + row.count)
-        ]
-        records = [number for row in rows for number in (row.start, row.count, len(row.pages), *row.pages)]
-        self.slots, self.records = (torch.from_numpy(np.array(each, np.int64)).to(device) for each in (slots, records))
+        self.rows, self._device = rows, device
+        self._slots, self._records = array("q"), array("q")
+        for row in rows:
+            positions = range(row.start, row.start + row.count)
+            self._slots.extend([row.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions])
+            self._records.extend([row.start, row.count, len(row.pages), *row.pages])
+        self.tokens = len(self._slots)
+
+    @cached_property
+    def page_span(self) -> range:
+        return range(min(min(row.pages) for row in self.rows), max(max(row.pages) for row in self.rows) + 1)
+
+    @cached_property
+    def on_device(self) -> list[Tensor]:
+        """The slots and the rows of a `paged.Step`."""
+        return [torch.frombuffer(each, dtype=torch.int64).to(self._device) for each in (self._slots, self._records)]
 
     def for_kernels(self, kv_heads: int, threads: int) -> paged.Step:
         """Its splits times its tokens are at most MAX_STEP_TOKENS, unless the tokens alone are more."""
-        tokens, longest = self.slots.shape[0], max(row.start + row.count for row in self.rows)
-        wanted = -(-_TASKS_PER_THREAD * threads // kv_heads) if threads > 1 else 1
-        splits = max(1, min(wanted, longest // _SPLIT_TOKENS, MAX_STEP_TOKENS // tokens))
-        return paged.Step(tokens, splits, self.slots.data_ptr(), self.records.data_ptr(), len(self.rows))
+        tasks, longest = _TASKS_PER_THREAD * threads, max(row.start + row.count for row in self.rows)
+        splits = max(1, min(tasks, longest // _SPLIT_TOKENS, MAX_STEP_TOKENS // self.tokens))
+        slots, records = self._slots.buffer_info()[0], self._records.buffer_info()[0]
+        return paged.Step(self.tokens, splits, max(1, kv_heads * splits // tasks), slots, records, len(self.rows))
 
 
 def attend(
@@ -142,7 +150,7 @@ class Rule:
 def _check(cache: PagedCache, layout: StepLayout, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
     """The kernels see only addresses, so a mismatch would give wrong numbers instead of an error."""
     pages, kv_heads, _, key_width = cache.keys.shape
-    heads, tokens = q.shape[1], layout.slots.shape[0]
+    heads, tokens = q.shape[1], layout.tokens
     expected = (
         (1, heads, tokens, key_width),
         (1, kv_heads, tokens, key_width),
@@ -174,12 +182,13 @@ def tuned_job(
 def _attend_in_torch(
     out: Tensor, cache: PagedCache, layout: StepLayout, q: Tensor, k: Tensor, v: Tensor, rule: Rule
 ) -> None:
-    pages, offsets = layout.slots // PAGE_TOKENS, layout.slots % PAGE_TOKENS
+    slots, records = layout.on_device
+    pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
     cache.keys[pages, :, offsets] = k[0].transpose(0, 1)
     cache.values[pages, :, offsets] = v[0].transpose(0, 1)
     first = record = 0
     for row in layout.rows:
-        table, tokens = layout.records[record + 3 :], slice(first, first + row.count)
+        table, tokens = records[record + 3 :], slice(first, first + row.count)
         out[0, tokens] = _attend_row(cache, table, row.start, q[0, :, tokens], rule).transpose(0, 1)
         first, record = tokens.stop, record + 3 + len(row.pages)
 

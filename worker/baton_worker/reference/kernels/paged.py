@@ -1,9 +1,9 @@
 """Tuned attention on a CPU, reading the cache's pages in place. Three kernels run in turn on one job.
 
-The first stores the step's keys and values. A task of the second is one key head of one row, for up to TASK_QUERIES of
-its queries, which are ordered by token and then by head, and for one split of its keys, so that even a lone token has
-work for every thread. It takes a running softmax over blocks of keys, in a fixed piece of the thread's stack. The third
-merges the splits.
+The first stores the step's keys and values. A task of the second takes up to TASK_QUERIES queries of one row, which are
+ordered by token and then by head, to one split of its keys, so that even a lone token has work for every thread. It
+keeps a running softmax over blocks of keys, in a fixed piece of the thread's stack. If a key head has few queries, a
+task takes several heads, which lie side by side in a page: memory is much faster in order. The third merges the splits.
 """
 
 import math
@@ -18,11 +18,11 @@ from baton_worker.reference.kernels import tiles
 from baton_worker.reference.kernels.compiling import Kernel, inlined
 from baton_worker.reference.kernels.machine import Target
 from baton_worker.reference.kernels.team import claim
-from baton_worker.reference.kernels.tiles import CACHE_LINE_BYTES, floats, integers
+from baton_worker.reference.kernels.tiles import floats, integers
 
 MAX_HEAD_WIDTH = 512
 TASK_QUERIES = 48
-BLOCK_PAGES = 8
+BLOCK_PAGES = tiles.STREAMS
 BLOCK_TOKENS = BLOCK_PAGES * PAGE_TOKENS
 # The score of a sink that takes nothing. It is finite, so that a block with no visible key gives no NaN.
 NO_SINK = -3e38
@@ -35,6 +35,7 @@ class Step(NamedTuple):
 
     tokens: int
     splits: int
+    task_heads: int  # the most key heads in a task
     slots: int  # for each token, page * PAGE_TOKENS + offset
     rows: int  # for each row: its start, its count, the length of its page table, and that table
     row_count: int
@@ -70,7 +71,7 @@ class Attention(NamedTuple):
 @inlined
 def _read_step(address: int) -> Step:
     fields = integers(address)
-    return Step(fields[0], fields[1], fields[2], fields[3], fields[4])
+    return Step(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
 
 
 def kernels(target: Target) -> tuple[Kernel, Kernel, Kernel]:
@@ -97,61 +98,102 @@ def _store_kernel() -> Kernel:
     return Kernel(store, Attention, PAGE_TOKENS)
 
 
+class _Task(NamedTuple):
+    table: int
+    start: int  # of its row
+    first_token: int  # its row's, in the step
+    first_query: int
+    size: int  # queries for each key head
+    first_head: int
+    heads: int
+    split: int
+
+
 @cache
 def _attention_kernel(target: Target) -> Kernel:
-    tile_queries, attend_block = target.outer_rows, _block_attender(target)
-    allocate_vectors = tiles.stack_floats(TASK_QUERIES * MAX_HEAD_WIDTH)
-    allocate_states = tiles.stack_floats(TASK_QUERIES * STATE_FLOATS)
+    attend = _task_attender(target)
 
     def attention(pointer: Any) -> None:
         job = pointer[0]
-        step, queries, sums, states = _read_step(job.step), allocate_vectors(), allocate_vectors(), allocate_states()
+        step = _read_step(job.step)
         task, passed, row, first_token = claim(pointer), 0, step.rows, 0
         for _ in range(step.row_count):
             start, count, table = integers(row)[0], integers(row)[1], row + 24
-            tasks = -(-count * job.group // TASK_QUERIES) * step.splits * job.kv_heads
+            queries = count * job.group
+            heads = max(1, min(step.task_heads, TASK_QUERIES // max(1, queries)))
+            across = -(-job.kv_heads // heads)
+            tasks = -(-queries // TASK_QUERIES) * step.splits * across
             while task < passed + tasks:
                 # The last queries go first. They see the most keys, and short tasks let the threads end together.
-                rest, kv_head = divmod(passed + tasks - 1 - task, job.kv_heads)
-                first, split = rest // step.splits * TASK_QUERIES, rest % step.splits
-                size = min(TASK_QUERIES, count * job.group - first)
-                for query in range(size):
-                    token, head = (first + query) // job.group, kv_head * job.group + (first + query) % job.group
-                    q = floats(job.q + head * job.q_head_stride + (first_token + token) * job.q_token_stride)
-                    for at in range(job.key_width):
-                        floats(queries)[query * job.key_width + at] = q[at] * numba.float32(job.scale)
-                    floats(states)[2 * query], floats(states)[2 * query + 1] = NO_SINK, 0
-                for at in range(size * job.value_width):
-                    floats(sums)[at] = 0
-                oldest = max(0, start + first // job.group - job.window + 1) // PAGE_TOKENS
-                pages = (start + (first + size - 1) // job.group) // PAGE_TOKENS + 1 - oldest
-                end = oldest + pages * (split + 1) // step.splits
-                for page in range(oldest + pages * split // step.splits, end, BLOCK_PAGES):
-                    for query in range(0, size, tile_queries):
-                        attend_block(
-                            job, table + 8 * page, end - page, kv_head, start - page * PAGE_TOKENS, first + query,
-                            min(tile_queries, size - query), queries + 4 * query * job.key_width,
-                            sums + 4 * query * job.value_width, states + 8 * query,
-                        )  # fmt: skip
-                for query in range(size):
-                    token, head = (first + query) // job.group, kv_head * job.group + (first + query) % job.group
-                    index = ((first_token + token) * job.kv_heads * job.group + head) * step.splits + split
-                    partial = floats(job.partial + 4 * index * (job.value_width + STATE_FLOATS))
-                    for at in range(job.value_width):
-                        partial[at] = floats(sums)[query * job.value_width + at]
-                    for at in range(STATE_FLOATS):
-                        partial[job.value_width + at] = floats(states)[STATE_FLOATS * query + at]
+                rest, head = (passed + tasks - 1 - task) // across, (task - passed) % across * heads
+                first = rest // step.splits * TASK_QUERIES
+                size, own_heads = min(TASK_QUERIES, queries - first), min(heads, job.kv_heads - head)
+                attend(job, _Task(table, start, first_token, first, size, head, own_heads, rest % step.splits), step)
                 task = claim(pointer)
             passed, row, first_token = passed + tasks, table + 8 * integers(row)[2], first_token + count
 
     return Kernel(attention, Attention, target, PAGE_TOKENS)
 
 
+@inlined
+def _token_and_head(job: Any, task: _Task, query: int) -> tuple[int, int]:
+    """Of one of a task's queries, in the step and among all the query heads."""
+    token, head = divmod(task.first_query + query % task.size, job.group)
+    return task.first_token + token, (task.first_head + query // task.size) * job.group + head
+
+
+def _task_attender(target: Target) -> Any:
+    tile_queries, attend_block = target.outer_rows, _block_attender(target)
+    allocate_vectors = tiles.stack_floats(TASK_QUERIES * MAX_HEAD_WIDTH)
+    allocate_states, allocate_list = (
+        tiles.stack_floats(TASK_QUERIES * STATE_FLOATS),
+        tiles.stack_floats(4 * BLOCK_PAGES),
+    )
+
+    def attend(job: Any, task: _Task, step: Step) -> None:
+        queries, sums, states, coming = allocate_vectors(), allocate_vectors(), allocate_states(), allocate_list()
+        for query in range(task.heads * task.size):
+            token, head = _token_and_head(job, task, query)
+            q = floats(job.q + head * job.q_head_stride + token * job.q_token_stride)
+            for at in range(job.key_width):
+                floats(queries)[query * job.key_width + at] = q[at] * numba.float32(job.scale)
+            floats(states)[2 * query], floats(states)[2 * query + 1] = NO_SINK, 0
+        for at in range(task.heads * task.size * job.value_width):
+            floats(sums)[at] = 0
+        oldest = max(0, task.start + task.first_query // job.group - job.window + 1) // PAGE_TOKENS
+        pages = (task.start + (task.first_query + task.size - 1) // job.group) // PAGE_TOKENS + 1 - oldest
+        end = oldest + pages * (task.split + 1) // step.splits
+        for page in range(oldest + pages * task.split // step.splits, end, BLOCK_PAGES):
+            for head in range(task.heads):
+                next_block, next_head = divmod(head + 1, task.heads)
+                for at in range(BLOCK_PAGES):
+                    next_page = integers(task.table)[min(page + next_block * BLOCK_PAGES + at, end - 1)]
+                    held = 4 * PAGE_TOKENS * (next_page * job.kv_heads + task.first_head + next_head)
+                    integers(coming)[at] = job.keys + held * job.key_width
+                    integers(coming)[BLOCK_PAGES + at] = job.values + held * job.value_width
+                for query in range(0, task.size, tile_queries):
+                    at = head * task.size + query
+                    attend_block(
+                        job, task.table + 8 * page, end - page, task.first_head + head, task.start - page * PAGE_TOKENS,
+                        task.first_query + query, min(tile_queries, task.size - query), queries + 4 * at * job.key_width,
+                        sums + 4 * at * job.value_width, states + 4 * STATE_FLOATS * at, coming,
+                    )  # fmt: skip
+        for query in range(task.heads * task.size):
+            token, head = _token_and_head(job, task, query)
+            index = (token * job.kv_heads * job.group + head) * step.splits + task.split
+            partial = floats(job.partial + 4 * index * (job.value_width + STATE_FLOATS))
+            for at in range(job.value_width):
+                partial[at] = floats(sums)[query * job.value_width + at]
+            for at in range(STATE_FLOATS):
+                partial[job.value_width + at] = floats(states)[STATE_FLOATS * query + at]
+
+    return inlined(attend)
+
+
 def _block_attender(target: Target) -> Any:
     """Adds one block of keys to the running softmax of one tile of queries.
 
-    Pages lie too far apart for the processor to foresee. So a page's values are prefetched while its keys are read,
-    and the next block's keys while the values are.
+    Meanwhile it prefetches the next block, whose pages' keys and then values are listed at `coming`.
     """
     vectors, stride = PAGE_TOKENS // target.lanes, 4 * BLOCK_TOKENS
     tile = tiles.outer_tile(torch.float32, target.lanes, [(count + 1, vectors) for count in range(target.outer_rows)])
@@ -159,7 +201,7 @@ def _block_attender(target: Target) -> Any:
 
     def attend_block(
         job: Any, table: int, pages_left: int, kv_head: int, start: int, first: int, size: int, queries: int, sums: int,
-        states: int,
+        states: int, coming: int,
     ) -> None:  # fmt: skip
         # Positions and `table` count from the block's first key. Nothing at or past `end` may reach a sum: it is stale.
         end = min(BLOCK_TOKENS, pages_left * PAGE_TOKENS, start + (first + size - 1) // job.group + 1)
@@ -171,7 +213,7 @@ def _block_attender(target: Target) -> Any:
             held = (integers(table)[page] * job.kv_heads + kv_head) * PAGE_TOKENS
             tile(
                 size, scores + 4 * PAGE_TOKENS * page, stride, queries, key_bytes, 4, job.keys + held * key_bytes,
-                4 * PAGE_TOKENS, job.key_width, 0, job.values + held * value_bytes, CACHE_LINE_BYTES,
+                4 * PAGE_TOKENS, job.key_width, 0, coming, page * job.key_width,
             )  # fmt: skip
         for query in range(size):
             position, row = start + (first + query) // job.group, floats(scores + query * stride)
@@ -189,12 +231,11 @@ def _block_attender(target: Target) -> Any:
         tiled_width = job.value_width - job.value_width % PAGE_TOKENS
         for page in range(pages):
             values = job.values + (integers(table)[page] * job.kv_heads + kv_head) * PAGE_TOKENS * value_bytes
-            coming = integers(table)[min(page + BLOCK_PAGES, pages_left - 1)] * job.kv_heads + kv_head
             powers, depth = scores + 4 * PAGE_TOKENS * page, min(PAGE_TOKENS, end - page * PAGE_TOKENS)
             for at in range(0, tiled_width, PAGE_TOKENS):
                 tile(
                     size, sums + 4 * at, value_bytes, powers, stride, 4, values + 4 * at, value_bytes, depth, 1,
-                    job.keys + coming * PAGE_TOKENS * key_bytes + at * CACHE_LINE_BYTES, CACHE_LINE_BYTES,
+                    coming + 8 * BLOCK_PAGES, page * job.value_width + at,
                 )  # fmt: skip
             for at in range(tiled_width, job.value_width):
                 for query in range(size):

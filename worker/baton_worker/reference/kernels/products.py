@@ -24,11 +24,11 @@ from baton_worker.reference.kernels.tiles import CACHE_LINE_BYTES, floats, integ
 
 PANEL_TOKENS = 256
 PANEL_ROWS = 96
-# A dot tile's activations stay in the first-level cache while a group of the weight's rows goes past.
-DOT_ACTIVATION_BYTES = 16 << 10
-DOT_GROUP_TILES = 4
-# If one tile holds every token, and they stay in the second-level cache, whole rows are simply read in order.
+# If the activations stay in the second-level cache, whole rows of the weight are simply read in order.
 STREAMING_ACTIVATION_BYTES = 256 << 10
+# Otherwise a dot tile's activations stay in the first-level cache while a group of the weight's rows goes past.
+DOT_ACTIVATION_BYTES = 16 << 10
+DOT_GROUP_TILES = 8
 STREAMING_AHEAD_BYTES = 512
 # The column kernel beats the panel kernel up to this many tokens, and reads this many stored rows side by side.
 COLUMN_TOKENS = 16
@@ -104,6 +104,12 @@ def multiply(target: Target, y: Tensor, x: Tensor, weight: Tensor) -> tuple[int,
     return height, width
 
 
+@inlined
+def _first_token(tile: int, count: int, tokens: int) -> int:
+    """Dot tiles share the tokens evenly, since a nearly empty tile takes almost as long as a full one."""
+    return tile * tokens // count
+
+
 @cache
 def pack_kernel(target: Target, dtype: torch.dtype) -> Kernel:
     lanes, step, few_tokens = target.lanes, granule(target), target.few_tokens
@@ -121,7 +127,7 @@ def pack_kernel(target: Target, dtype: torch.dtype) -> Kernel:
             size = lanes if in_panels else dot_tokens
             tasks = -(-tokens // size)
             while task < passed + tasks:
-                token = (task - passed) * size
+                token = (task - passed) * size if in_panels else _first_token(task - passed, tasks, tokens)
                 for at in range(size):
                     source = first + min(token + at, tokens - 1)
                     integers(rows)[at] = job.x + job.x_stride * (
@@ -136,7 +142,7 @@ def pack_kernel(target: Target, dtype: torch.dtype) -> Kernel:
                     for at in range(whole * lanes, job.width * lanes):
                         floats(to)[at // lanes * count + at % lanes] = floats(integers(rows)[at % lanes])[at // lanes]
                 else:
-                    count = min(dot_tokens, tokens - token)
+                    count = _first_token(task - passed + 1, tasks, tokens) - token
                     for at in range(count):
                         to, x = packed + 4 * (token * job.width + at * step), integers(rows)[at]
                         for column in range(0, job.width, step):
@@ -210,24 +216,25 @@ def _dots(target: Target, dtype: torch.dtype) -> _Multiplier:
     def dots(job: Product, block: _Block) -> None:
         """A tile takes one row from each of several runs of rows, so memory sees a few long sequential streams."""
         run, passes = -(-block.height // tile_rows), -(-block.tokens // tile_tokens)
-        streaming = passes == 1 and 4 * block.tokens * job.width <= STREAMING_ACTIVATION_BYTES
+        streaming = 4 * block.tokens * job.width <= STREAMING_ACTIVATION_BYTES
         depth = job.width if streaming else DOT_ACTIVATION_BYTES // (4 * step * tile_tokens) * step
-        ahead_step = -(-step * size // passes)
-        for first in range(0, run, DOT_GROUP_TILES):
-            end = min(first + DOT_GROUP_TILES, run)
+        group, ahead_step = 1 if streaming else DOT_GROUP_TILES, -(-step * size // passes)
+        for first in range(0, run, group):
+            end = min(first + group, run)
             # The next group is prefetched evenly over all the passes of this one, so memory and arithmetic overlap.
             coming = end * job.stride
             for column in range(0, job.width, depth):
                 rounds = min(depth, job.width - column) // step
-                for token in range(0, block.tokens, tile_tokens):
-                    count = min(tile_tokens, block.tokens - token)
+                for each in range(passes):
+                    token = _first_token(each, passes, block.tokens)
+                    count = _first_token(each + 1, passes, block.tokens) - token
                     x = block.packed + 4 * (token * job.width + column * count)
                     for row in range(first, end):
                         y, at = block.y + token * job.y_stride + 4 * row, row * job.stride + column * size
                         rows = (
                             tile_rows if row + (tile_rows - 1) * run < block.height else -((row - block.height) // run)
                         )
-                        ahead = STREAMING_AHEAD_BYTES if streaming else coming - at
+                        ahead = STREAMING_AHEAD_BYTES if passes == 1 and streaming else coming - at
                         tile(
                             y, job.y_stride, x, count, block.weight + at, job.stride, rows, run, rounds,
                             ahead, ahead_step, column,

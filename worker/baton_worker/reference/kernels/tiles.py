@@ -9,6 +9,7 @@ address need be aligned.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from baton_worker.reference.kernels import llvm, machine
 from baton_worker.reference.kernels.llvm import FLOAT, INT32, INT64, Value
 
 CACHE_LINE_BYTES = 64
+# Memory gives one core nearly twice as much from several places at once as from one.
+STREAMS = 8
 _REGISTER_LANES = machine.TARGET.lanes if machine.TARGET else 0
 
 
@@ -46,6 +49,13 @@ def _add_product(builder: Any, total: Value, left: Value, right: Value) -> None:
 def _plus(builder: Any, value: Value, add: Value, held: Value) -> Value:
     """Unless `add` is set, `held` is uninitialised memory."""
     return builder.fadd(value, builder.select(builder.icmp_signed("!=", add, INT64(0)), held, held.type(None)))
+
+
+def _prefetch_in_turn(builder: Any, starts: Value, number: Value) -> None:
+    """Numbers go through the lines of the STREAMS pieces of memory in a list, taking one from each in turn."""
+    stream, line = builder.urem(number, INT64(STREAMS)), builder.udiv(number, INT64(STREAMS))
+    start = builder.load(llvm.pointer(builder, starts, INT64, builder.mul(stream, INT64(8))))
+    llvm.prefetch(builder, start, builder.mul(line, INT64(CACHE_LINE_BYTES)))
 
 
 def _cases(builder: Any, count: Value, most: int) -> Iterator[int]:
@@ -140,7 +150,11 @@ def dot_tile(dtype: torch.dtype, lanes: int, height: int, most_tokens: int) -> A
         ]
         starts = [builder.add(weight, builder.mul(row, weight_stride)) for row in picked]
         for count in _cases(builder, tokens, most_tokens):
-            sums = [[cgutils.alloca_once_value(builder, vector(None)) for _ in starts] for _ in range(count)]
+            # While registers are left, each half has sums of its own, and need not wait for the other's.
+            halves = [
+                [[cgutils.alloca_once_value(builder, vector(None)) for _ in starts] for _ in range(count)]
+                for _ in range(2 if 2 * count <= most_tokens else 1)
+            ]
             with llvm.loop(builder, rounds) as index:
                 coming = builder.add(ahead, builder.mul(index, ahead_step))
                 for start, line in itertools.product(starts, range(0, round_bytes, CACHE_LINE_BYTES)):
@@ -149,13 +163,14 @@ def dot_tile(dtype: torch.dtype, lanes: int, height: int, most_tokens: int) -> A
                 packed = builder.add(x, builder.mul(index, INT64(count * 8 * lanes)))
                 for half in range(2):
                     weights = [_load_half(builder, dtype, lanes, start, offset, half) for start in starts]
-                    for token, totals in enumerate(sums):
+                    for token, totals in enumerate(halves[-half]):
                         activations = llvm.load(builder, torch.float32, lanes, packed, (2 * token + half) * 4 * lanes)
                         for total, widened in zip(totals, weights, strict=True):
                             _add_product(builder, total, widened, activations)
             outputs = [builder.add(y, builder.mul(INT64(token), y_stride)) for token in range(count)]
             places = [llvm.pointer(builder, to, FLOAT, builder.mul(row, INT64(4))) for to in outputs for row in picked]
-            products = llvm.lane_sums(builder, [builder.load(total) for totals in sums for total in totals])
+            loaded = ([builder.load(total) for totals in sums for total in totals] for sums in halves)
+            products = llvm.lane_sums(builder, [reduce(builder.fadd, each) for each in zip(*loaded, strict=True)])
             results = [_plus(builder, value, add, builder.load(to)) for to, value in zip(places, products, strict=True)]
             for to, result in zip(places, results, strict=True):
                 builder.store(result, to)
@@ -167,7 +182,7 @@ def outer_tile(dtype: torch.dtype, lanes: int, shapes: Sequence[tuple[int, int]]
     """`tile(shape, ...)` sets c [rows, columns] to a [rows, depth] times b [depth, columns], plus c if `add`.
 
     `shape` counts from 1 in `shapes`, a list of (rows, columns in vectors). b holds `dtype`, and the others float32.
-    If two more arguments follow, each round prefetches a line: from the first, in steps of the second.
+    If two more arguments follow, each round prefetches a line, as `_prefetch_in_turn` does, from that number on.
     """
     vector = ir.VectorType(FLOAT, lanes)
 
@@ -180,7 +195,7 @@ def outer_tile(dtype: torch.dtype, lanes: int, shapes: Sequence[tuple[int, int]]
             starts = [builder.add(a, builder.mul(INT64(row), a_stride)) for row in rows]
             with llvm.loop(builder, depth) as index:
                 if ahead:
-                    llvm.prefetch(builder, ahead[0], builder.mul(index, ahead[1]))
+                    _prefetch_in_turn(builder, ahead[0], builder.add(ahead[1], index))
                 b_row = builder.add(b, builder.mul(index, b_stride))
                 columns = [llvm.load(builder, dtype, lanes, b_row, at * lanes * dtype.itemsize) for at in vectors]
                 for start, totals in zip(starts, sums, strict=True):
