@@ -1,7 +1,10 @@
 """Process-wide settings that must be in place before the numerical libraries load."""
 
+import contextlib
 import ctypes
 import os
+import sys
+from pathlib import Path
 
 _ENVIRONMENT = {
     # MKL shares torch's OpenMP pool, and the package leaves its other threading layers out.
@@ -20,3 +23,12 @@ def apply() -> None:
     os.environ.update(_ENVIRONMENT)
     for parameter, limit_bytes in _HEAP_LIMITS_BYTES.items():
         ctypes.CDLL(None).mallopt(parameter, limit_bytes)
+    _start_openmp_without_its_file()
+
+
+def _start_openmp_without_its_file() -> None:
+    """LLVM's OpenMP notes itself in /dev/shm, and has no setting against that. A killed worker would leave the note."""
+    if (library := Path(sys.prefix, "lib/libomp.so")).exists():
+        ctypes.CDLL(str(library)).kmp_get_stacksize_s()  # reads the settings above, and starts no thread
+        with contextlib.suppress(OSError):
+            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}").unlink()
