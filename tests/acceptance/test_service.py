@@ -13,6 +13,8 @@ from tests.gguf_models import smol_gguf
 from tests.harness import wait_for
 from tests.models import SMOL, download
 
+pytestmark = pytest.mark.timeout(1800)  # a test installs up to three times
+
 SETTINGS = "/etc/baton/baton.conf"
 QUESTION = "'What is the capital of France?' --temperature 0 --max-tokens 10"
 
