@@ -160,13 +160,16 @@ def run_tests(folder: Path, scratch: Path, process_count: int, *, show_progress:
     latest: dict[Any, str] = {}
     for _ in range(process_count):
         receiver, sender = context.Pipe(duplex=False)
-        processes[receiver] = context.Process(target=_run_share, args=(folder, scratch, sender, os.getpid()))
+        processes[receiver] = context.Process(
+            target=_run_share, args=(folder, scratch, sender, os.getpid()), daemon=True
+        )
         processes[receiver].start()
         sender.close()
     while processes:
-        for connection in wait(list(processes)):
+        ready: list[Any] = wait(list(processes))
+        for connection in ready:
             try:
-                event, test, detail = connection.recv()  # type: ignore[union-attr]
+                event, test, detail = connection.recv()
             except EOFError:
                 (process := processes.pop(connection)).join()
                 if code := process.exitcode:

@@ -20,7 +20,7 @@ SHORT = ("--prompt-tokens", 300)
 def verdict(machine):
     result = machine.run("verify", "smol", *SHORT, "--json", check=False)
     report = json.loads(result.stdout)
-    print([case["error"] for case in report["cases"]])
+    print(report["tolerance"], [case["error"] for case in report["cases"]])
     assert result.returncode == (0 if report["passed"] else 1)
     return [case["passed"] for case in report["cases"]]
 
@@ -69,7 +69,7 @@ def with_a_matrix_of_zeros(path):
     return content
 
 
-@pytest.mark.parametrize("quantisation", ["f16", "q4_k_m"])
+@pytest.mark.parametrize("quantisation", ["f16", "q8_0"])
 def test_a_gguf_passes_until_its_workers_load_damaged_weights(tmp_path, quantisation):
     node = Node(tmp_path)
     node.run("import", convert(SMOL, quantisation), "--name", "smol")

@@ -30,3 +30,5 @@ class Scores:
     window_tokens: int | None
     # For each token of each answer: its own logprob, and then the `top_count` largest, in falling order.
     logprobs: list[list[list[float]]]
+    # If quantised: the same again with other rounding, which shows how far this model moves by rounding alone.
+    rounded_otherwise: list[list[list[float]]] | None = None

@@ -17,22 +17,33 @@ class Errors:
     largest: float
 
 
-# Each is well above the rounding that right deployments have shown, and below what two swapped layers cause.
+# Each is well above the rounding that right deployments have shown, and below what swapped layers cause.
 _TOLERANCES = {
     Arithmetic.FLOAT32: Errors(median=5e-4, largest=5e-3),
     Arithmetic.HALF: Errors(median=0.04, largest=0.3),
-    Arithmetic.QUANTISED: Errors(median=0.2, largest=1.5),
+    Arithmetic.QUANTISED: Errors(median=0.12, largest=1.0),
 }
 # Where two experts nearly tie, rounding alone chooses between them. That token moves far, and later ones a little.
 _TOLERANCES_WITH_EXPERTS = {
     Arithmetic.FLOAT32: Errors(median=0.02, largest=1.5),
     Arithmetic.HALF: Errors(median=0.1, largest=2.0),
-    Arithmetic.QUANTISED: Errors(median=0.3, largest=3.0),
+    Arithmetic.QUANTISED: Errors(median=0.2, largest=3.0),
 }
 
 
+# Quantised rounding differs threefold between models. These multiply what the oracle found for the one at hand.
+_MARGINS = Errors(median=3.0, largest=4.0)
+
+
 def tolerance(scores: Scores) -> Errors:
-    return (_TOLERANCES_WITH_EXPERTS if scores.has_experts else _TOLERANCES)[scores.arithmetic]
+    least = (_TOLERANCES_WITH_EXPERTS if scores.has_experts else _TOLERANCES)[scores.arithmetic]
+    if scores.rounded_otherwise is None:
+        return least
+    answers = [list(map(_distance, *pair)) for pair in zip(scores.logprobs, scores.rounded_otherwise, strict=True)]
+    median, largest = max(map(statistics.median, answers)), max(map(max, answers))
+    if largest == math.inf:  # an oracle that gives no number must not excuse anything
+        return least
+    return Errors(max(least.median, _MARGINS.median * median), max(least.largest, _MARGINS.largest * largest))
 
 
 def is_within(errors: Errors, allowed: Errors) -> bool:
@@ -47,14 +58,14 @@ def measure(cases: Sequence[Case], scores: Scores) -> list[Errors]:
 
 
 def _by_token(reply: Reply, expected: Sequence[Sequence[float]]) -> list[float]:
-    """A token's error is the mean over its own logprob and the largest ones.
+    # For another token to overtake the best, each of the two has to move half the way.
+    return [
+        max(_distance(served, right), (right[1] - right[0]) / 2 if reply.is_greedy else 0)
+        for served, right in zip(reply.logprobs, expected, strict=True)
+    ]
 
-    Those are compared by rank, so a near-tie that falls the other way is no error.
-    """
-    errors = []
-    for served, right in zip(reply.logprobs, expected, strict=True):
-        error = statistics.fmean(abs(one - other) for one, other in zip(served, right, strict=True))
-        # To overtake the best token, another has to move half the way, and so has the best.
-        overtaking = (right[1] - right[0]) / 2 if reply.is_greedy else 0
-        errors.append(max(error, overtaking) if math.isfinite(error) else math.inf)
-    return errors
+
+def _distance(one: Sequence[float], other: Sequence[float]) -> float:
+    """The largest logprobs are compared by rank, so a near-tie that falls the other way is no error."""
+    distance = statistics.fmean(abs(a - b) for a, b in zip(one, other, strict=True))
+    return distance if math.isfinite(distance) else math.inf

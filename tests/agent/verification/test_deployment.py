@@ -108,3 +108,14 @@ def test_one_wrong_token_among_right_ones_fails_and_so_does_one_that_is_no_numbe
 def test_a_greedy_answer_fails_if_its_token_was_not_the_likeliest():
     second_best = [[-2.0, -1.0, -2.0]]
     assert [errors(second_best, second_best, is_greedy=greedy)[1] for greedy in (False, True)] == [True, False]
+
+
+def test_a_quantised_model_is_allowed_a_multiple_of_its_own_rounding():
+    def allowed(rounding):
+        scores = Scores(
+            "", Arithmetic.QUANTISED, False, None, [[[0.0]] * 3], [[[rounding], [rounding], [2 * rounding]]]
+        )
+        return verdict.tolerance(scores)
+
+    assert allowed(0.25) == verdict.Errors(median=0.75, largest=2.0)
+    assert allowed(0.001) == allowed(math.nan) == verdict.Errors(median=0.12, largest=1.0)

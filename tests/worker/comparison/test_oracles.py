@@ -9,6 +9,7 @@ from baton_contract.worker_pb2 import FORMAT_GGUF, FORMAT_SAFETENSORS
 from baton_worker.comparison import stored, streamed, unsliced
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.architectures import ARCHITECTURES
+from tests.gguf_models import quantise
 from tests.parity import fast_models
 from tests.parity.editing import edit_json, edit_tensors, without
 from tests.parity.proof import A, B, Oracle
@@ -97,3 +98,11 @@ def test_one_mapped_batch_gives_the_logprobs_of_llama_cpps_own_loop(tmp_path):
     for each in zip(scores.logprobs, logits, answers, strict=True):
         assert_scores(*each, 0.02)
     assert (scores.arithmetic, scores.has_experts, shown[-1]) == (Arithmetic.HALF, False, (4, 4))
+
+
+def test_a_quantised_model_is_computed_twice_and_really_rounds_otherwise(tmp_path):
+    (folder := tmp_path / "quantised").mkdir()
+    quantise(fast_models.write_model(tmp_path / "tiny.gguf"), folder / "tiny.gguf", "q8_0")
+    scores = ask(unsliced, folder)
+    assert scores.arithmetic is Arithmetic.QUANTISED
+    assert 1e-3 < np.abs(np.subtract(scores.logprobs[0], scores.rounded_otherwise[0])).max() < 0.2

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +21,38 @@ from baton_worker.fast.library import log, native
 _LAYER_OUTPUT = re.compile(rb"l_out-(\d+)")
 # Quantised types take at most 8.5 bits for a number.
 _LEAST_UNQUANTISED_BITS = 15
+_F16, _BF16 = 1, 30  # of ggml_type
 
 
 def score(folder: Path, question: Question, progress: Progress) -> Scores:
     header = read_model(folder)
     model = _map_model(header, progress)
+    bits = 8 * llama_cpp.llama_model_size(model) / llama_cpp.llama_model_n_params(model)
+    is_quantised = bits < _LEAST_UNQUANTISED_BITS
+    logprobs = _compute(model, header, question, _F16, partial(progress, "Computing with llama.cpp"))
+    # Products quantise their inputs, which turns any small change, such as another cache type, into all of that noise.
+    again = partial(progress, "Measuring this model's rounding")
+    otherwise = _compute(model, header, question, _BF16, again) if is_quantised else None
+    return Scores(
+        oracle=f"unsliced llama.cpp {log.variant}",
+        arithmetic=Arithmetic.QUANTISED if is_quantised else Arithmetic.HALF,
+        has_experts=bool(header.count(f"{header.architecture}.expert_count")),
+        window_tokens=llama_cpp.llama_model_n_swa(model) or None,
+        logprobs=logprobs,
+        rounded_otherwise=otherwise,
+    )
+
+
+def _compute(
+    model: Any, header: Header, question: Question, cache_type: int, progress: Callable[[int, int], None]
+) -> list[list[list[float]]]:
     layer_count, token_count = llama_cpp.llama_model_n_layer(model), sum(map(len, question.prompts + question.answers))
 
     def watch(tensor: int, asking: bool, _: object) -> bool:
         """llama.cpp asks whether a tensor is of interest, and calls again when it has computed one that is."""
         layer = _LAYER_OUTPUT.fullmatch(native.ggml_get_name(tensor))
         if layer and not asking:
-            progress("Computing with llama.cpp", int(layer[1]) + 1, layer_count)
+            progress(int(layer[1]) + 1, layer_count)
         return bool(layer) or not asking
 
     parameters = llama_cpp.llama_context_default_params()
@@ -40,6 +62,7 @@ def score(folder: Path, question: Question, progress: Progress) -> Scores:
     parameters.n_outputs_max = sum(map(len, question.answers))
     parameters.n_threads = parameters.n_threads_batch = question.threads
     parameters.kv_unified = True
+    parameters.type_k = parameters.type_v = cache_type
     parameters.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(watch)
     context = llama_cpp.llama_init_from_model(model, parameters)
     batch, outputs = _batch(question, token_count)
@@ -55,14 +78,8 @@ def score(folder: Path, question: Question, progress: Progress) -> Scores:
     for answer, indices in zip(question.answers, outputs, strict=True):
         logits = (np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, index), shape) for index in indices)
         logprobs.append(summarise(logits, answer, question.top_count))
-    bits = 8 * llama_cpp.llama_model_size(model) / llama_cpp.llama_model_n_params(model)
-    return Scores(
-        oracle=f"unsliced llama.cpp {log.variant}",
-        arithmetic=Arithmetic.HALF if bits >= _LEAST_UNQUANTISED_BITS else Arithmetic.QUANTISED,
-        has_experts=bool(header.count(f"{header.architecture}.expert_count")),
-        window_tokens=llama_cpp.llama_model_n_swa(model) or None,
-        logprobs=logprobs,
-    )
+    llama_cpp.llama_free(context)
+    return logprobs
 
 
 def _map_model(header: Header, progress: Progress) -> Any:
