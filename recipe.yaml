@@ -166,6 +166,16 @@ flavours:
       - "*/site-packages/nvidia/*/include/*"
       # torch sends some operations to Triton when it is there, and Triton then needs a C compiler on the host.
       - "*/site-packages/triton/*"
+      # Plug-ins for MPI, InfiniBand and the like. Nothing loads them, and they need libraries from the host.
+      - "*/nvidia/cu13/lib/libcufile_rdma.*"
+      - "*/nvidia/cu13/lib/libcusolverMg.*"
+      - "*/nvidia/cu13/lib/libnvblas.*"
+      - "*/nvidia/nvshmem/lib/nvshmem_*"
+      - "*/numba/np/ufunc/tbbpool.*"
+    # PyPI's torch and NVIDIA's libraries would take these three from the host. Once loaded, ours are used instead.
+    relink:
+      - bin/python3.?? --add-needed libgcc_s.so.1 --add-needed libstdc++.so.6 --add-needed libz.so.1
+      - lib/python*/site-packages/torch/bin/torch_shm_manager --add-rpath $ORIGIN/../../../..
 
 # The import gate loads these, and every module of the worker and the contract.
 imports:

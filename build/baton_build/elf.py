@@ -83,15 +83,17 @@ def _read(elf: ELFFile) -> Binary:
 
 def problems(release: Path, binaries: Mapping[Path, Binary], glibc: str) -> list[str]:
     release = release.resolve()
-    found: set[tuple[Path, str]] = set()
+    python = (release / PYTHON).resolve()
+    in_python: dict[str, Path] = {}
+    found = set(_load([python], [], binaries, in_python)) if python in binaries else set()
     for path, binary in binaries.items():
         found.update((path, problem) for problem in _host_problems(binary, glibc))
-        in_agent = path.is_relative_to(release / AGENT_LIBRARIES)
-        # A library is opened by Python, whose RPATH then applies to all that it needs. A program stands alone.
-        python = (release / PYTHON).resolve()
-        opened_by = [python] if python in binaries and path.is_relative_to(release / "runtime") else []
-        chain = [path] if binary.interpreter else [path, *opened_by]
-        found.update(_load(chain, [release / AGENT_LIBRARIES] if in_agent else [], binaries))
+        if python in binaries and path.is_relative_to(release / "runtime") and not binary.interpreter:
+            # Python opens it. So Python's RPATH applies to all that it needs, and Python's libraries are there already.
+            found.update(_load([path, python], [], binaries, dict(in_python)))
+        else:
+            in_agent = path.is_relative_to(release / AGENT_LIBRARIES)
+            found.update(_load([path], [release / AGENT_LIBRARIES] if in_agent else [], binaries, {}))
     return sorted(f"{path.resolve().relative_to(release)} {problem}" for path, problem in found)
 
 
@@ -119,10 +121,11 @@ def _glibc_number(version: str) -> tuple[int, ...]:
 
 
 def _load(
-    start: Sequence[Path], library_path: Sequence[Path], binaries: Mapping[Path, Binary]
+    start: Sequence[Path], library_path: Sequence[Path], binaries: Mapping[Path, Binary], loaded: dict[str, Path]
 ) -> Iterator[tuple[Path, str]]:
-    """Follow the loader: breadth first, and each name once. A chain is a file, then those that led to it."""
-    loaded = {binaries[start[0]].soname: start[0]}
+    """Follow the loader, adding to `loaded`: breadth first, each name once. A chain is a file and what led to it."""
+    if soname := binaries[start[0]].soname:
+        loaded[soname] = start[0]
     chains = deque([start])
     while chains:
         chain = chains.popleft()

@@ -21,7 +21,9 @@ def pack_environment(flavour: Flavour, environment: Path, output: Path, packer: 
             leftover.unlink()
     forget_builder(*output.glob("lib/python*/site-packages"))
     for pattern in flavour.strip:
-        _strip(output, pattern, toolchain)
+        _rewrite(output, pattern, toolchain / "bin/strip", "--strip-unneeded", "-o")
+    for pattern, *changes in map(str.split, flavour.relink):
+        _rewrite(output, pattern, toolchain / "bin/patchelf", *changes, "--output")
     compile_bytecode(environment / "bin/python", output)
 
 
@@ -32,12 +34,14 @@ def compile_bytecode(python: Path, runtime: Path) -> None:
     run(python, "-I", "-B", "-m", "compileall", *options, runtime)
 
 
-def _strip(runtime: Path, pattern: str, toolchain: Path) -> None:
+def _rewrite(runtime: Path, pattern: str, *command: str | Path) -> None:
+    """`command` takes two more words: the file to write, and the file to read."""
     files = [path for path in runtime.glob(pattern) if not path.is_symlink()]
     if not files:
-        raise BuildError(f"Nothing in the runtime matches {pattern!r}. Correct `strip` in recipe.yaml.")
+        raise BuildError(f"Nothing in the runtime matches {pattern!r}. Correct it in recipe.yaml.")
     for path in files:
         # Not in place: the file is a hard link into the package cache.
-        stripped = path.with_name(f"{path.name}.stripped")
-        run(toolchain / "bin/strip", "--strip-unneeded", "-o", stripped, path)
-        stripped.replace(path)
+        rewritten = path.with_name(f"{path.name}.rewritten")
+        run(*command, rewritten, path)
+        rewritten.chmod(path.stat().st_mode)
+        rewritten.replace(path)

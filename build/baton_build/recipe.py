@@ -39,6 +39,7 @@ class Flavour:
     llama_options: tuple[str, ...]
     prune: tuple[str, ...]
     strip: tuple[str, ...]
+    relink: tuple[str, ...] = ()
     llama_libraries: tuple[str, ...] = ()
     card_architectures: tuple[int, ...] = ()
 

@@ -78,6 +78,13 @@ def test_the_runtime_has_pythons_search_path_and_the_agent_its_launchers(tmp_pat
     ]
 
 
+def test_a_library_with_a_runpath_can_use_only_what_python_has_loaded_already(tmp_path):
+    early, late = (link(tmp_path / "runtime/lib" / name) for name in ("libearly.so", "liblate.so"))
+    link(tmp_path / "runtime/bin/python", early, rpath="$ORIGIN/../lib")
+    link(tmp_path / "runtime/wheel/module.so", early, late, runpath="$ORIGIN")
+    assert [line.split(",")[0] for line in judge(tmp_path)] == ["runtime/wheel/module.so needs liblate.so"]
+
+
 def test_the_gate_and_the_real_loader_agree_on_random_search_paths(tmp_path):
     choices, verdicts = random.Random(0), set()
     for trial in range(25):
