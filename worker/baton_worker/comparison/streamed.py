@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -46,7 +46,7 @@ def score(folder: Path, question: Question, progress: Progress) -> Scores:
     )
 
 
-def _in_step[Result](layers: list[Any], tasks: list[Callable[[], Result]]) -> list[Result]:
+def _in_step[Result](layers: list[Any], tasks: Sequence[Callable[[], Result]]) -> list[Result]:
     """Runs forwards in turn, a layer each, so that the disk is passed over once and no sequence needs padding."""
     turn, meeting = threading.Lock(), threading.Barrier(len(tasks))
 
