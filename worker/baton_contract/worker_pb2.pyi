@@ -39,7 +39,7 @@ class _ConstantEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Constant.Val
     MAX_STEP_TOKENS: _Constant.ValueType  # 256
     """No step has more tokens or more rows than this, which bounds a worker's scratch memory."""
     MAX_GUESSED_TOKENS: _Constant.ValueType  # 24
-    """No step has more outputs than LoadRequest.parallel and this many more, which check guessed tokens."""
+    """No step has more outputs than LoadRequest.parallel and this many more, which check guesses or score prompts."""
     KEPT_SEQUENCES: _Constant.ValueType  # 32
     """A slice holds the cache of LoadRequest.parallel sequences and of this many more, which have ended and are kept for
     their prefixes; but never of more than MAX_STEP_TOKENS in all.
@@ -54,7 +54,7 @@ PAGE_TOKENS: Constant.ValueType  # 16
 MAX_STEP_TOKENS: Constant.ValueType  # 256
 """No step has more tokens or more rows than this, which bounds a worker's scratch memory."""
 MAX_GUESSED_TOKENS: Constant.ValueType  # 24
-"""No step has more outputs than LoadRequest.parallel and this many more, which check guessed tokens."""
+"""No step has more outputs than LoadRequest.parallel and this many more, which check guesses or score prompts."""
 KEPT_SEQUENCES: Constant.ValueType  # 32
 """A slice holds the cache of LoadRequest.parallel sequences and of this many more, which have ended and are kept for
 their prefixes; but never of more than MAX_STEP_TOKENS in all.
@@ -502,8 +502,11 @@ class Step(_message.Message):
     ORDERS_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
+    SPELLINGS_FIELD_NUMBER: _builtins.int
     hidden: _builtins.bytes
     """After the first slice: little-endian float32, [tokens of all rows, hidden width]."""
+    spellings: _builtins.bytes
+    """In an epoch's first step that has a grammar: a serialised Spellings, compressed by zlib."""
     @_builtins.property
     def orders(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheOrder]:
         """Carried out in order, before the rows run."""
@@ -516,14 +519,45 @@ class Step(_message.Message):
         orders: _abc.Iterable[Global___CacheOrder] | None = ...,
         rows: _abc.Iterable[Global___Row] | None = ...,
         hidden: _builtins.bytes = ...,
+        spellings: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden", b"hidden", "orders", b"orders", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden", b"hidden", "orders", b"orders", "rows", b"rows", "spellings", b"spellings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class Spellings(_message.Message):
+    """All that the last slice needs of the tokenizer, to follow a grammar."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """By id. Empty for a token that no grammar may produce."""
+
+    @_builtins.property
+    def stop_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Allowed wherever the grammar may end."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.bytes] | None = ...,
+        stop_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stop_ids", b"stop_ids", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Spellings: _TypeAlias = Spellings  # noqa: Y015
 
 @_typing.final
 class CacheOrder(_message.Message):
@@ -591,17 +625,25 @@ class Row(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    SCORED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     start: _builtins.int
     """The position of the first token. One that is behind the cache rewinds it."""
     outputs: _builtins.int
     """How many of the row's last tokens have their successor sampled. All of those but the first are guesses."""
     prompt_tokens: _builtins.int
+    grammar: _builtins.str
+    """What the answer must follow, in llguidance's dialect of Lark."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling:
         """In a sequence's first row only."""
+
+    @_builtins.property
+    def scored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In any row: if present, nothing is sampled. These tokens of the prompt, one for each output, are scored instead."""
 
     def __init__(
         self,
@@ -612,10 +654,12 @@ class Row(_message.Message):
         outputs: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
         prompt_tokens: _builtins.int = ...,
+        grammar: _builtins.str = ...,
+        scored: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "sequence", b"sequence", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "scored", b"scored", "sequence", b"sequence", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -628,7 +672,9 @@ class StepResult(_message.Message):
     SAMPLES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
-        """One for each output of the step's rows, in order. A row's end with the first that is not the row's next token."""
+        """One for each output of the step's rows, in order. A row's end with the first that is not the row's next token,
+        unless they are scored.
+        """
 
     def __init__(
         self,

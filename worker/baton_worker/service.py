@@ -17,7 +17,8 @@ from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progres
 from baton_worker.engine.draft import Drafter, shared_tokens
 from baton_worker.engine.entry import Entry
 from baton_worker.engine.pool import Pool
-from baton_worker.engine.prompts import Prompts
+from baton_worker.engine.prompts import Prompts, Refused, in_turn
+from baton_worker.engine.questions import respond
 from baton_worker.engine.speculation import Speculator
 from baton_worker.engine.stage import Stage
 
@@ -90,12 +91,23 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         if self._entry is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker is not a linked first slice.")
+        if request.HasField("question"):
+            await context.write(pb.GenerateEvent(accepted=pb.Accepted()))
+            await context.write(await self._respond(request.question))
+            return
         async with aclosing(self._entry.generate(request)) as events:
             try:
                 async for event in events:
                     await context.write(event)
             except ConnectionError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def _respond(self, question: pb.Question) -> pb.GenerateEvent:
+        assert self._prompts
+        try:
+            return pb.GenerateEvent(response=await in_turn(respond, question, self._prompts))
+        except Refused as refused:
+            return pb.GenerateEvent(refusal=refused.refusal)
 
     async def _run_epoch(self, stage: Stage, opening: pb.Frame, inbox: asyncio.Queue[bytes], context: Context) -> None:
         async def send(payload: bytes) -> None:

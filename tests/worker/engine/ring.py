@@ -32,8 +32,11 @@ class Ring:
         for stage in filter(None, [*self.stages, self.draft_stage]):
             stage.reset()
 
+    async def events(self, request):
+        return [event async for event in self.entry.generate(request)]
+
     async def answer(self, request):
-        events = [event async for event in self.entry.generate(request)]
+        events = await self.events(request)
         return "".join(event.delta.text for event in events), events[-1].finished
 
     async def text(self, request):

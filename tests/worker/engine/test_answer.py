@@ -29,7 +29,7 @@ class Spellings:
 
 
 def play(pieces, *, strips_leading_space=False, **request):
-    answer = Answer(GenerateRequest(**request), Spellings(pieces, strips_leading_space), room_tokens=len(pieces))
+    answer = Answer(GenerateRequest(**request), Spellings(pieces, strips_leading_space), [0], room_tokens=len(pieces))
     events = []
     for token in range(len(pieces)):
         events += answer.take(Sample(token=token))

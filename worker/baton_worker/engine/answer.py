@@ -3,8 +3,9 @@
 import codecs
 from collections.abc import Sequence
 
-from baton_contract.worker_pb2 import Delta, Finished, GenerateEvent, GenerateRequest, Sample, ScoredToken
+from baton_contract.worker_pb2 import Delta, Finished, GenerateEvent, GenerateRequest, Sample
 from baton_worker.engine.backend import Tokenizer
+from baton_worker.engine.echo import PendingEcho, scored_token
 
 
 class TextStream:
@@ -29,7 +30,7 @@ class TextStream:
 
 
 class Answer:
-    def __init__(self, request: GenerateRequest, tokenizer: Tokenizer, room_tokens: int) -> None:
+    def __init__(self, request: GenerateRequest, tokenizer: Tokenizer, prompt: Sequence[int], room_tokens: int) -> None:
         vocabulary = tokenizer.vocabulary
         self._tokenizer = tokenizer
         self._text = TextStream(list(request.stop))
@@ -44,11 +45,36 @@ class Answer:
         self._strip_space = self._is_chat and vocabulary.strips_leading_space
         self._tokens = 0
         self.done = False
+        self._echo = PendingEcho(request, prompt, tokenizer) if request.echo and not request.replay.answer else None
+
+    @property
+    def unscored(self) -> int:
+        """How many of the prompt's last tokens must be scored before the answer begins."""
+        return self._echo.unscored if self._echo else 0
+
+    def score(self, position: int, samples: Sequence[Sample]) -> list[GenerateEvent]:
+        """Takes the scores of the prompt's tokens from `position` on."""
+        if failed := [sample for sample in samples if sample.failure]:
+            return self.take(failed[0])
+        if not self._echo:
+            return []
+        self._echo.take(position, samples)
+        return self._begin()
 
     def replay(self, tokens: Sequence[int]) -> list[GenerateEvent]:
         """Catches up with tokens whose deltas the client already has. The end is all that it may still lack."""
         events = [event for token in tokens if not self.done for event in self.take(Sample(token=token))]
-        return [event for event in events if not event.HasField("delta")]
+        return self._begin() + [event for event in events if not event.HasField("delta")]
+
+    def _begin(self) -> list[GenerateEvent]:
+        if self.unscored:
+            return []
+        events = [GenerateEvent(echo=self._echo.echo)] if self._echo else []
+        self._echo = None
+        if not self.max_tokens:
+            self.done = True
+            events.append(GenerateEvent(finished=Finished(reason=Finished.REASON_LENGTH)))
+        return events
 
     def take(self, sample: Sample) -> list[GenerateEvent]:
         if sample.failure:
@@ -63,7 +89,7 @@ class Answer:
             spelling, self._strip_space = spelling.removeprefix(b" "), False
         delta = Delta(token=sample.token, text=self._text.feed(spelling, final=last))
         if self._scored and not (ended and self._is_chat):
-            delta.tokens.append(self._score(sample))
+            delta.tokens.append(scored_token(sample, self._tokenizer))
 
         events = [GenerateEvent(delta=delta)]
         self.done = last or self._text.stopped
@@ -71,11 +97,3 @@ class Answer:
             reason = Finished.REASON_STOP if ended or self._text.stopped else Finished.REASON_LENGTH
             events.append(GenerateEvent(finished=Finished(reason=reason, completion_tokens=self._tokens)))
         return events
-
-    def _score(self, sample: Sample) -> ScoredToken:
-        spell = self._tokenizer.spelling
-        top = [
-            ScoredToken(spelling=spell(token), logprob=logprob)
-            for token, logprob in zip(sample.top_tokens, sample.top_logprobs, strict=True)
-        ]
-        return ScoredToken(spelling=spell(sample.token), logprob=sample.logprob, top=top)

@@ -58,7 +58,9 @@ class Drafter:
                 start = self._pool.cached(sequence)
                 lacking = sequence.tokens[start : start + room + 1]
             if room and max(lacking) < self._token_count:
-                rows.append(self._pool.row(_scored(sequence), start, lacking[:room], int(len(lacking) <= room)))
+                rows.append(
+                    self._pool.row(self._as_drafted(sequence), start, lacking[:room], int(len(lacking) <= room))
+                )
                 room -= len(rows[-1].tokens)
         result = await self._run(Step(orders=self._pool.take_orders(), rows=rows))
         guesses = {
@@ -76,9 +78,11 @@ class Drafter:
         is_open = sequence.id in opened or (len(opened) < self._parallel and self._pool.open(sequence))
         return is_open and self._pool.reserve(sequence, tokens)
 
-
-def _scored(sequence: Sequence) -> Sequence:
-    sampling = Sampling()
-    sampling.CopyFrom(sequence.sampling)
-    sampling.top_logprobs = 0
-    return replace(sequence, sampling=sampling)
+    def _as_drafted(self, sequence: Sequence) -> Sequence:
+        """With no grammar: that would be compiled twice, and a guess that breaks it is only a wrong guess."""
+        sampling = Sampling()
+        sampling.CopyFrom(sequence.sampling)
+        sampling.top_logprobs = 0
+        for token in [token for token in sampling.logit_bias if token >= self._token_count]:
+            del sampling.logit_bias[token]
+        return replace(sequence, sampling=sampling, grammar="")

@@ -5,7 +5,6 @@ import itertools
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -22,12 +21,10 @@ from baton_contract.worker_pb2 import (
 )
 from baton_worker.engine.answer import Answer
 from baton_worker.engine.pool import Pool, Sequence
-from baton_worker.engine.prompts import Prompts, Refused
+from baton_worker.engine.prompts import Prompts, Refused, in_turn
 from baton_worker.engine.scheduler import Scheduler
 from baton_worker.engine.speculation import Speculator
 
-# One prompt is tokenised at a time, which bounds the memory for it and keeps requests in their order of arrival.
-_TOKENISING = ThreadPoolExecutor(max_workers=1, thread_name_prefix="tokenise")
 _EPOCH_OVER = "The pipeline was unlinked."
 
 
@@ -92,22 +89,23 @@ class Entry:
         for row in step.rows:
             # Its client may have left during the step.
             if row.outputs and (request := self._requests.get(row.sequence)):
-                self._deliver(request, row, samples[row.sequence])
+                (self._score if row.scored else self._deliver)(request, row, samples[row.sequence])
         self._changed.set()
 
     async def generate(self, wanted: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         """Raises ConnectionError if the epoch ends first."""
         try:
-            tokens = await asyncio.get_running_loop().run_in_executor(_TOKENISING, self._prompts.encode, wanted)
+            tokens = await in_turn(self._prompts.encode, wanted)
         except Refused as refused:
             yield GenerateEvent(refusal=refused.refusal)
             return
         if self._over:
             raise ConnectionError(_EPOCH_OVER)
 
-        answer = Answer(wanted, self._prompts.tokenizer, self._context_tokens - len(tokens))
-        so_far, max_tokens = [*tokens, *wanted.replay.answer], len(tokens) + answer.max_tokens
-        sequence = Sequence(next(self._ids), so_far, len(tokens), max_tokens, wanted.sampling)
+        answer = Answer(wanted, self._prompts.tokenizer, tokens, self._context_tokens - len(tokens))
+        so_far, max_tokens = [*tokens, *wanted.replay.answer], len(tokens) + max(1, answer.max_tokens)
+        sequence = Sequence(next(self._ids), so_far, len(tokens), max_tokens, wanted.sampling, wanted.cache_scope)
+        sequence.unscored = answer.unscored
         request = _Request(sequence, answer)
         for ending in request.answer.replay(wanted.replay.answer):
             request.events.put_nowait(ending)
@@ -127,6 +125,13 @@ class Entry:
     async def _next_step(self) -> Step | None:
         guesses = await self._speculator.guess(self._scheduler.worth_guessing_for()) if self._speculator else {}
         return self._scheduler.next_step(guesses)
+
+    def _score(self, request: _Request, row: Row, samples: list[Sample]) -> None:
+        for event in request.answer.score(row.start + 1, samples):
+            request.events.put_nowait(event)
+        request.sequence.unscored = request.answer.unscored
+        if request.answer.done:
+            self._retire(request.sequence, keep=not request.answer.unscored)
 
     def _deliver(self, request: _Request, row: Row, samples: list[Sample]) -> None:
         sequence = request.sequence

@@ -30,6 +30,9 @@ class Sequence:
     prompt_tokens: int
     max_tokens: int  # of both together
     sampling: Sampling
+    scope: str = ""  # see GenerateRequest.cache_scope
+    grammar: str = ""
+    unscored: int = 0  # how many of the prompt's last tokens await a score, which the cache cannot give
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _Held:
     settled: int = 0  # how many of them will never be rewound, and so may be shared
     pages: list[int] = field(default_factory=list)  # only names, to count the shared ones once
     has_rows: bool = False
+    scope: str = ""
 
 
 def common_length(one: Iterable[int], other: Iterable[int]) -> int:
@@ -66,10 +70,11 @@ class Pool:
 
     def longest_prefix(self, sequence: Sequence) -> tuple[int, int]:
         """How many of its tokens can be had without computing, and from which other. The last is always computed."""
-        most = len(sequence.tokens) - 1 if self.keeps_history else 0
+        most = len(sequence.tokens) - 1 - sequence.unscored if self.keeps_history else 0
         matches = (
             (common_length(itertools.islice(sequence.tokens, min(most, held.settled)), held.tokens), source)
             for source, held in (self._kept | self._open).items()
+            if held.scope == sequence.scope
         )
         return max(matches, default=(0, 0))
 
@@ -77,7 +82,7 @@ class Pool:
         """Gives it its longest prefix and pages for all its tokens, unless those that are open leave no room."""
         shared, source = self.longest_prefix(sequence)
         origin = (self._kept | self._open)[source] if shared else _Held()
-        held = _Held(pages=origin.pages[: shared // PAGE_TOKENS])
+        held = _Held(pages=origin.pages[: shared // PAGE_TOKENS], scope=sequence.scope)
         in_use = {page for each in (*self._open.values(), held) for page in each.pages}
         # A spare page for each of the others keeps a newcomer from being evicted as soon as it is computed.
         if len(in_use) + _pages(len(sequence.tokens)) - len(held.pages) + len(self._open) > self._page_count:
@@ -127,7 +132,7 @@ class Pool:
         if not held.has_rows:
             held.has_rows = True
             row.sampling.CopyFrom(sequence.sampling)
-            row.prompt_tokens = sequence.prompt_tokens
+            row.prompt_tokens, row.grammar = sequence.prompt_tokens, sequence.grammar
         return row
 
     def keep(self, sequence_id: int) -> None:

@@ -56,6 +56,9 @@ class Sampler:
             history = self._histories[row.sequence]
             history.tokens[row.start :] = array("I", row.tokens)
             own, logits = logits[: row.outputs], logits[row.outputs :]
+            if row.scored:
+                samples += (_score(scores, token, row, history) for scores, token in zip(own, row.scored, strict=True))
+                continue
             for position, scores in enumerate(own, len(history.tokens) - row.outputs + 1):
                 before = np.frombuffer(history.tokens[:position], np.uint32)
                 samples.append(sample := choose(scores, history.settings, before, history.prompt_tokens))
@@ -70,16 +73,30 @@ def choose(logits: Floats, settings: Sampling, before: NDArray[np.uint32], promp
     best = logits.max()
     if not np.isfinite(best):
         return Sample(failure=NOT_FINITE)
-    logprobs = None
-    if settings.HasField("top_logprobs"):
-        logprobs = logits - best
-        logprobs -= np.log(np.exp(logprobs).sum())
+    logprobs = _logprobs(logits, best) if settings.HasField("top_logprobs") else None
 
     _penalise(logits, settings, before, prompt_tokens)
     token = int(logits.argmax()) if settings.temperature == 0 else _draw(logits, settings, len(before))
+    return Sample(token=token) if logprobs is None else _with_logprobs(token, logprobs, settings)
 
-    if logprobs is None:
-        return Sample(token=token)
+
+def _score(logits: Floats, token: int, row: Row, history: _History) -> Sample:
+    best = logits.max()
+    if np.isfinite(best):
+        sample = _with_logprobs(token, _logprobs(logits, best), history.settings)
+    else:
+        sample = Sample(failure=NOT_FINITE)
+    sample.sequence = row.sequence
+    return sample
+
+
+def _logprobs(logits: Floats, best: np.float32) -> Floats:
+    logprobs = logits - best
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return logprobs
+
+
+def _with_logprobs(token: int, logprobs: Floats, settings: Sampling) -> Sample:
     top = _largest(logprobs, settings.top_logprobs)
     return Sample(token=token, logprob=logprobs[token], top_tokens=top.tolist(), top_logprobs=logprobs[top].tolist())
 
@@ -92,6 +109,9 @@ def _penalise(logits: Floats, settings: Sampling, before: NDArray[np.uint32], pr
     if settings.presence_penalty or settings.frequency_penalty:
         tokens, counts = np.unique(before[prompt_tokens:], return_counts=True)
         logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
+    if biases := settings.logit_bias:
+        tokens = np.fromiter(biases, np.uint32)
+        logits[tokens] += [biases[token] for token in tokens.tolist()]
 
 
 def _draw(logits: Floats, settings: Sampling, position: int) -> int:

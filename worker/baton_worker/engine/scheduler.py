@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Row, Step
+from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Row, Step
 from baton_worker.engine.pool import Pool, Sequence, common_length
 
 # How long a step should take. Streams that are decoding wait for a whole step; a cancellation waits for two.
@@ -70,11 +70,12 @@ class Scheduler:
         if prompts:
             waiting_tokens = sum(len(sequence.tokens) for sequence in prompts)
             beside_streams = len(self._running) > len(prompts)
-            rows += self._chunks(prompts, min(room, self._chunk_tokens(waiting_tokens, beside_streams=beside_streams)))
+            room = min(room, self._chunk_tokens(waiting_tokens, beside_streams=beside_streams))
+            rows += self._chunks(prompts, room, self._parallel + MAX_GUESSED_TOKENS - sum(row.outputs for row in rows))
         turn = next(self._steps)
         for row in rows:
             self._turns[row.sequence] = turn
-        self._asked.update(row.sequence for row in rows if row.outputs)
+        self._asked.update(row.sequence for row in rows if row.outputs and not row.scored)
         orders = self._pool.take_orders()
         if not (rows or orders):
             return None
@@ -84,7 +85,7 @@ class Scheduler:
     def returned(self, step: Step, elapsed_s: float) -> None:
         """The caller appends the step's tokens to their sequences before it asks for another."""
         self.free_lanes += 1
-        self._asked.difference_update(row.sequence for row in step.rows if row.outputs)
+        self._asked.difference_update(row.sequence for row in step.rows if row.outputs and not row.scored)
         tokens = sum(len(row.tokens) for row in step.rows)
         if tokens == len(step.rows) > 0:
             self._stream_step_s = elapsed_s
@@ -124,7 +125,8 @@ class Scheduler:
 
     def _gains_by_waiting(self, sequence: Sequence) -> bool:
         """Whether another is about to compute more of its prompt, as when many arrive with one system prompt."""
-        coming = max((common_length(sequence.tokens, other.tokens) for other in self._prompts()), default=0)
+        others = [] if sequence.unscored else [other for other in self._prompts() if other.scope == sequence.scope]
+        coming = max((common_length(sequence.tokens, other.tokens) for other in others), default=0)
         return self._pool.keeps_history and coming > 2 * PAGE_TOKENS + self._pool.longest_prefix(sequence)[0]
 
     def _decode(self, sequence: Sequence, guesses: list[int]) -> Row:
@@ -132,7 +134,7 @@ class Scheduler:
             guesses = []
         return self._pool.row(sequence, len(sequence.tokens) - 1, [sequence.tokens[-1], *guesses], 1 + len(guesses))
 
-    def _chunks(self, prompts: list[Sequence], room: int) -> list[Row]:
+    def _chunks(self, prompts: list[Sequence], room: int, most_outputs: int) -> list[Row]:
         """Half of the room is the oldest prompt's, so that it ends. The rest goes to the shortest first."""
         lacking = {sequence: self._uncached(sequence) for sequence in prompts}
         counts = dict.fromkeys(prompts, 0)
@@ -144,8 +146,15 @@ class Scheduler:
             counts[sequence] += count
             room -= count
         rows = []
+        spare_outputs = most_outputs - len(prompts)
         for sequence, count in counts.items():
-            if count:
+            if count and sequence.unscored:
+                # Each token is an output. The last goes as a stream's, and draws the answer's first.
+                start, outputs = self._pool.cached(sequence), min(count, lacking[sequence] - 1, 1 + spare_outputs)
+                spare_outputs -= outputs - 1
+                rows.append(self._pool.row(sequence, start, sequence.tokens[start : start + outputs], outputs))
+                rows[-1].scored[:] = sequence.tokens[start + 1 : start + 1 + outputs]
+            elif count:
                 start, outputs = len(sequence.tokens) - lacking[sequence], int(count == lacking[sequence])
                 rows.append(self._pool.row(sequence, start, sequence.tokens[start : start + count], outputs))
         return rows

@@ -98,7 +98,7 @@ class Speculator:
                 learn([Guess(guess.token, self._draft_record) for guess in stream.drafted], tokens)
                 stream.looked_up, stream.drafted = [], []
         streams, checked = len(step.rows), sum(len(row.tokens) for row in step.rows)
-        has_only_streams = streams and checked == sum(row.outputs for row in step.rows)
+        has_only_streams = streams and checked == sum(row.outputs for row in step.rows if not row.scored)
         if has_only_streams:
             self._costs.record(checked, elapsed_s)
         if (seconds := self._costs.seconds()) is None:

@@ -1,0 +1,25 @@
+"""Answers what the tokenizer alone can answer."""
+
+from baton_contract.worker_pb2 import Question, Response, TokenIds, TokenizerInfo
+from baton_worker.engine.echo import spell
+from baton_worker.engine.prompts import Prompts, Refused
+
+
+def respond(question: Question, prompts: Prompts) -> Response:
+    """Raises Refused."""
+    vocabulary = prompts.tokenizer.vocabulary
+    match question.WhichOneof("question"):
+        case "tokenize":
+            return Response(token_ids=TokenIds(ids=prompts.tokenize(question.tokenize)))
+        case "detokenize":
+            prompts.check_ids(question.detokenize.ids, "tokens")
+            return Response(text=spell(question.detokenize.ids, prompts.tokenizer))
+        case "tokenizer_info":
+            info = TokenizerInfo(
+                named_tokens=vocabulary.named,
+                chat_template=vocabulary.chat_template,
+                vocabulary_size=vocabulary.size,
+                context_tokens=prompts.context_tokens,
+            )
+            return Response(tokenizer_info=info)
+    raise Refused("This model makes text, not embeddings. Deploy an embedding model.", param="model")
