@@ -3,10 +3,12 @@
 Nothing that could change an answer is ignored: a parameter is implemented, or known to be harmless, or refused by name.
 """
 
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -57,11 +59,42 @@ type Prompts = Annotated[
 ]
 
 
-def each_prompt(prompts: Prompts) -> list[str | TokenIds]:
+def as_batch(prompts: Prompts) -> list[Any]:
     """An empty list is one prompt with no tokens."""
-    is_batch = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
-    batch: Any = prompts if is_batch else [prompts]
-    return [prompt if isinstance(prompt, str) else TokenIds(ids=prompt) for prompt in batch]
+    return prompts if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) else [prompts]
+
+
+def each_prompt(prompts: Prompts) -> list[str | TokenIds]:
+    return [prompt if isinstance(prompt, str) else TokenIds(ids=prompt) for prompt in as_batch(prompts)]
+
+
+def or_string(kind: Any, expand: Callable[[str], object]) -> BeforeValidator:
+    """Lets a string stand for a value of this kind."""
+    return BeforeValidator(
+        lambda given: expand(given) if isinstance(given, str) else given, json_schema_input_type=str | kind
+    )
+
+
+def by_type(*kinds: type["Object"], words: Collection[str] = (), refused: Json | None = None) -> BeforeValidator:
+    """Reads an object as the kind that its `type` names, so that an error is that kind's and has a plain path.
+
+    With no type it is of the first kind. One of `words` may stand in its place. `refused` has reasons, by type.
+    """
+    table = {name: kind for kind in kinds for name in get_args(kind.model_fields["type"].annotation)}
+
+    def choose(given: object) -> object:
+        if isinstance(given, str) and given in words:
+            return given
+        if not isinstance(given, dict):
+            raise invalid("", f"it must be {' or '.join([*map(repr, words), 'an object'])}")
+        if (name := given.get("type")) is None:
+            return kinds[0].model_validate(given)
+        if isinstance(name, str) and name in table:
+            return table[name].model_validate(given)
+        usual = f"Baton does not implement {name!r:.64}. It takes {', '.join(table)}"
+        raise invalid("type", (refused or {}).get(str(name), usual))
+
+    return BeforeValidator(choose)
 
 
 def _describe_what_is_dropped(schema: Json, kind: type["Object"]) -> None:

@@ -1,8 +1,9 @@
 """Finds a request's model, holds its place in that model's queue, and turns the model's failures into errors."""
 
+import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 
 from starlette.requests import ClientDisconnect, Request
@@ -15,6 +16,10 @@ from baton_agent.waiting import race
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, Response
 
 MAX_WAITING = 128  # for each model, besides the requests that are running
+# For a client that names no model when it asks for the tokenizer.
+UNDER_MODEL = "/models/{named_in_path:path}"
+
+type Listener = Callable[[int, GenerateEvent], Awaitable[None]]
 
 
 class Dispatcher:
@@ -34,8 +39,41 @@ class Dispatcher:
             raise ApiError(400, f"The request must name a model. {choices}", param="model")
         raise ApiError(404, f"No model named {name!r} is deployed. {choices}", param="model", code="model_not_found")
 
+    def find_for(self, http: Request, name: str | None) -> Model:
+        """For a route that is also `UNDER_MODEL`."""
+        in_path = http.path_params.get("named_in_path", name)
+        if name not in (None, in_path):
+            raise ApiError(400, f"The request names the model {name!r}, but its path {in_path!r}.", param="model")
+        return self.find(in_path)
+
+    async def generate(self, model: Model, choices: Iterator[GenerateRequest], count: int, listener: Listener) -> None:
+        """Gives the listener each event with its choice's number, until all have finished or one has failed.
+
+        Only as many are sent as the model runs at once. So a later request waits for one of them, and not for all.
+        """
+        numbered = enumerate(choices)
+
+        async def lane() -> None:
+            for choice, request in numbered:
+                try:
+                    async with aclosing(_events(model, request)) as events:
+                        async for event in events:
+                            await listener(choice, event)
+                except ApiError as error:
+                    error.choice = choice
+                    raise
+
+        with self._admitted(model, places := min(count, model.parallel)):
+            lanes = [asyncio.create_task(lane()) for _ in range(places)]
+            try:
+                await asyncio.gather(*lanes)
+            finally:
+                for task in lanes:
+                    task.cancel()
+                await asyncio.gather(*lanes, return_exceptions=True)
+
     @contextlib.contextmanager
-    def admitted(self, model: Model, places: int = 1) -> Iterator[None]:
+    def _admitted(self, model: Model, places: int) -> Iterator[None]:
         """A request gets all its places or none, so two can never wait for each other."""
         if (held := self._held[model.name]) + places > model.parallel + MAX_WAITING:
             message = f"{model.name} already holds {held} requests, and has no room for this. Try again shortly."
@@ -52,13 +90,13 @@ class Dispatcher:
         request = GenerateRequest(question=question, cache_scope=caller_of(http).id)
 
         async def response() -> Response:
-            return [event async for event in events_of(model, request)][-1].response
+            return [event async for event in _events(model, request)][-1].response
 
-        with self.admitted(model):
+        with self._admitted(model, 1):
             return await while_connected(http.receive, response())
 
 
-async def events_of(model: Model, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+async def _events(model: Model, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
     """Never ends quietly, because the SDK takes a stream that merely stops for a complete answer."""
     try:
         async with aclosing(model.generate(request)) as events:

@@ -15,6 +15,7 @@ class ApiError(Exception):
         self, status: int, message: str, *, param: str = "", code: str = "", headers: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(message)
+        self.choice = 0  # which of its request's choices met it
         self._status = status
         self._headers = headers
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")

@@ -1,16 +1,21 @@
 """One generation over HTTP, from the worker's first event to the client's last byte, or to its hanging up."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
 
 from pydantic_core import to_json
-from starlette.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from baton_agent.api.bodies import Json
+from baton_agent.api.dispatch import Listener, while_connected
 from baton_agent.api.errors import ApiError
-from baton_agent.api.replies import Json, Reply
-from baton_contract.worker_pb2 import Delta, GenerateEvent
+from baton_agent.api.replies import Reply
+from baton_contract.worker_pb2 import GenerateEvent
+
+KEEP_ALIVE_S = 5.0
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,67 +25,76 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
-    """Starlette's own responses notice a client that has left only when they next write, which can be minutes later."""
-
-    def __init__(self, events: AsyncGenerator[GenerateEvent], reply: Reply, *, keep_alive_s: float | None) -> None:
-        """Streams, unless `keep_alive_s` is None."""
+    def __init__(self, generate: Callable[[Listener], Awaitable[None]], reply: Reply, *, streams: bool) -> None:
         super().__init__()
-        self._events = events
+        self._generate = generate
         self._reply = reply
-        self._keep_alive_s = keep_alive_s
+        self._streams = streams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            answering = tasks.create_task(self._answer(scope, receive, send))
-            # The server says this both when the client hangs up and when the response is complete.
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            answering.cancel()
+        with contextlib.suppress(ClientDisconnect):
+            if response := await while_connected(receive, self._answer(send)):
+                await response(scope, receive, send)
+            else:
+                await send({"type": "http.response.body"})
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events) as events:
-            try:
-                prompt_tokens = len((await anext(events)).accepted.prompt)
-                if self._keep_alive_s is not None:
-                    await self._stream(events, prompt_tokens, send, self._keep_alive_s)
-                    return
-                response = await self._gather(events, prompt_tokens)
-            except ApiError as error:
-                response = error.response()
-        await response(scope, receive, send)
+    async def _answer(self, send: Send) -> Response | None:
+        """None if it has been streamed. A stream begins at the first event, so that a refusal can have its status."""
+        stream = _Stream(send)
 
-    async def _gather(self, events: AsyncIterator[GenerateEvent], prompt_tokens: int) -> Response:
-        deltas = []
-        while (event := await anext(events)).HasField("delta"):
-            deltas.append(event.delta)
-        answer = Delta(text="".join(d.text for d in deltas), tokens=[token for d in deltas for token in d.tokens])
-        return JSONResponse(self._reply.whole(answer, prompt_tokens, event.finished))
+        async def listen(choice: int, event: GenerateEvent) -> None:
+            chunks = self._reply.take(choice, event)
+            if self._streams:
+                await stream.write(_framed(chunks))
 
-    async def _stream(
-        self, events: AsyncIterator[GenerateEvent], prompt_tokens: int, send: Send, keep_alive_s: float
-    ) -> None:
-        async def write(body: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(keep_alive_s)
-                await write(b": keep-alive\n\n")
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        keeping_alive = asyncio.create_task(keep_alive())
         try:
-            await write(_data(self._reply.first_chunks()))
-            while (event := await anext(events)).HasField("delta"):
-                if event.delta.text or event.delta.tokens:
-                    await write(_data([self._reply.chunk(event.delta)]))
-            ending = _data(self._reply.last_chunks(prompt_tokens, event.finished)) + b"data: [DONE]\n\n"
+            with contextlib.closing(stream):
+                await self._generate(listen)
         except ApiError as error:
-            ending = _data([error.body])
-        finally:
-            keeping_alive.cancel()
-        await write(ending, more=False)
+            if not stream.has_begun:
+                return error.response()
+            await stream.write(_framed(self._reply.failure(error)))
+            return None
+        if not self._streams:
+            return Response(to_json(self._reply.whole()), media_type="application/json")
+        await stream.write(_framed(self._reply.last_chunks()) + self._reply.farewell)
+        return None
 
 
-def _data(objects: Iterable[Json]) -> bytes:
-    return b"".join(b"data: " + to_json(item) + b"\n\n" for item in objects)
+class _Stream:
+    """Server-sent events. Several choices may write at once."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._turn = asyncio.Lock()
+        self._keeping_alive: asyncio.Task[None] | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._keeping_alive is not None
+
+    async def write(self, body: bytes) -> None:
+        async with self._turn:
+            if not self.has_begun:
+                await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                self._keeping_alive = asyncio.create_task(self._keep_alive())
+            if body:
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    def close(self) -> None:
+        """Ends the keep-alives."""
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_S)
+            await self.write(b": keep-alive\n\n")
+
+
+def _framed(chunks: Iterable[Json]) -> bytes:
+    def frame(chunk: Json) -> bytes:
+        name = f"event: {chunk['type']}\n" if "type" in chunk else ""
+        return name.encode() + b"data: " + to_json(chunk) + b"\n\n"
+
+    return b"".join(map(frame, chunks))

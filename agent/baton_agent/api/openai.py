@@ -7,12 +7,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from baton_agent.api import generation
+from baton_agent.api import generation, tokenizer
 from baton_agent.api.attachments import Documents
 from baton_agent.api.bodies import Json
 from baton_agent.api.description import describe
 from baton_agent.api.dispatch import Dispatcher
 from baton_agent.api.errors import ApiError
+from baton_agent.api.prompting import Prompter
 from baton_agent.api.serving import Model, Models
 
 
@@ -21,7 +22,9 @@ def create_app(models: Models, documents: Documents | None = None) -> FastAPI:
     app, dispatcher = FastAPI(openapi_url=None, redirect_slashes=False), Dispatcher(models)
     for failure in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _error_response)
-    app.include_router(generation.routes(dispatcher))
+    prompter = Prompter(dispatcher, documents)
+    app.include_router(generation.routes(dispatcher, prompter))
+    app.include_router(tokenizer.routes(dispatcher, prompter))
     if documents:
         app.include_router(documents.routes())
     description = functools.cache(lambda: describe(app))

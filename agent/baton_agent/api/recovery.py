@@ -54,6 +54,7 @@ class Route:
         self.created = next((placement.cargo.created for placement in listing.placements), 0)
         self.parallel = next((placement.plan.parallel for placement in listing.placements), 1)
         self._router = router
+        self._digest = ""  # of the model that first accepted a request. A route serves one HTTP request.
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         if self._router.draining:
@@ -69,25 +70,28 @@ class Route:
     async def _recovering(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         router, fruitless, waiting_since_s = self._router, 0, time.monotonic()
         cause: str | None = None
-        digest = ""
+        passed_on: set[str] = set()  # the kinds of event that a later try sends again
         while True:
             accepted = False
             placement = await self._next_placement(cause, waiting_since_s)
             # A node that was cut off may never have seen the name undeployed.
-            if request.HasField("replay") and placement.cargo.digest != digest:
+            if self._digest not in ("", placement.cargo.digest):
                 raise Unavailable(f"{self.name} was replaced by another model in mid-answer.", temporary=False)
-            digest = placement.cargo.digest
             try:
                 async with aclosing(generate_at(router.cluster.mesh, placement, request, router.tries)) as events:
                     async for event in events:
-                        if event.HasField("accepted"):
-                            accepted = True
-                            if request.HasField("replay"):
-                                continue
+                        kind = event.WhichOneof("event")
+                        accepted |= kind == "accepted"
+                        if kind in passed_on:
+                            continue
+                        if kind == "accepted":
+                            self._digest = self._digest or placement.cargo.digest
                             request.replay.prompt[:] = event.accepted.prompt
-                        elif event.HasField("delta"):
+                        elif kind == "delta":
                             fruitless = 0
                             request.replay.answer.append(event.delta.token)
+                        if kind in ("accepted", "echo"):
+                            passed_on.add(kind)
                         yield event
                 return
             except SliceFailed as failure:

@@ -1,26 +1,50 @@
-"""Reads the body of a chat or text completion into the worker's request. Pure.
+"""The bodies of chat and text completions, and the worker's requests that they stand for. Pure."""
 
-Nothing that could change an answer is ignored: a parameter is implemented, or known to be harmless, or refused by name.
-"""
-
+import hashlib
 import secrets
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from baton_agent.api.bodies import Object, TokenId, invalid
+from baton_agent.api.bodies import Json, ModelName, Object, Prompts, as_batch, by_type, each_prompt, invalid, or_string
+from baton_agent.api.conversation import (
+    CACHE_HINTS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    NO_IMAGES,
+    TOOL_MODES,
+    BoundedJson,
+    Call,
+    Effort,
+    File,
+    Function,
+    Named,
+    PlainFormat,
+    Role,
+    Schema,
+    Talk,
+    ToolMode,
+    Turn,
+)
 from baton_contract import worker_pb2 as pb
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
-MAX_MESSAGES = 20_000
+MAX_BIASES = 1024
+MAX_N = 128
+MAX_CHOICES = 1024  # of a batch: its prompts times n
+
+type Prompt = str | pb.TokenIds | pb.Conversation
 
 type Count = Annotated[int, Field(ge=1, lt=2**32)]
 type Fraction = Annotated[float, Field(ge=0, le=1)]
 type Penalty = Annotated[float, Field(ge=-2, le=2)]
 type TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 type Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+type Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+type Biases = dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 
 class _StreamOptions(Object):
@@ -30,18 +54,18 @@ class _StreamOptions(Object):
 
 
 class Generation(Object):
-    """What both endpoints take. The defaults are OpenAI's."""
+    """What every route that generates takes. The defaults are OpenAI's."""
 
-    harmless = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
-    unimplemented: ClassVar = {"n": (1,), "logit_bias": ({},), "response_format": ({"type": "text"},)}
+    harmless = frozenset({"user", "metadata", "service_tier", "safety_identifier"}).union(
+        f"prompt_cache_{hint}" for hint in ("key", "retention", "options")
+    )
 
-    model: Annotated[str, Field(max_length=256)]
+    model: ModelName
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    max_tokens: Count | None = None
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = Field([])
+    stop: Annotated[Stops, or_string(Stops, lambda stop: [stop])] = Field([])
     ignore_eos: bool = False
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = Field(default_factory=lambda: secrets.randbits(64))
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Fraction = 1
     top_k: Annotated[int, Field(ge=-1, lt=2**32)] = 0
@@ -49,15 +73,48 @@ class Generation(Object):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    logit_bias: Annotated[Biases, Field(max_length=MAX_BIASES)] = Field({})
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_several(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+    @property
+    def choices_per_prompt(self) -> int:
+        return 1
 
-    def _for_worker(self, max_tokens: int | None, top_logprobs: int | None, **prompt: Any) -> pb.GenerateRequest:
-        sampling = pb.Sampling(
-            seed=self.seed % 2**64,
+    def param_for(self, param: str, choice: int) -> str:
+        """This request's name for what a worker calls `param`, which is a chat completion's name."""
+        return param
+
+    def for_worker(self, prompts: Sequence[Prompt], cache_scope: str) -> Iterator[pb.GenerateRequest]:
+        """One for each choice, in order. They are made as they are needed, since each holds a copy of its prompt."""
+        shared = self._particulars()
+        shared.MergeFrom(
+            pb.GenerateRequest(
+                sampling=self._sampling(),
+                stop=[text for text in self.stop if text],
+                ignore_eos=self.ignore_eos,
+                cache_scope=cache_scope,
+            )
+        )
+        for prompt in prompts:
+            field = {str: "text", pb.TokenIds: "token_ids", pb.Conversation: "conversation"}[type(prompt)]
+            given: Json = {field: prompt}
+            for choice in range(self.choices_per_prompt):
+                request = pb.GenerateRequest(**given, sampling=pb.Sampling(seed=self._seed_of(choice)))
+                request.MergeFrom(shared)
+                yield request
+
+    def _particulars(self) -> pb.GenerateRequest:
+        """The settings that each route has its own names for."""
+        raise NotImplementedError
+
+    def _seed_of(self, choice: int) -> int:
+        """A prompt's first choice is what it would be alone. Adding to the seed would repeat the next seed's."""
+        if self.seed is None:
+            return secrets.randbits(64)
+        seed = self.seed % 2**64
+        return int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) if choice else seed
+
+    def _sampling(self) -> pb.Sampling:
+        return pb.Sampling(
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=max(0, self.top_k),
@@ -65,92 +122,182 @@ class Generation(Object):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=0 if self.repetition_penalty == 1 else self.repetition_penalty,
-            top_logprobs=top_logprobs,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
         )
-        stop = [text for text in self.stop if text]
+
+
+class _SchemaFormat(Object):
+    type: Literal["json_schema"]
+    json_schema: Schema
+
+    def for_worker(self) -> str:
+        return self.json_schema.for_worker()
+
+
+class _Completion(Generation):
+    harmless = Generation.harmless | {"store"}
+
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    response_format: Annotated[PlainFormat | _SchemaFormat, by_type(PlainFormat, _SchemaFormat)] = PlainFormat()
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return self.n
+
+
+class CompletionRequest(_Completion):
+    unimplemented: ClassVar = {"best_of": (1,), "suffix": ("",)}
+
+    prompt: Prompts
+    max_tokens: Annotated[int, Field(ge=0, lt=2**32)] = 16
+    logprobs: TopCount | None = None
+    echo: bool = False
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not (self.max_tokens or self.echo):
+            raise invalid("max_tokens", "it can be 0 only with echo")
+        if (choices := len(as_batch(self.prompt)) * self.n) > MAX_CHOICES:
+            raise invalid("prompt", f"the batch asks for {choices:,} choices, and the limit is {MAX_CHOICES:,}")
+        return self
+
+    def prompts(self) -> list[str | pb.TokenIds]:
+        return each_prompt(self.prompt)
+
+    def param_for(self, param: str, choice: int) -> str:
+        return f"prompt[{choice // self.n}]" if param == "prompt" and len(as_batch(self.prompt)) > 1 else param
+
+    def _particulars(self) -> pb.GenerateRequest:
         return pb.GenerateRequest(
-            sampling=sampling, max_tokens=max_tokens, stop=stop, ignore_eos=self.ignore_eos, **prompt
+            max_tokens=self.max_tokens,
+            sampling=pb.Sampling(top_logprobs=self.logprobs),
+            json_schema=self.response_format.for_worker(),
+            echo=self.echo,
         )
 
 
 class _TextPart(Object):
-    harmless = frozenset({"cache_control"})
+    harmless = CACHE_HINTS
 
     type: Literal["text"]
     text: str
 
 
+class _FilePart(Object):
+    harmless = CACHE_HINTS
+
+    type: Literal["file"]
+    file: File
+
+
+type _Part = Annotated[
+    _TextPart | _FilePart, by_type(_TextPart, _FilePart, refused=dict.fromkeys(("image_url", "input_audio"), NO_IMAGES))
+]
+type _Parts = Annotated[list[_Part], Field(fail_fast=True)]
+
+
+class _ToolCall(Object):
+    harmless = frozenset({"index"})  # the SDK's stream helper leaves it in
+
+    type: Literal["function"] = "function"
+    id: str
+    function: Call
+
+
 class _Message(Object):
     # A client sends back the assistant's message as it received it.
     harmless = frozenset({"annotations", "parsed"})
-    unimplemented: ClassVar = {"tool_calls": ([],), "function_call": (), "audio": (), "refusal": ("",)}
+    unimplemented: ClassVar = {"function_call": (), "audio": (), "refusal": ("",)}
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[_TextPart], Field(fail_fast=True)]
+    role: Role
+    content: Annotated[_Parts, or_string(_Parts, lambda text: [{"type": "text", "text": text}])] = Field([])
     name: str = ""
+    reasoning_content: str = ""
+    tool_calls: Annotated[list[_ToolCall], Field(fail_fast=True)] = Field([])
+    tool_call_id: str = ""
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _text_or_parts(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise invalid("content", "only an assistant's message can be without it")
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise invalid("tool_calls" if self.tool_calls else "reasoning_content", "only an assistant can have it")
+        if (self.role == "tool") != bool(self.tool_call_id):
+            raise invalid("tool_call_id", "a tool's message needs it, and no other can have it")
+        return self
 
-    def for_worker(self) -> pb.Message:
-        role = "system" if self.role == "developer" else self.role
-        return pb.Message(role=role, content="\n".join(part.text for part in self.content), name=self.name)
+    def turn(self, param: str) -> Turn:
+        parts = [
+            part.text if isinstance(part, _TextPart) else part.file.attachment(f"{param}.content[{index}]")
+            for index, part in enumerate(self.content)
+        ]
+        calls = [call.function.for_worker(call.id) for call in self.tool_calls]
+        message = pb.Message(
+            name=self.name, reasoning=self.reasoning_content, tool_calls=calls, tool_call_id=self.tool_call_id
+        )
+        return Turn.of(self.role, parts, message)
 
 
-class ChatRequest(Generation):
-    harmless = Generation.harmless | {"parallel_tool_calls", "prompt_cache_retention", "prediction"}
-    unimplemented: ClassVar = Generation.unimplemented | {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
+class _Tool(Object):
+    type: Literal["function"]
+    function: Function
+
+
+class _NamedTool(Object):
+    type: Literal["function"]
+    function: Named
+
+
+type Messages = Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class Chat(Object):
+    """All that decides a chat's prompt."""
+
+    messages: Messages
+    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field([])
+    tool_choice: Annotated[ToolMode | _NamedTool, by_type(_NamedTool, words=TOOL_MODES)] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: BoundedJson = Field({})
+
+    def talk(self) -> Talk:
+        return Talk(
+            turns=[message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)],
+            functions=[tool.function for tool in self.tools],
+            choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function,
+            parallel_calls=self.parallel_tool_calls,
+            template_variables=self.chat_template_kwargs,
+            effort=self.reasoning_effort,
+        )
+
+
+class ChatRequest(Chat, _Completion):
+    harmless = _Completion.harmless | {"prediction"}
+    unimplemented: ClassVar = {
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "chat_template_kwargs": ({},),
+        "verbosity": ("medium",),
     }
+    reasons: ClassVar = {"functions": "Baton takes functions as tools", "function_call": "Baton takes tool_choice"}
 
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> "ChatRequest":
+    def _is_consistent(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
             raise invalid("max_tokens", "it disagrees with max_completion_tokens; give only one")
         return self
 
-    def for_worker(self) -> pb.GenerateRequest:
-        return self._for_worker(
-            self.max_completion_tokens or self.max_tokens,
-            self.top_logprobs if self.logprobs else None,
-            conversation=pb.Conversation(messages=[message.for_worker() for message in self.messages]),
+    def _particulars(self) -> pb.GenerateRequest:
+        return pb.GenerateRequest(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            sampling=pb.Sampling(top_logprobs=self.top_logprobs if self.logprobs else None),
+            json_schema=self.response_format.for_worker(),
         )
-
-
-class CompletionRequest(Generation):
-    unimplemented: ClassVar = Generation.unimplemented | {"echo": (False,), "best_of": (1,), "suffix": ("",)}
-
-    prompt: str | Annotated[list[TokenId], Field(fail_fast=True)]
-    max_tokens: Count | None = 16
-    logprobs: TopCount | None = None
-
-    @field_validator("prompt", mode="wrap")
-    @classmethod
-    def _one_prompt(cls, prompt: object, validate: Any) -> object:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise invalid("", "Baton does not implement batches of prompts; send one in each request")
-            prompt = prompt[0]
-        try:
-            return validate(prompt)
-        except ValidationError:
-            raise invalid("", "it must be a string, or a list of token ids from 0 up") from None
-
-    def for_worker(self) -> pb.GenerateRequest:
-        if isinstance(self.prompt, str):
-            return self._for_worker(self.max_tokens, self.logprobs, text=self.prompt)
-        return self._for_worker(self.max_tokens, self.logprobs, token_ids=pb.TokenIds(ids=self.prompt))
