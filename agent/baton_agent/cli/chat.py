@@ -6,6 +6,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -13,7 +14,9 @@ import httpx
 import typer
 
 from baton_agent.cli.client import QUICK_S, checked, connect
+from baton_agent.cli.extract import text_of
 from baton_agent.cli.terminal import printable
+from baton_agent.documents.naming import framed
 from baton_agent.errors import BatonError
 from baton_agent.models.store import Store
 from baton_agent.node.folder import StateFolder
@@ -28,6 +31,10 @@ def chat(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A deployed model.")],
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--file", "-f", metavar="FILE", readable=False, help="A PDF or text file to attach. Repeatable."),
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
@@ -35,6 +42,8 @@ def chat(
     """Talk to a deployed model. With no PROMPT, read one from a pipe, or start a conversation on a terminal."""
     if temperature is not None and not math.isfinite(temperature):
         raise BatonError(f"--temperature cannot be {temperature}. Give a number from 0 to 2.")
+    # Before root becomes the service's user, who may not be able to read them.
+    documents = "".join(f"{framed(path.name, text_of(path))}\n" for path in files or ())
     state = StateFolder.locate()
     name = Store(state.models).find(name) or name
     settings = {"model": name, "stream": True, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
@@ -42,9 +51,10 @@ def chat(
     opening = [] if system is None else [_message("system", system)]
     with connect(state) as client:
         if prompt is None and sys.stdin.isatty():
-            _converse(client, request, opening)
+            _converse(client, request, opening, documents)
         else:
-            _answer(client, request, [*opening, _message("user", _piped() if prompt is None else prompt)])
+            question = _piped() if prompt is None else prompt
+            _answer(client, request, [*opening, _message("user", documents + question)])
 
 
 def _message(role: str, content: str) -> dict[str, str]:
@@ -65,7 +75,8 @@ def _piped() -> str:
     return text
 
 
-def _converse(client: httpx.Client, request: dict[str, Any], opening: Messages) -> None:
+def _converse(client: httpx.Client, request: dict[str, Any], opening: Messages, documents: str) -> None:
+    """The documents go with the first question, and again after each /new."""
     checked(client.get(f"/v1/models/{quote(request['model'], safe='')}", timeout=QUICK_S))
     # Loading it gives `input` line editing, and lifts the terminal's limit of 4,095 bytes a line.
     with contextlib.suppress(ImportError):
@@ -78,7 +89,7 @@ def _converse(client: httpx.Client, request: dict[str, Any], opening: Messages) 
             continue
         # A turn that fails or is stopped is forgotten, and the conversation goes on.
         try:
-            asked = [*history, _message("user", line)]
+            asked = [*history, _message("user", documents + line if history is opening else line)]
             history = [*asked, _message("assistant", _answer(client, request, asked))]
         except KeyboardInterrupt:
             print("[stopped]", file=sys.stderr)

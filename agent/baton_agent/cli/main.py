@@ -24,6 +24,7 @@ COMMANDS = {
     "deploy": ("deployments", "deploy", "Serve a stored model."),
     "undeploy": ("deployments", "undeploy", "Stop serving a model."),
     "chat": ("chat", "chat", "Talk to a deployed model."),
+    "extract": ("extract", "extract", "Print the text of a PDF or a text file, as a model would read it."),
     "status": ("status", "status", "Show the nodes, the deployments and their workers."),
     "invite": ("cluster", "invite", "Print a line that lets one machine join the cluster."),
     "revoke": ("cluster", "revoke", "Put a node out of the cluster."),

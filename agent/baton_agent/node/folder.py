@@ -65,6 +65,11 @@ class StateFolder:
         return self.root / "copies"
 
     @property
+    def uploads(self) -> Path:
+        """The files that clients uploaded to this node."""
+        return self.root / "uploads"
+
+    @property
     def mesh(self) -> Path:
         """This node's identity, and what it knows of its cluster."""
         return self.root / "mesh"

@@ -2,12 +2,17 @@
 
 import collections
 import contextlib
+import math
 import os
 import selectors
+import signal
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
 from typing import IO
 
 import psutil
@@ -28,6 +33,19 @@ class JobRefused(BatonError):
     """The job said why it cannot be done, so trying again will not help."""
 
 
+class Limit(Enum):
+    TIME = auto()
+    MEMORY = auto()
+    OUTPUT = auto()
+
+
+class JobFailed(BatonError):
+    def __init__(self, message: str, ending: str, limit: Limit | None) -> None:
+        super().__init__(message)
+        self.ending = ending  # Follows "The job", and tells nothing of its log.
+        self.limit = limit  # The one that ended it, if any did.
+
+
 @dataclass(frozen=True)
 class Job:
     arguments: Sequence[str]  # Its name in the worker program's table, and then its own arguments.
@@ -35,33 +53,43 @@ class Job:
     memory_limit_bytes: int
     # It is stopped after this long without reporting anything new.
     stall_limit_s: float
-    request: bytes = b""
+    request: bytes | Path = b""
     remedy: str = ""  # A sentence for an operator who sees it fail.
     cards: Sequence[str] = ()  # The UUIDs of the cards that it may use.
+    time_limit_s: float = math.inf
+    output_limit_bytes: float = math.inf
 
-    def failure(self, ending: str, last_lines: Sequence[str] = ()) -> BatonError:
+    def failure(self, ending: str, last_lines: Sequence[str] = (), limit: Limit | None = None) -> JobFailed:
         log = "".join(f"\n  {line}" for line in last_lines)
         sentences = (f"The job that {self.purpose} {ending}.", self.remedy, log and f"Its last lines were:{log}")
-        return BatonError(" ".join(filter(None, sentences)))
+        return JobFailed(" ".join(filter(None, sentences)), ending, limit)
 
 
-def run_job(state: StateFolder, job: Job, progress: Progress = lambda *_: None) -> bytes:
-    """Blocks until the job's result is whole. However this ends, and `progress` may raise, the job has ended too."""
+def run_job(
+    state: StateFolder, job: Job, progress: Progress = lambda *_: None, unwanted: threading.Event | None = None
+) -> bytes:
+    """Blocks until the job's result is whole. However this ends, and `progress` may raise, the job has ended too.
+
+    Another thread can end it by setting `unwanted`.
+    """
     name, *arguments = job.arguments
     kills = exits.memory_kills()
-    with subprocess.Popen(
-        runtime.command(name, "--parent", str(os.getpid()), *arguments),
-        env=runtime.environment(state, job.cards),
-        cwd=state.scratch,
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        process_group=0,  # Ctrl-C is for the command, which then ends the job.
-    ) as process:
+    with (
+        job.request.open("rb") if isinstance(job.request, Path) else contextlib.nullcontext() as file,
+        subprocess.Popen(
+            runtime.command(name, "--parent", str(os.getpid()), *arguments),
+            env=runtime.environment(state, job.cards),
+            cwd=state.scratch,
+            bufsize=0,
+            stdin=file or subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=0,  # Ctrl-C is for the command, which then ends the job.
+        ) as process,
+    ):
         watch = _Watch(job, process, progress)
         try:
-            watch.to_the_end()
+            watch.to_the_end(unwanted or threading.Event())
         finally:
             process.kill()
             process.wait()
@@ -69,7 +97,7 @@ def run_job(state: StateFolder, job: Job, progress: Progress = lambda *_: None) 
         raise JobRefused(watch.output.decode(errors="replace"))
     if process.returncode:
         ending = exits.describe(process.returncode, out_of_memory=exits.memory_kills() > kills)
-        raise job.failure(ending, watch.last_lines)
+        raise job.failure(ending, watch.last_lines, Limit.TIME if process.returncode == -signal.SIGXCPU else None)
     return bytes(watch.output)
 
 
@@ -78,19 +106,21 @@ class _Watch:
 
     def __init__(self, job: Job, process: subprocess.Popen[bytes], progress: Progress) -> None:
         self._job, self._process, self._progress = job, process, progress
-        self._unsent = memoryview(job.request)
+        self._unsent = memoryview(job.request if isinstance(job.request, bytes) else b"")
         self._open_line = b""
         self._report: tuple[str, int, int] | None = None
-        self._deadline = time.monotonic() + job.stall_limit_s
+        self._started = time.monotonic()
+        self._deadline = self._started + job.stall_limit_s
         self.output = bytearray()
         self.last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
 
-    def to_the_end(self) -> None:
+    def to_the_end(self, unwanted: threading.Event) -> None:
         process, usage = self._process, psutil.Process(self._process.pid)
-        assert process.stdin and process.stdout and process.stderr
-        os.set_blocking(process.stdin.fileno(), False)
+        assert process.stdout and process.stderr
         with selectors.DefaultSelector() as selector:
-            selector.register(process.stdin, selectors.EVENT_WRITE, (process.stdin, self._feed))
+            if process.stdin:
+                os.set_blocking(process.stdin.fileno(), False)
+                selector.register(process.stdin, selectors.EVENT_WRITE, (process.stdin, self._feed))
             selector.register(process.stdout, selectors.EVENT_READ, (process.stdout, self._read_output))
             selector.register(process.stderr, selectors.EVENT_READ, (process.stderr, self._read_log))
             while selector.get_map() or process.poll() is None:
@@ -100,6 +130,8 @@ class _Watch:
                     if not attend(pipe):
                         selector.unregister(pipe)
                         pipe.close()
+                if unwanted.is_set():
+                    raise self._job.failure("was no longer wanted")
                 self._enforce_limits(usage)
 
     def _feed(self, pipe: IO[bytes]) -> bool:
@@ -130,9 +162,15 @@ class _Watch:
         job = self._job
         if time.monotonic() > self._deadline:
             ending = f"was stopped at its limit of {job.stall_limit_s:g} seconds without progress"
-            raise job.failure(ending, self.last_lines)
+            raise job.failure(ending, self.last_lines, Limit.TIME)
+        if time.monotonic() > self._started + job.time_limit_s:
+            raise job.failure(f"was stopped at its limit of {job.time_limit_s:g} seconds", self.last_lines, Limit.TIME)
+        if len(self.output) > job.output_limit_bytes:
+            ending = f"was stopped at its limit of {format_bytes(int(job.output_limit_bytes))} of output"
+            raise job.failure(ending, limit=Limit.OUTPUT)
         # Mapped files do not count. An rlimit would count them, and so refuse every large model.
         with contextlib.suppress(psutil.NoSuchProcess):
             memory = usage.memory_info()
             if memory.rss - memory.shared > job.memory_limit_bytes:
-                raise job.failure(f"was stopped at its limit of {format_bytes(job.memory_limit_bytes)} of memory")
+                ending = f"was stopped at its limit of {format_bytes(job.memory_limit_bytes)} of memory"
+                raise job.failure(ending, limit=Limit.MEMORY)

@@ -18,6 +18,8 @@ NOTE = "kept.json"
 NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, CREDENTIALS, "mesh/names")
 # Their files have no names that mark them as Baton's.
 WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
+# The stem of an uploaded file and of its record. A backup leaves them out: they are clients' copies, and can be large.
+UPLOAD_STEM = "[0-9a-f]" * 28
 _OTHER_PATTERNS = (
     "control.sock",
     "node.lock",
@@ -27,6 +29,8 @@ _OTHER_PATTERNS = (
     "models/.locks",
     "models/.staging",
     "copies/" + "[0-9a-f]" * 64,
+    f"uploads/{UPLOAD_STEM}.*",
+    f"uploads/{DRAFT_PREFIX}*",
     "logs/*.layers-*-*.log",
     "logs/*.layers-*-*.log.old",
     f"{SET_ASIDE}/{DRAFT_PREFIX}",
@@ -55,7 +59,7 @@ def purge(root: Path) -> list[Path]:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-    for folder in (*(root / name for name in ("models", "copies", "logs", "mesh", SET_ASIDE)), root):
+    for folder in (*(root / name for name in ("models", "copies", "uploads", "logs", "mesh", SET_ASIDE)), root):
         with contextlib.suppress(OSError):
             folder.rmdir()
     return sorted(root.iterdir()) if root.exists() else []

@@ -1,0 +1,1 @@
+"""Documents: having their text extracted, and keeping uploaded files. Nothing here looks inside one."""

@@ -1,0 +1,1 @@
+"""The `extract` job: a PDF or a text file in, readable text out."""
