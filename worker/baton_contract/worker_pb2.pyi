@@ -44,6 +44,8 @@ class _ConstantEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Constant.Val
     """A slice holds the cache of LoadRequest.parallel sequences and of this many more, which have ended and are kept for
     their prefixes; but never of more than MAX_STEP_TOKENS in all.
     """
+    MAX_EMBED_INPUTS: _Constant.ValueType  # 2048
+    """In one Embed."""
 
 class Constant(_Constant, metaclass=_ConstantEnumTypeWrapper): ...
 
@@ -59,6 +61,8 @@ KEPT_SEQUENCES: Constant.ValueType  # 32
 """A slice holds the cache of LoadRequest.parallel sequences and of this many more, which have ended and are kept for
 their prefixes; but never of more than MAX_STEP_TOKENS in all.
 """
+MAX_EMBED_INPUTS: Constant.ValueType  # 2048
+"""In one Embed."""
 Global___Constant: _TypeAlias = Constant  # noqa: Y015
 
 class _Format:
@@ -1545,16 +1549,20 @@ class Embed(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
     INPUTS_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    dimensions: _builtins.int
+    """The width that the vectors must have. Zero for the model's own."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embed.Input]: ...
     def __init__(
         self,
         *,
         inputs: _abc.Iterable[Global___Embed.Input] | None = ...,
+        dimensions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "inputs", b"inputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

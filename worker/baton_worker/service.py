@@ -17,8 +17,9 @@ from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progres
 from baton_worker.engine.draft import Drafter, shared_tokens
 from baton_worker.engine.entry import Entry
 from baton_worker.engine.pool import Pool
-from baton_worker.engine.prompts import Prompts, Refused, in_turn
+from baton_worker.engine.prompts import Prompts, in_turn
 from baton_worker.engine.questions import respond
+from baton_worker.engine.refusal import Refused
 from baton_worker.engine.speculation import Speculator
 from baton_worker.engine.stage import Stage
 

@@ -18,7 +18,7 @@ class Ring:
         self.draft_stage = draft and Stage(draft.slice, is_last=True)
         self.steps, self.most_in_flight, self.now_s = [], 0, 0.0
         self.cost_s, self.draft_token_s = cost_s, 0.01
-        self._flying = []
+        self.draft_steps, self._flying = [], []
         tokenizer = slices[0].tokenizer
         drafter = draft and Drafter(settings, tokenizer.vocabulary.size, self._draft)
         speculator = Speculator(drafter, lambda: self.now_s) if speculates else None
@@ -54,6 +54,7 @@ class Ring:
 
     async def _draft(self, step):
         self.now_s += self.draft_token_s * (10 + sum(len(row.tokens) for row in step.rows)) / 11
+        self.draft_steps.append(step)
         return self.draft_stage.run(step)
 
     async def _send(self, step):

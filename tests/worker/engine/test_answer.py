@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from baton_contract.worker_pb2 import Conversation, Finished, GenerateRequest, Sample
 from baton_worker.engine.answer import Answer
 from baton_worker.engine.backend import Vocabulary
+from baton_worker.engine.chat.formats import Shape
+from baton_worker.engine.prompts import Prepared
 
 END, TURN = b"</s>", b"<|turn|>"
 
@@ -29,7 +31,12 @@ class Spellings:
 
 
 def play(pieces, *, strips_leading_space=False, **request):
-    answer = Answer(GenerateRequest(**request), Spellings(pieces, strips_leading_space), [0], room_tokens=len(pieces))
+    answer = Answer(
+        GenerateRequest(**request),
+        Spellings(pieces, strips_leading_space),
+        Prepared([0], Shape(), ""),
+        room_tokens=len(pieces),
+    )
     events = []
     for token in range(len(pieces)):
         events += answer.take(Sample(token=token))

@@ -140,3 +140,31 @@ def test_guesses_and_lanes_change_no_answer(slices, settings, whole, lanes, draf
     assert [text for text, _ in guessed] == [text for text, _ in plain]
     assert sum(finished.accepted_guesses for _, finished in guessed) > 0
     assert ring.most_in_flight == lanes
+
+
+def test_a_prefix_is_shared_only_within_its_scope_by_the_draft_too(slices, settings, whole):
+    async def scene():
+        found = []
+        for scope in ("one", "other", "one"):
+            wanted = request(60, 8)
+            wanted.cache_scope, before = scope, len(ring.draft_steps)
+            cached = (await ring.answer(wanted))[1].cached_tokens
+            found.append((cached, min(row.start for step in ring.draft_steps[before:] for row in step.rows) > 0))
+        return found
+
+    with Ring(slices, settings, speculates=True, draft=whole) as ring:
+        assert ring.play(scene) == [(0, False), (0, False), (59, True)]
+
+
+def test_a_bias_forces_or_bans_a_token_and_an_unknown_id_is_refused(ring):
+    async def tokens(**sampling):
+        return [event.delta.token for event in (await ring.events(request(9, 3, **sampling)))[1:-1]]
+
+    async def scene():
+        usual = await tokens()
+        assert await tokens(logit_bias={77: 100}) == [77] * 3 != usual
+        assert usual[0] not in await tokens(logit_bias={usual[0]: -100})
+        (event,) = await ring.events(request(9, 3, logit_bias={272: 1}))
+        assert event.refusal.param == "logit_bias"
+
+    ring.play(scene)

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_contract.worker_pb2 import Conversation, GenerateRequest, TokenIds
-from baton_worker.engine.prompts import Prompts, Refused
+from baton_worker.engine.prompts import Prompts
+from baton_worker.engine.refusal import Refused
 from tests.parity.tiny import BOS_ID, CONTROL_TOKENS, END_ID, TURN_ID
 
 # Trims, tests, splits and quotes what it is given, as real templates do.

@@ -9,7 +9,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from baton_worker.engine.backend import ModelError
-from baton_worker.engine.prompts import Prompts, Refused
+from baton_worker.engine.prompts import Prompts
+from baton_worker.engine.refusal import Refused
 from baton_worker.reference.inspection import inspect
 from baton_worker.reference.settings import read_settings
 from baton_worker.reference.tokenizer import ReferenceTokenizer

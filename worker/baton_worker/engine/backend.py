@@ -69,6 +69,7 @@ class Vocabulary:
     chat_template: str | None
     strips_leading_space: bool  # whether decoding drops the space that starts a text, as SentencePiece does
     added: Mapping[str, int] = field(default_factory=dict)  # other tokens that are read wherever a text spells them
+    tool_template: str | None = None  # used in place of the chat template where there are tools
     chat_beginning: int | None = None  # the token that a chat must start with, even if its template does not write it
 
 

@@ -21,7 +21,8 @@ from baton_contract.worker_pb2 import (
 )
 from baton_worker.engine.answer import Answer
 from baton_worker.engine.pool import Pool, Sequence
-from baton_worker.engine.prompts import Prompts, Refused, in_turn
+from baton_worker.engine.prompts import Prompts, in_turn
+from baton_worker.engine.refusal import Refused
 from baton_worker.engine.scheduler import Scheduler
 from baton_worker.engine.speculation import Speculator
 
@@ -59,6 +60,7 @@ class Entry:
         self._ids = itertools.count()
         self._changed = asyncio.Event()
         self._over = False
+        self._sent_spellings = False
 
     async def run(self, send: Callable[[Step], Awaitable[None]]) -> NoReturn:
         """Send steps until cancelled. `send` returns when the first slice is free again, and results go to `take`."""
@@ -95,17 +97,18 @@ class Entry:
     async def generate(self, wanted: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         """Raises ConnectionError if the epoch ends first."""
         try:
-            tokens = await in_turn(self._prompts.encode, wanted)
+            prepared = await in_turn(self._prompts.prepare, wanted)
         except Refused as refused:
             yield GenerateEvent(refusal=refused.refusal)
             return
         if self._over:
             raise ConnectionError(_EPOCH_OVER)
 
-        answer = Answer(wanted, self._prompts.tokenizer, tokens, self._context_tokens - len(tokens))
+        tokens = prepared.tokens
+        answer = Answer(wanted, self._prompts.tokenizer, prepared, self._context_tokens - len(tokens))
         so_far, max_tokens = [*tokens, *wanted.replay.answer], len(tokens) + max(1, answer.max_tokens)
         sequence = Sequence(next(self._ids), so_far, len(tokens), max_tokens, wanted.sampling, wanted.cache_scope)
-        sequence.unscored = answer.unscored
+        sequence.grammar, sequence.unscored = prepared.grammar, answer.unscored
         request = _Request(sequence, answer)
         for ending in request.answer.replay(wanted.replay.answer):
             request.events.put_nowait(ending)
@@ -124,7 +127,10 @@ class Entry:
 
     async def _next_step(self) -> Step | None:
         guesses = await self._speculator.guess(self._scheduler.worth_guessing_for()) if self._speculator else {}
-        return self._scheduler.next_step(guesses)
+        step = self._scheduler.next_step(guesses)
+        if step and not self._sent_spellings and any(row.grammar for row in step.rows):
+            step.spellings, self._sent_spellings = self._prompts.spellings, True
+        return step
 
     def _score(self, request: _Request, row: Row, samples: list[Sample]) -> None:
         for event in request.answer.score(row.start + 1, samples):

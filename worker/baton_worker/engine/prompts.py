@@ -1,23 +1,30 @@
-"""Turns a request's prompt into token ids, or refuses it."""
+"""Turns a request into token ids and what its answer must look like, or refuses it."""
 
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 
-from baton_contract.worker_pb2 import GenerateRequest, Message, Refusal, Tokenize
+from baton_contract.worker_pb2 import Conversation, GenerateRequest, Tokenize
 from baton_worker.engine.backend import Tokenizer
-from baton_worker.engine.template import ChatTemplate
+from baton_worker.engine.chat.dialect import Dialect
+from baton_worker.engine.chat.formats import Shape
+from baton_worker.engine.chat.messages import offered_tools
+from baton_worker.engine.confined.child import Failed
+from baton_worker.engine.grammar.building import grammar_for
+from baton_worker.engine.grammar.guide import pack_spellings
+from baton_worker.engine.refusal import Refused
 
 # A tokenizer needs some hundred bytes of memory for each character, so a long text is first counted in pieces.
 _PIECE_CHARACTERS = 16_384
 # Counting in pieces overcounts by far less than this factor.
 _SURELY_TOO_LONG = 2
 # A text that is only tokenised may be this long, however small the context.
-_MOST_TOKENISED = 262_144
+_MOST_TOKENISED = 250_000
 _TOKENISING = ThreadPoolExecutor(max_workers=1, thread_name_prefix="tokenise")
 
 
@@ -26,10 +33,11 @@ async def in_turn[*Arguments, Result](work: Callable[[*Arguments], Result], *arg
     return await asyncio.get_running_loop().run_in_executor(_TOKENISING, work, *arguments)
 
 
-class Refused(Exception):
-    def __init__(self, message: str, *, param: str, code: str = "") -> None:
-        super().__init__(message)
-        self.refusal = Refusal(message=message, param=param, code=code)
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]
+    shape: Shape
+    grammar: str  # empty if the answer is free
 
 
 @contextmanager
@@ -38,15 +46,35 @@ def _refusing(request: GenerateRequest | Tokenize) -> Iterator[None]:
         yield
     except Refused:
         raise
+    except Failed as error:
+        raise Refused(f"The model's chat template failed: {error}", param="messages") from None
     except Exception as error:  # the agent would take a failed call for a lost worker, and keep trying
         param = "messages" if request.HasField("conversation") else "prompt"
         raise Refused(f"The model's tokenizer failed on this text: {error}", param=param) from error
+
+
+def _texts(conversation: Conversation) -> Iterator[str]:
+    """What a template is sure to show. It may leave out earlier thinking."""
+    for message in conversation.messages:
+        yield f"{message.name}\n{message.content}"
+        yield from (call.arguments for call in message.tool_calls)
+    yield from (tool.description for tool in offered_tools(conversation))
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, context_tokens: int) -> None:
         self.tokenizer = tokenizer
         self.context_tokens = context_tokens
+        self.spellings = b""  # see Step.spellings; made for the first request that has a grammar
+
+    def prepare(self, request: GenerateRequest) -> Prepared:
+        tokens, shape = self.encode(request), Shape(is_json=bool(request.json_schema))
+        with _refusing(request):
+            if request.HasField("conversation"):
+                shape = self._dialect.shape(request.conversation, tokens, is_json=shape.is_json)
+            if (grammar := grammar_for(request, shape)) and not self.spellings:
+                self.spellings = pack_spellings(self.tokenizer)
+        return Prepared(tokens, shape, grammar)
 
     def encode(self, request: GenerateRequest) -> list[int]:
         self.check_ids(request.sampling.logit_bias, "logit_bias")
@@ -59,7 +87,7 @@ class Prompts:
         most = max(_MOST_TOKENISED, _SURELY_TOO_LONG * self.context_tokens)
         with _refusing(request):
             if request.HasField("conversation"):
-                return self._encode_conversation(request.conversation.messages, most)
+                return self._encode_conversation(request.conversation, most)
             return self._encode_text(request.text, most, bare=request.bare)
 
     def check_ids(self, tokens: Iterable[int], param: str) -> None:
@@ -73,7 +101,7 @@ class Prompts:
         if request.HasField("replay"):
             param, tokens = "prompt", list(request.replay.prompt)
         elif request.HasField("conversation"):
-            param, tokens = "messages", self._encode_conversation(request.conversation.messages, most)
+            param, tokens = "messages", self._encode_conversation(request.conversation, most)
         elif request.HasField("token_ids"):
             param, tokens = "prompt", list(request.token_ids.ids)
         else:
@@ -93,32 +121,22 @@ class Prompts:
         has_beginning = bool(beginning and text.startswith(beginning))
         return self.tokenizer.encode(text, parse_special=True, add_special=not (bare or has_beginning))
 
-    def _encode_conversation(self, messages: Sequence[Message], most_tokens: int) -> list[int]:
-        self._refuse_if_huge(
-            "".join(f"{message.name}\n{message.content}" for message in messages), most_tokens, "messages"
-        )
-        source = self.tokenizer.vocabulary.chat_template
-        if not source:
-            raise Refused(
-                "This model has no chat template, so it cannot take messages. "
-                "Use /v1/completions, or an instruction-tuned model.",
-                param="messages",
-                code="no_chat_template",
-            )
-        try:
-            spans = self._template.render(messages)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise Refused(f"The model's chat template failed: {error}", param="messages") from None
+    def _encode_conversation(self, conversation: Conversation, most_tokens: int) -> list[int]:
+        written = "".join(_texts(conversation))
+        self._refuse_if_huge(written, most_tokens, "messages")
+        template, spans = self._dialect.render(conversation)
+        if len(rendered := "".join(span.text for span in spans)) > 2 * len(written):
+            self._refuse_if_huge(rendered, most_tokens, "messages")
 
         # Tokens merge across spans, and a control token can swallow or add the space beside it. So only the text as a
         # whole gives exactly the ids that the model trained on.
-        first, *others = self._template.cut_typed_controls(spans)
+        first, *others = template.cut_typed_controls(spans)
         tokens = self.tokenizer.encode(first, parse_special=True, add_special=False)
         for piece in others:
             tokens += self._encode_continuation(piece)
         # The unknown token is also what a tokenizer gives for a character that it lacks.
         unknown = self.tokenizer.vocabulary.special.get(self.tokenizer.vocabulary.named.get("unk_token", ""))
-        controls = Counter(token for token in tokens if token in self._template.control_ids and token != unknown)
+        controls = Counter(token for token in tokens if token in template.control_ids and token != unknown)
         if typed := controls - Counter(span.control for span in spans if span.control is not None):
             spelling = self.tokenizer.spelling(next(iter(typed))).decode(errors="replace")
             raise Refused(
@@ -136,8 +154,8 @@ class Prompts:
         return self.tokenizer.encode(text, parse_special=True, add_special=False)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer.vocabulary.chat_template or "", self.tokenizer.vocabulary)
+    def _dialect(self) -> Dialect:
+        return Dialect(self.tokenizer)
 
     def _refuse_if_huge(self, text: str, most_tokens: int, param: str) -> None:
         if len(text) <= _PIECE_CHARACTERS:
@@ -147,7 +165,10 @@ class Prompts:
             piece = text[start : start + _PIECE_CHARACTERS]
             tokens += len(self.tokenizer.encode(piece, parse_special=True, add_special=False))
             if tokens > most_tokens:
-                raise self._too_long(f"about {tokens * len(text) // (start + len(piece))}", param)
+                count = f"about {tokens * len(text) // (start + len(piece))}"
+                if most_tokens == _MOST_TOKENISED:
+                    raise Refused(f"The text has {count} tokens. Tokenize {most_tokens} at a time.", param=param)
+                raise self._too_long(count, param)
 
     def _too_long(self, count: str, param: str) -> Refused:
         return Refused(

@@ -2,7 +2,8 @@
 
 from baton_contract.worker_pb2 import Question, Response, TokenIds, TokenizerInfo
 from baton_worker.engine.echo import spell
-from baton_worker.engine.prompts import Prompts, Refused
+from baton_worker.engine.prompts import Prompts
+from baton_worker.engine.refusal import Refused
 
 
 def respond(question: Question, prompts: Prompts) -> Response:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from baton_contract.worker_pb2 import Row, Sample, Sampling
 from baton_worker.engine.backend import Floats
+from baton_worker.engine.grammar.guide import Alphabet, Guide, Stuck
 
 # Tokens this many nats below the best are never drawn. A quarter of a million of them weigh under 4e-6.
 _NEGLIGIBLE_NATS = np.float32(25)
@@ -33,14 +34,19 @@ class _History:
     settings: Sampling = field(default_factory=Sampling)
     prompt_tokens: int = 0
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    guide: Guide | None = None
 
 
 class Sampler:
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}
+        self.alphabet: Alphabet | None = None  # it comes with an epoch's first grammar
 
     def fork(self, source: int, sequence: int, tokens: int) -> None:
         self._histories[sequence] = _History(tokens=self._histories[source].tokens[:tokens])
+
+    def keep(self, sequence: int) -> None:
+        self._histories[sequence].guide = None
 
     def free(self, sequence: int) -> None:
         del self._histories[sequence]
@@ -53,6 +59,9 @@ class Sampler:
                 history = self._histories.setdefault(row.sequence, _History())
                 history.settings.CopyFrom(row.sampling)  # a reference would keep the whole step alive
                 history.prompt_tokens = row.prompt_tokens
+                if row.grammar:
+                    assert self.alphabet
+                    history.guide = Guide(row.grammar, self.alphabet)
             history = self._histories[row.sequence]
             history.tokens[row.start :] = array("I", row.tokens)
             own, logits = logits[: row.outputs], logits[row.outputs :]
@@ -61,14 +70,16 @@ class Sampler:
                 continue
             for position, scores in enumerate(own, len(history.tokens) - row.outputs + 1):
                 before = np.frombuffer(history.tokens[:position], np.uint32)
-                samples.append(sample := choose(scores, history.settings, before, history.prompt_tokens))
+                samples.append(sample := choose(scores, history.settings, before, history.prompt_tokens, history.guide))
                 sample.sequence = row.sequence
                 if sample.failure or [sample.token] != history.tokens[position : position + 1].tolist():
                     break  # the row's next token was a wrong guess, and what follows it means nothing
         return samples
 
 
-def choose(logits: Floats, settings: Sampling, before: NDArray[np.uint32], prompt_tokens: int) -> Sample:
+def choose(
+    logits: Floats, settings: Sampling, before: NDArray[np.uint32], prompt_tokens: int, guide: Guide | None = None
+) -> Sample:
     """Choose the token that follows `before`."""
     best = logits.max()
     if not np.isfinite(best):
@@ -76,7 +87,18 @@ def choose(logits: Floats, settings: Sampling, before: NDArray[np.uint32], promp
     logprobs = _logprobs(logits, best) if settings.HasField("top_logprobs") else None
 
     _penalise(logits, settings, before, prompt_tokens)
-    token = int(logits.argmax()) if settings.temperature == 0 else _draw(logits, settings, len(before))
+    token = _draw(logits, settings, [settings.seed, len(before)])
+    try:
+        if guide:
+            guide.follow(before[prompt_tokens:])
+        # Most draws are allowed anyway. A second, with new noise, gives each allowed token its share of the rest.
+        if guide and not guide.allows(token):
+            allowed = guide.allowed()
+            if not np.isfinite(logits[allowed].max()):
+                return Sample(failure=NOT_FINITE)
+            token = int(allowed[_draw(logits[allowed], settings, [settings.seed, len(before), 1])])
+    except Stuck as reason:
+        return Sample(failure=f"The answer could not be kept to its schema: {reason}. Simplify the schema.")
     return Sample(token=token) if logprobs is None else _with_logprobs(token, logprobs, settings)
 
 
@@ -114,12 +136,14 @@ def _penalise(logits: Floats, settings: Sampling, before: NDArray[np.uint32], pr
         logits[tokens] += [biases[token] for token in tokens.tolist()]
 
 
-def _draw(logits: Floats, settings: Sampling, position: int) -> int:
+def _draw(logits: Floats, settings: Sampling, entropy: list[int]) -> int:
     """From the tokens that pass top-k, top-p and min-p, in that order as in transformers.
 
     Sorting a vocabulary for top-p takes milliseconds. So a token is drawn first, and if those heavier than it already
     weigh `top_p` it is drawn again from among them.
     """
+    if settings.temperature == 0:
+        return int(logits.argmax())
     weights = _weights(logits, settings)
     table = weights.reshape(-1, _GROUPS)  # a column is a group
     masses = table.sum(axis=0)
@@ -129,7 +153,7 @@ def _draw(logits: Floats, settings: Sampling, position: int) -> int:
         masses = table.sum(axis=0)
     if nucleus <= 1:
         return int(weights.argmax())
-    noise = np.random.default_rng([settings.seed, position])
+    noise = np.random.default_rng(entropy)
     while True:
         group = int((masses / noise.standard_exponential(_GROUPS)).argmax())
         token = int((table[:, group] / noise.standard_exponential(len(table))).argmax()) * _GROUPS + group

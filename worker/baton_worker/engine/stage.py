@@ -4,6 +4,7 @@ import numpy as np
 
 from baton_contract.worker_pb2 import Step, StepResult
 from baton_worker.engine.backend import Slice
+from baton_worker.engine.grammar.guide import unpack_spellings
 from baton_worker.engine.sampling import Sampler
 
 
@@ -28,7 +29,7 @@ class Stage:
             if order.HasField("fork"):
                 self._fork(order.fork.source, order.sequence, order.fork.tokens)
             elif order.keep:
-                self._kept.add(order.sequence)
+                self._keep(order.sequence)
             else:
                 self._free(order.sequence)
         rows = list(step.rows)
@@ -45,8 +46,10 @@ class Stage:
         output = self._layers.forward(rows, hidden)
         self.steps += 1
         if self._sampler:
+            if step.spellings:
+                self._sampler.alphabet = unpack_spellings(step.spellings)
             return StepResult(samples=self._sampler.sample(rows, output))
-        return Step(orders=step.orders, rows=rows, hidden=output.tobytes())
+        return Step(orders=step.orders, rows=rows, hidden=output.tobytes(), spellings=step.spellings)
 
     def _fork(self, source: int, sequence: int, tokens: int) -> None:
         if tokens > (cached := self._lengths.get(source, 0)):
@@ -55,6 +58,11 @@ class Stage:
         self._layers.fork(source, sequence, tokens)
         if self._sampler:
             self._sampler.fork(source, sequence, tokens)
+
+    def _keep(self, sequence: int) -> None:
+        self._kept.add(sequence)
+        if self._sampler:
+            self._sampler.keep(sequence)
 
     def _free(self, sequence: int) -> None:
         self._kept.discard(sequence)

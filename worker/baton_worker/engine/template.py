@@ -1,26 +1,21 @@
 """Renders a conversation with the model's chat template, in a sandbox, so that what users typed stays text."""
 
-import json
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from baton_contract.worker_pb2 import Message
 from baton_worker.engine.backend import Vocabulary
+from baton_worker.engine.chat.formats import MARKERS, THINKING_TAGS
+from baton_worker.engine.confined.child import ask
 
-# Some models leave their role markers unlisted as control tokens: DeepSeek's, and gpt-oss's in llama.cpp. Tags such as
-# </think> are not among these, because templates look for them in messages.
+# Some models leave their role markers unlisted as control tokens: DeepSeek's, and gpt-oss's in llama.cpp. Others' are
+# ordinary added tokens, such as </tool_response>, and are known by the template's use of them.
 _ROLE_MARKER = re.compile("<[|\uff5c].+[|\uff5c]>")
+_TAG = re.compile(r"<.+>|\[.+\]")
+_THINKING = frozenset(tag for tags in THINKING_TAGS for tag in tags)
 _UP_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=\W)", re.DOTALL)
 
 
@@ -28,33 +23,6 @@ _UP_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=\W)", re.DOTALL)
 class Span:
     text: str
     control: int | None = None  # the token's id, if the span is a control token that the template wrote
-
-
-class _GenerationBlocks(Extension):
-    """Templates mark the assistant's words with {% generation %}, which changes nothing in their text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-# The settings and names that transformers gives a template.
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
-)
-_ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
 
 
 class ChatTemplate:
@@ -65,23 +33,27 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        self._template = _ENVIRONMENT.from_string(source, globals=dict(vocabulary.named))
-        markers = {text: token for text, token in vocabulary.added.items() if _ROLE_MARKER.fullmatch(text)}
+        self._source, self._named = source, vocabulary.named
+        markers = {
+            text: token
+            for text, token in vocabulary.added.items()
+            if _ROLE_MARKER.fullmatch(text) or text in MARKERS or (_TAG.fullmatch(text) and text in source)
+        }
+        # A template that deletes words from a message could join two halves of a control token.
+        self._hides_brackets = bool(re.search(r"\breplace\s*\(", source))
         self._special = {**vocabulary.special, **markers}
         self.control_ids = frozenset(self._special.values())
         self._control = re.compile(f"({any_of(self._special)})")
         self._beginnings = {text[:end] for text in self._special for end in range(1, len(text))}
         self._longest = max(map(len, self._special), default=0)
-        self._mark = f"~{secrets.randbits(128)}~"  # no letters, so that no filter can change it
+        self._mark = f"~{secrets.randbits(64)}~"  # no letters, so that no filter can change it
         self._disguised = re.compile(f"{self._mark}([0-9]+)~")
 
-    def render(self, messages: Sequence[Message]) -> list[Span]:
-        turns = [
-            {"role": message.role, "content": self._disguise(message.content)}
-            | ({"name": self._disguise(message.name)} if message.name else {})
-            for message in messages
-        ]
-        text = self._template.render(messages=turns, add_generation_prompt=True, tools=None, documents=None)
+    def render(self, variables: Mapping[str, Any]) -> list[Span]:
+        """What a client wrote must be disguised. Raises `confined.child.Failed`."""
+        text = ask(
+            "rendering", self._source, {"documents": None, **variables, **self._named, "add_generation_prompt": True}
+        )
         return [
             Span(piece, self._special[piece]) if index % 2 else Span(self._reveal(piece))
             for index, piece in enumerate(self._control.split(text))
@@ -109,8 +81,19 @@ class ChatTemplate:
             yield found
             at = found.start() + 1
 
-    def _disguise(self, text: str) -> str:
-        starts = {found.start() for found in self._spelt_controls(text)}
+    def disguise(self, value: Any, *, may_think: bool = False) -> Any:
+        """Every string in a JSON value. With `may_think`, thinking tags are left for the template to look for."""
+        if isinstance(value, dict):
+            return {self.disguise(key): self.disguise(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.disguise(each) for each in value]
+        return self._disguise(value, _THINKING if may_think else frozenset()) if isinstance(value, str) else value
+
+    def _disguise(self, text: str, spared: frozenset[str]) -> str:
+        starts = {found.start() for found in self._spelt_controls(text) if found[0] not in spared}
+        if self._hides_brackets:
+            brackets = re.finditer(rf"(?!{any_of(spared)})[<\[]", text)
+            starts.update(found.start() for found in brackets)
         # The beginning of a control token at the very end could be completed by whatever the template puts next.
         end = len(text.rstrip())
         starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings)

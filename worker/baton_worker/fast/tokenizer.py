@@ -69,6 +69,7 @@ class GgufTokenizer:
             chat_template=model.header.chat_template,
             strips_leading_space=probe.startswith(b" "),
             added={self._text(token): token for token in tokens if kinds[token] & _ADDED},
+            tool_template=model.header.texts.get("tokenizer.chat_template.tool_use"),
             # llama.cpp adds it to every prompt, so some exporters take it out of the template.
             chat_beginning=named["bos_token"] if llama_cpp.llama_vocab_get_add_bos(model.vocabulary) else None,
         )

@@ -62,6 +62,7 @@ class ReferenceTokenizer:
             chat_template=_default_template(wrapper.chat_template),
             strips_leading_space=self._strips_leading_space(),
             added={added.content: token for token, added in self._added.items() if not added.special},
+            tool_template=wrapper.chat_template.get("tool_use") if isinstance(wrapper.chat_template, dict) else None,
         )
 
     def encode(self, text: str, *, parse_special: bool, add_special: bool) -> list[int]:
