@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from baton_contract.worker_pb2 import FORMAT_GGUF, Inspection, LoadRequest
+from baton_worker.embedding.embedder import Embedder
 from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progress
 
 # torch, CUDA and the C library say it in words, under several types of exception.
@@ -26,7 +27,7 @@ def inspect(path: Path) -> Inspection:
         return Inspection(refusal=f"{error}{alternative}")
 
 
-def load(request: LoadRequest, progress: Progress) -> Loaded:
+def load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
     try:
         return _load(request, progress)
     except Exception as error:
@@ -39,13 +40,17 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
         ) from error
 
 
-def _load(request: LoadRequest, progress: Progress) -> Loaded:
+def _load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
     if request.format == FORMAT_GGUF:
         from baton_worker.fast import loading as fast
 
         return fast.load(request, progress)
     from baton_worker.reference import loading as reference
+    from baton_worker.reference.embedding import loading as embedding
+    from baton_worker.reference.embedding.outline import is_embedding_model
 
+    if is_embedding_model(Path(request.path)):
+        return embedding.load(request, progress)
     return reference.load(request, progress)
 
 

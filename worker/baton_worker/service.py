@@ -13,6 +13,8 @@ import grpc
 from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, worker_pb2_grpc
 from baton_contract import worker_pb2 as pb
 from baton_worker import backends
+from baton_worker.embedding.embedder import Embedder
+from baton_worker.embedding.service import EmbeddingService
 from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progress
 from baton_worker.engine.draft import Drafter, shared_tokens
 from baton_worker.engine.entry import Entry
@@ -33,6 +35,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._busy = False
         self._settings = pb.LoadRequest()
         self._stage: Stage | None = None
+        self._embedding: EmbeddingService | None = None  # in place of a stage, and of all that follows
         self._keeps_history = True
         self._prompts: Prompts | None = None  # the first slice's
         self._draft: tuple[Stage, int] | None = None  # with the number of ids that it shares with the model
@@ -43,17 +46,21 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         return pb.HelloReply(contract_version=pb.CONTRACT_VERSION)
 
     async def Pulse(self, request: pb.PulseRequest, context: Context) -> pb.PulseReply:
+        counts = self._stage or self._embedding
         return pb.PulseReply(
             busy=self._busy,
             progress=self._progress.ticks,
             loaded_fraction=self._progress.loaded_fraction,
-            sequences=self._stage.sequences if self._stage else 0,
-            steps=self._stage.steps if self._stage else 0,
+            sequences=counts.sequences if counts else 0,
+            steps=counts.steps if counts else 0,
         )
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadReply:
         try:
             loaded = await self._compute(backends.load, request, self._progress)
+            if isinstance(loaded, Embedder):
+                self._embedding = EmbeddingService(loaded, request, self._compute)
+                return pb.LoadReply(compute=loaded.compute)
             if request.HasField("draft"):
                 self._draft = await self._compute(_load_draft, request.draft, loaded, self._progress)
         except ModelError as error:
@@ -69,6 +76,9 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     # The two streams use gRPC's writing style, which its stubs leave out: a generator would not be closed promptly.
 
     async def Link(self, frames: AsyncIterator[pb.Frame], context: Context) -> None:  # type: ignore[override]
+        if self._embedding:
+            await self._embedding.link(frames, context.write)
+            return
         if self._stage is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker has not loaded a slice.")
         opening = await anext(frames)
@@ -90,6 +100,9 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                 task.cancel()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        if self._embedding:
+            await self._embedding.answer(request, context.write)
+            return
         if self._entry is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker is not a linked first slice.")
         if request.HasField("question"):
@@ -192,6 +205,7 @@ def _load_draft(request: pb.LoadRequest, model: Loaded, progress: Progress) -> t
         draft = backends.load(request, progress)
     except ModelError as error:
         raise ModelError(f"The draft cannot be loaded. {error}") from error
+    assert isinstance(draft, Loaded)  # no embedding model is planned as a draft
     return Stage(draft.slice, is_last=True), shared_tokens(model, draft)
 
 

@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from baton_agent.api import generation, tokenizer
+from baton_agent.api import embeddings, generation, tokenizer
 from baton_agent.api.attachments import Documents
 from baton_agent.api.bodies import Json
 from baton_agent.api.description import describe
@@ -25,6 +25,7 @@ def create_app(models: Models, documents: Documents | None = None) -> FastAPI:
     prompter = Prompter(dispatcher, documents)
     app.include_router(generation.routes(dispatcher, prompter))
     app.include_router(tokenizer.routes(dispatcher, prompter))
+    app.include_router(embeddings.routes(dispatcher))
     if documents:
         app.include_router(documents.routes())
     description = functools.cache(lambda: describe(app))

@@ -140,7 +140,9 @@ def _list(written: list[Path]) -> None:
 def announce(model: StoredModel) -> None:
     facts = printable(f"{model.manifest.architecture}, {format_bytes(model.size_bytes)}")
     print(f"{model.name} ({facts}) is in the store.", file=sys.stderr)
-    if not model.manifest.has_chat_template:
+    if model.manifest.embeds:
+        print("It is an embedding model, so it answers /v1/embeddings and writes no text.", file=sys.stderr)
+    elif not model.manifest.has_chat_template:
         print("It has no chat template, so it answers /v1/completions but not chat.", file=sys.stderr)
     print(model.name)
 

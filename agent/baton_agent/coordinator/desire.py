@@ -20,6 +20,9 @@ class Desire(Record):
         if self.draft is None:
             return self.model
         manifest, draft = self.model.manifest, self.draft.manifest
+        if manifest.embeds or draft.embeds:
+            name = self.model.name if manifest.embeds else self.draft.name
+            raise BatonError(f"{name} is an embedding model, and a draft only guesses text. Leave out --draft.")
         if draft.format != manifest.format:
             raise BatonError(
                 f"{self.draft.name} cannot be the draft of {self.model.name}, because one is a GGUF and the other is "

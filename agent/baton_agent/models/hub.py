@@ -169,7 +169,7 @@ def _look_up(wanted: Wanted, progress: Progress) -> tuple[str, Sequence[str]]:
     except _Unreachable:
         with contextlib.suppress(errors.LocalEntryNotFoundError, BatonError):
             # The library refuses a snapshot that it knows to lack any of these.
-            required = [] if wanted.gguf else [*selection.BESIDE_THE_WEIGHTS, "model*.safetensors"]
+            required = [] if wanted.gguf else [*selection.BESIDE_THE_WEIGHTS, selection.MODULES, "model*.safetensors"]
             snapshot = Path(
                 hub.snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=required)
             )

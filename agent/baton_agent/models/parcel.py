@@ -37,8 +37,8 @@ _NO_CHECKSUM = "0" * 64
 
 
 class Item(pydantic.BaseModel, frozen=True):
-    # A plain name: never a path, hidden, or in need of quoting in a list of checksums.
-    name: Annotated[str, pydantic.Field(pattern=r"^[^./\\\p{Cc}][^/\\\p{Cc}]*$", max_length=240)]
+    # A plain name, at most one plain folder deep: never hidden, or in need of quoting in a list of checksums.
+    name: Annotated[str, pydantic.Field(pattern=r"^(\w[\w.-]*/)?[^./\\\p{Cc}][^/\\\p{Cc}]*$", max_length=240)]
     size_bytes: Annotated[int, pydantic.Field(ge=0, lt=2**50)]
     sha256: Annotated[str, pydantic.Field(pattern="^[0-9a-f]{64}$")]
 
@@ -62,6 +62,8 @@ class Description(pydantic.BaseModel, frozen=True):
         files = {item.name for item in self.items}
         if not (names.is_valid(self.name) and 0 < len(files) == len(self.items) and self.entry in {".", *files}):
             raise ValueError("its names do not make up one model")
+        if files & {file.rpartition("/")[0] for file in files}:
+            raise ValueError("one name is both a file and a folder")
         return self
 
 

@@ -48,7 +48,8 @@ def pull_to_file(
         wanted = dataclasses.replace(wanted, revision=begun.origin.commit)
     snapshot = Snapshot(wanted, progress)
     announce(str(snapshot))
-    remotes = {PurePosixPath(remote.file).name: remote for remote in snapshot.remotes}
+    folder = PurePosixPath(snapshot.entry).parent
+    remotes = {str(PurePosixPath(remote.file).relative_to(folder)): remote for remote in snapshot.remotes}
     parcel = make_parcel(
         name=name,
         entry=PurePosixPath(snapshot.entry).name or ".",

@@ -1,6 +1,7 @@
 """Which of a repository's files make up the model to pull. Pure."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
@@ -20,7 +21,14 @@ BESIDE_THE_WEIGHTS = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "chat_template.jinja",
+)
+# What sentence-transformers adds: its list of modules, its settings, and a folder for each module, such as 1_Pooling.
+MODULES = "modules.json"
+_OF_MODULES = re.compile(
+    r"modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json"
+    r"|[1-9]\d*_\w+/(config\.json|model\.safetensors)"
 )
 
 
@@ -29,7 +37,8 @@ def select(repository: str, files: Sequence[str], gguf: str | None) -> list[str]
     files = [file for file in files if not file.startswith("/") and ".." not in PurePosixPath(file).parts]
     weights = next((file for file in (INDEX, WEIGHTS) if file in files), None)
     if gguf is None and weights and CONFIG in files:
-        return [weights, *(file for file in BESIDE_THE_WEIGHTS if file in files)]
+        of_modules = sorted(filter(_OF_MODULES.fullmatch, files)) if MODULES in files else []
+        return [weights, *(file for file in BESIDE_THE_WEIGHTS if file in files), *of_modules]
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         # An mmproj file is a vision model's image encoder.

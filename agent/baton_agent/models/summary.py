@@ -24,6 +24,7 @@ def _facts(store: Store, name: str) -> dict[str, Any]:
         "layers": len(manifest.cpu.layer_bytes),
         "max_context_tokens": manifest.max_context_tokens,
         "has_chat_template": manifest.has_chat_template,
+        "embeds": manifest.embeds,
         "size_bytes": record.size_bytes,
         "created": record.created,
         "digest": record.digest,

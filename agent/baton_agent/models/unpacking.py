@@ -122,7 +122,7 @@ class _Unpacker:
             raise ModelRefused(str(refusal).replace(str(self._files), str(self._given))) from refusal
 
     def _lacking_bytes(self) -> int:
-        held_bytes = sum(file.stat().st_blocks * 512 for file in self._files.iterdir())
+        held_bytes = sum(file.stat().st_blocks * 512 for file in self._files.rglob("*") if file.is_file())
         return max(0, sum(item.size_bytes for item in self._parcel.items) - held_bytes)
 
     def _read_all(self, parts: Sequence[Part], take: Take, *, keep: bool = False) -> dict[Part, str]:
@@ -136,7 +136,8 @@ class _Unpacker:
             elif keep:
                 for piece in part.pieces:
                     sync(self._files / piece.item.name)
-                sync(self._files)
+                for folder in self._files.glob("**/"):
+                    sync(folder)
                 self._mark(part).touch()
         return faults
 
@@ -167,6 +168,7 @@ class _Unpacker:
 
     def _write(self, piece: Piece, chunks: Iterable[bytes]) -> None:
         path = self._files / piece.item.name
+        path.parent.mkdir(exist_ok=True)
         path.touch()
         with path.open("r+b") as file:
             file.seek(piece.start)

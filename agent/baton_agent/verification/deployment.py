@@ -42,6 +42,11 @@ def check_deployment(
     name = deployment["name"]
     _spare_memory_bytes()  # a refusal should come before the minutes of work, and not after
     folder = _intact_files(Store(state.models), node, deployment, progress)
+    if read_record(folder.parent).manifest.embeds:
+        raise BatonError(
+            f"{name} is an embedding model, for which there is no oracle, so it is not verified. Its files here are "
+            "intact. `baton verify`, with no name, checks this host's arithmetic for such models."
+        )
     cases = run_trial(partial(_ask, node, name), deployment["context"], long_prompt_tokens, progress)
     if _layout(_ready_deployment(node, name)) != _layout(deployment):
         raise BatonError(f"{name} was deployed or placed anew while it was being checked. Run this again.")

@@ -23,7 +23,7 @@ def reconcile(name: str, source: Source, converter: Converter, path: Path) -> li
         reason = str(error).replace(str(path), "the result").split(". ")[0]
         raise ModelError(f"{name} cannot be converted: {reason}. {INSTEAD}") from error
     notes = _compare_tokenizers(name, source, GgufTokenizer(outline))
-    window = min(filter(None, source.settings.windows), default=0)
+    window = min(filter(None, source.windows), default=0)
     # Up to the window's length, a model with one and a model without it are the same.
     if 0 < window < llama_cpp.llama_model_n_ctx_train(outline.handle) and not llama_cpp.llama_model_n_swa(
         outline.handle
@@ -35,7 +35,8 @@ def reconcile(name: str, source: Source, converter: Converter, path: Path) -> li
 
 def _compare_tokenizers(name: str, source: Source, converted: GgufTokenizer) -> list[str]:
     original = source.tokenizer
-    expected, found = (each.encode(_PROBE, parse_special=False, add_special=False) for each in (original, converted))
+    embeds = bool(source.embedding_keys)  # then the tokens around a text are part of every vector
+    expected, found = (each.encode(_PROBE, parse_special=False, add_special=embeds) for each in (original, converted))
     if expected != found:
         lacks_scores = original.vocabulary.strips_leading_space and not (source.folder / "tokenizer.model").exists()
         remedy = "If it was published with a tokenizer.model, import it again with that. " * lacks_scores
@@ -43,6 +44,8 @@ def _compare_tokenizers(name: str, source: Source, converted: GgufTokenizer) -> 
             f"llama.cpp would split text into other tokens than {name} was trained on, which degrades every answer. "
             f"{remedy}{INSTEAD}"
         )
+    if embeds:
+        return []
     notes = []
     stop_ids = {token for token in original.vocabulary.stop_ids if token < original.vocabulary.size}
     if lost := sorted(stop_ids - converted.vocabulary.stop_ids):

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from baton_worker.conversion.assumptions import ignored_settings
 from baton_worker.conversion.source import Source
 from baton_worker.conversion.streaming import stream_large_tensors
 from baton_worker.engine.backend import ModelError
@@ -34,7 +33,7 @@ class Converter:
     def __init__(self, name: str, source: Source, path: Path, file_type: str | None) -> None:
         """With no `file_type`, it writes whichever 16-bit type loses nothing, or else float16."""
         self._name, self._source, self._path = name, source, path
-        if ignored := ", ".join(ignored_settings(source.settings)):
+        if ignored := ", ".join(source.ignored_settings):
             raise ModelError(
                 f"llama.cpp would ignore {ignored} in {name}'s config.json, and so give other answers. Serve the "
                 "safetensors model as it is."
@@ -61,6 +60,8 @@ class Converter:
             self._model.prepare_metadata(vocab_only=False)
             self._keep_stop_tokens()
             self._keep_sliding_layers()
+            for key, value in self._source.embedding_keys.items():
+                {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string}[type(value)](key, value)
             writer.write_header_to_file(path=self._path)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
@@ -104,7 +105,7 @@ class Converter:
         entries, keys, architecture = self._writer.kv_data[0], gguf.Keys.Attention, self._writer.arch
         if keys.SLIDING_WINDOW.format(arch=architecture) in entries:
             entries.pop(keys.SLIDING_WINDOW_PATTERN.format(arch=architecture), None)
-            self._writer.add_sliding_window_pattern([window is not None for window in self._source.settings.windows])
+            self._writer.add_sliding_window_pattern([window is not None for window in self._source.windows])
 
     @contextlib.contextmanager
     def _in_words(self) -> Iterator[None]:

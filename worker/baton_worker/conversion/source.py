@@ -8,14 +8,17 @@ own, with no such entry and no code.
 import codecs
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
+from baton_worker.conversion.assumptions import ignored_settings
+from baton_worker.conversion.embedding import Keys, embedding_keys
 from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX
+from baton_worker.reference.embedding.outline import is_embedding_model, read_outline, read_tokenizer
 from baton_worker.reference.files import read_json
-from baton_worker.reference.settings import CONFIG_FILE, Settings, read_settings
+from baton_worker.reference.settings import CONFIG_FILE, read_settings
 from baton_worker.reference.tokenizer import ReferenceTokenizer
 
 _NAMING_CODE = (CONFIG_FILE, "tokenizer_config.json")
@@ -24,13 +27,24 @@ _NAMING_CODE = (CONFIG_FILE, "tokenizer_config.json")
 @dataclass(frozen=True)
 class Source:
     folder: Path
-    settings: Settings
     tokenizer: ReferenceTokenizer
+    windows: tuple[int | None, ...] = ()
+    ignored_settings: tuple[str, ...] = ()
+    embedding_keys: Keys = field(default_factory=dict)  # empty for a model that writes text
 
 
 def lay_out(stored: Path, files: Sequence[str], folder: Path) -> Source:
-    settings = read_settings(stored)
-    folder.mkdir()
+    if is_embedding_model(stored):
+        outline = read_outline(stored)
+        source = Source(folder, read_tokenizer(stored, outline), embedding_keys=embedding_keys(outline))
+        class_name = MODEL_MAPPING_NAMES[outline.config.model_type]
+    else:
+        settings = read_settings(stored)
+        tokenizer = ReferenceTokenizer(stored, settings.config)
+        source = Source(folder, tokenizer, settings.windows, tuple(ignored_settings(settings)))
+        class_name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings.config.model_type]
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
     for file in (file for file in files if file.endswith(SUFFIX)):
         # Without an index, the converter looks for this one name.
         (folder / (file if INDEX_FILE in files else f"model{SUFFIX}")).symlink_to(stored / file)
@@ -39,8 +53,8 @@ def lay_out(stored: Path, files: Sequence[str], folder: Path) -> Source:
             entries = read_json(stored / file)
             entries.pop("auto_map", None)
             if file == CONFIG_FILE:
-                entries["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings.config.model_type]]
+                entries["architectures"] = [class_name]
             (folder / file).write_text(json.dumps(entries))
         else:
             (folder / file).write_bytes((stored / file).read_bytes().removeprefix(codecs.BOM_UTF8))
-    return Source(folder, settings, ReferenceTokenizer(stored, settings.config))
+    return source

@@ -8,7 +8,7 @@ from typing import Any
 import llama_cpp
 
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
-from baton_worker.fast.files import layer_of
+from baton_worker.fast.files import Header, layer_of
 from baton_worker.fast.library import native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
 from baton_worker.fast.slicing import EMBEDDING, HEAD, embedding_stand_in, why_not_sliceable
@@ -89,12 +89,20 @@ def cpu_footprint(outline: Model) -> Footprint:
         scratch_bytes=_COMPUTE_FACTOR * least.compute_bytes + least.cache_bytes,
         scratch_bytes_per_cache_token=_COMPUTE_FACTOR * compute_per_token + _BYTES_PER_CELL,
         logits_bytes_per_sequence=logits_bytes + compute_per_sequence + state_per_sequence,
-        runtime_bytes=_RUNTIME_BYTES + _BYTES_PER_TENSOR * len(tensor_bytes),
-        tokenizer_bytes=_TOKENIZER_FACTOR * outline.header.size_bytes,
+        runtime_bytes=host_bytes(outline.header),
+        tokenizer_bytes=tokenizer_bytes(outline.header),
     )
     if not why_not_sliceable(outline.header):
         _allow_for_slices(footprint, outline, spare_logits_bytes)
     return footprint
+
+
+def host_bytes(header: Header) -> int:
+    return _RUNTIME_BYTES + _BYTES_PER_TENSOR * len(header.tensors)
+
+
+def tokenizer_bytes(header: Header) -> int:
+    return _TOKENIZER_FACTOR * header.size_bytes
 
 
 def _allow_for_slices(footprint: Footprint, outline: Model, spare_logits_bytes: int) -> None:
@@ -158,7 +166,10 @@ def _tensor_bytes(outline: Model) -> dict[str, int]:
 
 def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:
     # A worker reserves logits for every token of a step, but touches only those of one token for each sequence.
-    context = Context(outline, cache_tokens=cache_tokens, sequences=parallel, outputs=parallel)
+    return account(Context(outline, cache_tokens=cache_tokens, sequences=parallel, outputs=parallel))
+
+
+def account(context: Context) -> _Account:
     buffers = list(_entries(native.llama_get_memory_breakdown(context.handle).root))
     return _Account(
         weights_bytes=sum(buffer.weights_bytes for buffer in buffers),

@@ -6,15 +6,17 @@ import llama_cpp
 
 from baton_contract.worker_pb2 import FORMAT_GGUF, Manifest
 from baton_worker.engine.backend import ModelError
+from baton_worker.fast import embedding
 from baton_worker.fast.files import Header, read_model
 from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model, outline_model
 from baton_worker.fast.parts import common_part, own_part
 from baton_worker.fast.slicing import why_not_sliceable
 
+_UNPOOLED = "an encoder with no pooling_type, which would say how its tokens become one vector"
 # To llama.cpp's interface, these look like any model that writes text.
 _OTHER_PURPOSES = {
-    "llama-embed": "an embedding model",
+    "llama-embed": _UNPOOLED,
     "vllm-decision2": "a classifier",
     **dict.fromkeys(("moshi", "pockettts", "qwen3tts", "zonos3"), "a speech model"),
 }
@@ -25,10 +27,13 @@ def inspect(path: Path) -> Manifest:
     if header.accessory:
         raise ModelError(f"{header.paths[0]} is {header.accessory}, not a model. Give the model's own GGUF file.")
     outline = outline_model(header)
+    if embedding.embeds(header):
+        _check_tokenizer(header, outline)
+        return embedding.inspect(outline)
     if purpose := _other_purpose(outline):
         raise ModelError(
             f"{outline.path} is {purpose} (architecture {header.architecture}). "
-            "Baton serves only models that write text one token after another."
+            "Baton serves only models that write text one token after another, and embedding models with a pooling."
         )
     _check_tokenizer(header, outline)
     cpu = cpu_footprint(outline)
@@ -59,9 +64,9 @@ def _other_purpose(outline: Model) -> str | None:
         return "a model with an encoder"
     context = Context(outline, cache_tokens=POOL_GRAIN_TOKENS)
     if llama_cpp.llama_pooling_type(context.handle) != llama_cpp.LLAMA_POOLING_TYPE_NONE:
-        return "an embedding or reranking model"
+        return "a reranking model"
     if not llama_cpp.llama_get_memory(context.handle) or not llama_cpp.llama_get_causal_attn(context.handle):
-        return "an encoder"
+        return _UNPOOLED
     return None
 
 

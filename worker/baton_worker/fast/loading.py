@@ -6,7 +6,9 @@ import llama_cpp
 import numpy as np
 
 from baton_contract.worker_pb2 import LoadRequest, Row
+from baton_worker.embedding.embedder import Embedder
 from baton_worker.engine.backend import Loaded, ModelError, Progress
+from baton_worker.fast.embedding import embeds, load_embedder
 from baton_worker.fast.ends import Embedding, Tap
 from baton_worker.fast.files import Header, read_model
 from baton_worker.fast.library import has_cuda, log, native, visible_cards
@@ -20,12 +22,14 @@ from baton_worker.fast.tokenizer import GgufTokenizer
 from baton_worker.holes import refuse_holes
 
 
-def load(request: LoadRequest, progress: Progress) -> Loaded:
+def load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
     folder, layers = Path(request.path), range(request.first_layer, request.end_layer)
     is_whole = len(layers) == request.layer_count
     if is_whole:
         refuse_holes(folder)
     header = read_model(folder)
+    if is_whole and embeds(header):
+        return load_embedder(header, request, progress)
     if is_whole:
         file = None
     else:

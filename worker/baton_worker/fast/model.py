@@ -67,12 +67,15 @@ class Context:
         cache_tokens: int,
         sequences: int = 1,
         threads: int = 1,
+        step_tokens: int = MAX_STEP_TOKENS,
         outputs: int = MAX_STEP_TOKENS,
+        embeds: bool = False,
         tap: Tap | None = None,
     ) -> None:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = padded_pool(cache_tokens)
-        parameters.n_batch = parameters.n_ubatch = MAX_STEP_TOKENS
+        parameters.n_batch = parameters.n_ubatch = step_tokens
+        parameters.embeddings = embeds
         parameters.n_seq_max = sequences
         parameters.n_outputs_max = outputs
         parameters.n_threads = parameters.n_threads_batch = threads

@@ -22,18 +22,18 @@ _NO_DATA = ctypes.c_void_p()
 _POOL_FULL = 1
 
 
-class _Batch:
+class Batch:
     """llama_batch over numpy arrays, each with an entry for every token of a step."""
 
-    def __init__(self, width: int, *, takes_tokens: bool) -> None:
-        self.hidden = np.zeros((0 if takes_tokens else MAX_STEP_TOKENS, width), np.float32)
-        self.tokens = np.zeros(MAX_STEP_TOKENS, np.int32)
-        self.positions = np.zeros(MAX_STEP_TOKENS, np.int32)
-        self.slots = np.zeros(MAX_STEP_TOKENS, np.int32)
-        self.wanted = np.zeros(MAX_STEP_TOKENS, np.int8)
+    def __init__(self, width: int, *, takes_tokens: bool, capacity: int = MAX_STEP_TOKENS) -> None:
+        self.hidden = np.zeros((0 if takes_tokens else capacity, width), np.float32)
+        self.tokens = np.zeros(capacity, np.int32)
+        self.positions = np.zeros(capacity, np.int32)
+        self.slots = np.zeros(capacity, np.int32)
+        self.wanted = np.zeros(capacity, np.int8)
         # llama.cpp takes a list of sequences for each token. Each of ours has one entry, in `slots`.
-        self._list_lengths = np.ones(MAX_STEP_TOKENS, np.int32)
-        self._lists = self.slots.ctypes.data + self.slots.itemsize * np.arange(MAX_STEP_TOKENS, dtype=np.uintp)
+        self._list_lengths = np.ones(capacity, np.int32)
+        self._lists = self.slots.ctypes.data + self.slots.itemsize * np.arange(capacity, dtype=np.uintp)
         integers = ctypes.POINTER(ctypes.c_int32)
         self.native = llama_cpp.llama_batch(
             token=self.tokens.ctypes.data_as(integers) if takes_tokens else None,
@@ -62,21 +62,14 @@ class GgufSlice:
         self, context: Context, progress: Progress, *, takes_tokens: bool, embedding: Embedding | None
     ) -> None:
         """llama.cpp takes tokens only for a whole model. The first of several slices has an `embedding` instead."""
-
-        def tick(_: object) -> bool:
-            progress.tick()
-            return False  # True would abandon the step
-
         self._context = context
         self._model = context.model
-        self._progress = progress
-        self._tick = llama_cpp.ggml_abort_callback(tick)
-        self._long_step_tokens = _LONG_STEP_PRODUCTS / llama_cpp.llama_model_n_params(self._model.handle)
+        self._decoder = Decoder(context, progress)
         # Tokens that the file says must never be drawn, such as those that stand for images.
         listed = self._model.header.numbers.get("tokenizer.ggml.suppress_tokens", np.empty(0, np.int32))
         self._suppressed = listed[(listed >= 0) & (listed < self._model.token_count)]
         self._embedding = embedding
-        self._batch = _Batch(self._model.width, takes_tokens=takes_tokens)
+        self._batch = Batch(self._model.width, takes_tokens=takes_tokens)
         self._cache = Cache(context)
 
     def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
@@ -92,7 +85,7 @@ class GgufSlice:
             # llama.cpp finishes the last layer only for the tokens whose logits are wanted.
             self._batch.wanted[:count] = 1
         if count:
-            self._decode()
+            self._decoder.decode(self._batch)
         for row in rows:
             self._cache.extend(row)
         if tap:
@@ -113,8 +106,22 @@ class GgufSlice:
     def free(self, sequence: int) -> None:
         self._cache.free(sequence)
 
-    def _decode(self) -> None:
-        context, batch = self._context.handle, self._batch.native
+
+class Decoder:
+    """Calls llama_decode, and shows progress during a long step."""
+
+    def __init__(self, context: Context, progress: Progress) -> None:
+        def tick(_: object) -> bool:
+            progress.tick()
+            return False  # True would abandon the step
+
+        self._context = context
+        self._progress = progress
+        self._tick = llama_cpp.ggml_abort_callback(tick)
+        self._long_step_tokens = _LONG_STEP_PRODUCTS / llama_cpp.llama_model_n_params(context.model.handle)
+
+    def decode(self, step: Batch) -> None:
+        context, batch = self._context.handle, step.native
         is_long = batch.n_tokens >= self._long_step_tokens
         llama_cpp.llama_set_abort_callback(context, self._tick if is_long else _NO_CALLBACK, _NO_DATA)
         if status := llama_cpp.llama_decode(context, batch):

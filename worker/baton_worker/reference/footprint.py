@@ -70,11 +70,10 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
         scratch_bytes=step_bytes + MAX_GUESSED_TOKENS * logits_bytes,
         scratch_bytes_per_cache_token=_BOOKKEEPING_BYTES_PER_TOKEN,
         logits_bytes_per_sequence=logits_bytes,
-        runtime_bytes=_RUNTIME_BYTES
-        + (_CUDA_LIBRARY_BYTES if on_card or torch.version.cuda else 0)
+        runtime_bytes=host_bytes(on_card=on_card)
         + _BYTES_PER_TENSOR * sum(map(len, model.layer_places))
         + _SAMPLER_BYTES_PER_LOGIT * config.vocab_size,
-        tokenizer_bytes=_TOKENIZER_BYTES + _TOKENIZER_BYTES_PER_ENTRY * tokenizer_entries,
+        tokenizer_bytes=tokenizer_bytes(tokenizer_entries),
     )
     if on_card:
         # CUDA's allocator keeps freed blocks that later requests may not fit.
@@ -85,6 +84,14 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
     else:
         footprint.scratch_bytes_per_context_token = _ENCODING_BYTES_PER_TOKEN
     return footprint
+
+
+def host_bytes(*, on_card: bool) -> int:
+    return _RUNTIME_BYTES + (_CUDA_LIBRARY_BYTES if on_card or torch.version.cuda else 0)
+
+
+def tokenizer_bytes(entries: int) -> int:
+    return _TOKENIZER_BYTES + _TOKENIZER_BYTES_PER_ENTRY * entries
 
 
 def _weight_bytes(places: Iterable[Place]) -> int:

@@ -5,6 +5,8 @@ from pathlib import Path
 from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, MAX_STEP_TOKENS, Manifest
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoint
+from baton_worker.reference.embedding import inspection as embedding
+from baton_worker.reference.embedding.outline import is_embedding_model
 from baton_worker.reference.footprint import estimate
 from baton_worker.reference.parts import common_part, own_part
 from baton_worker.reference.settings import CONFIG_FILE, read_settings
@@ -15,6 +17,8 @@ from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files
 def inspect(path: Path) -> Manifest:
     """`path` is a model's folder, or its config, its index or one of its weights files."""
     folder, chosen = _locate(path)
+    if is_embedding_model(folder):
+        return embedding.inspect(folder, chosen)
     settings = read_settings(folder)
     checkpoint = read_checkpoint(folder, chosen)
     model = build_skeleton(settings, checkpoint)

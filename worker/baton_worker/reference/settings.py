@@ -40,7 +40,7 @@ def read_settings(folder: Path) -> Settings:
     written = read_json(folder / CONFIG_FILE)
     try:
         model_type = _supported_type(written)
-        _refuse_settings(written)
+        refuse_settings(written)
         # The class is chosen here, not by AutoConfig, so nothing in the folder can name code to run.
         config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(written))
         architecture = ARCHITECTURES[model_type]
@@ -84,7 +84,7 @@ def _supported_type(written: dict[str, Any]) -> str:
     return model_type
 
 
-def _refuse_settings(written: dict[str, Any]) -> None:
+def refuse_settings(written: dict[str, Any]) -> None:
     for key in ("quantization_config", "quantization", "compression_config"):
         if quantisation := written.get(key):
             method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
@@ -29,7 +30,7 @@ _OPTIONAL_FILES = (
     _GENERATION_FILE,
 )
 # The first set that is complete is used.
-_VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("vocab.txt",))
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -45,11 +46,13 @@ def tokenizer_files(folder: Path) -> list[str]:
 
 
 class ReferenceTokenizer:
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, folder: Path, config: Config, *, lower_cases: bool = False) -> None:
         wrapper = _load(folder, config)
         self._backend = backend = wrapper.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
+        if lower_cases:
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
         self._encoding = threading.Lock()
         self._added = backend.get_added_tokens_decoder()
         decoder = backend.decoder.__getstate__() if backend.decoder else b""

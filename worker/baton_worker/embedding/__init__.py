@@ -1,0 +1,1 @@
+"""Serves a model that makes vectors. Like the engine, it stands above both backends."""

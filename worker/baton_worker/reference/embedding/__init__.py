@@ -1,0 +1,1 @@
+"""sentence-transformers models of the BERT family, in float32."""
