@@ -10,6 +10,7 @@ import pytest
 
 from baton_agent.node.folder import StateFolder, socket_address
 from tests.harness import Node
+from tests.worker.documents.making import drawn
 
 DONE = "data: [DONE]\n\n"
 
@@ -102,3 +103,13 @@ def test_a_conversation_remembers_its_turns_but_not_a_failed_one(node, server):
     assert turns == [["one"], ["one", "A", "long"], ["one", "A", "two"], ["three"]]
     assert (process.returncode, output) == (0, "A\nB\nB\n")
     assert "Too long." in errors
+
+
+def test_files_go_before_the_question_as_text(node, server, tmp_path):
+    server.replies = [(200, says("Nine.", "stop") + DONE)]
+    (tmp_path / "hours.pdf").write_bytes(drawn("We open at nine."))
+    (tmp_path / "days.txt").write_text("Monday\r\nFriday\r\n", "utf-16")
+    node.run("chat", "m", "When?", "--file", tmp_path / "hours.pdf", "--file", tmp_path / "days.txt")
+    first, second = '"hours.pdf">\nWe open at nine.', '"days.txt">\nMonday\nFriday'
+    expected = f"<document name={first}\n</document>\n<document name={second}\n</document>\nWhen?"
+    assert server.requests[0]["messages"] == [{"role": "user", "content": expected}]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-# The job's one argument, if the document's name or media type says that it is a PDF.
+# The job's one argument, if the document's name says that it is a PDF.
 CLAIMS_PDF = "pdf"
 
 MAX_DOCUMENT_BYTES = 64_000_000

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -70,8 +70,8 @@ def is_id(text: str) -> bool:
 class Files:
     """For members only, and only members may ask it. It lives as long as the event loop."""
 
-    def __init__(self, cluster: Cluster, state: StateFolder) -> None:
-        self._cluster, self._mesh = cluster, cluster.mesh
+    def __init__(self, cluster: Cluster, state: StateFolder, is_revoked: Callable[[str], bool]) -> None:
+        self._cluster, self._mesh, self._is_revoked = cluster, cluster.mesh, is_revoked
         self.shelf, self.extractor = Shelf(state.uploads), Extractor(state)
         _LIST.serve(self._mesh, self._list_here)
         _DESCRIBE.serve(self._mesh, self._describe_here)
@@ -117,9 +117,9 @@ class Files:
                     yield piece
 
     async def _tidy(self) -> NoReturn:
-        """Deletes files as they expire."""
+        """Deletes files as they expire, and those of revoked keys, which nobody else could delete."""
         while True:
-            for upload in self.shelf.expired():
+            for upload in self.shelf.unwanted(self._is_revoked):
                 with contextlib.suppress(DiskFailed):
                     await self._discard(upload)
             await asyncio.sleep(_TIDY_S)

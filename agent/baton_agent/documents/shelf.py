@@ -9,7 +9,7 @@ import secrets
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Literal
 
@@ -78,8 +78,9 @@ class Shelf:
     def all(self, owner: str) -> list[Upload]:
         return [upload for upload in self._uploads.values() if upload.owner == owner and not _has_expired(upload)]
 
-    def expired(self) -> list[Upload]:
-        return list(filter(_has_expired, self._uploads.values()))
+    def unwanted(self, is_revoked: Callable[[str], bool]) -> list[Upload]:
+        revoked = set(filter(is_revoked, +self._owner_files))
+        return [upload for upload in self._uploads.values() if upload.owner in revoked or _has_expired(upload)]
 
     def path(self, stem: str) -> Path:
         return self._folder / f"{stem}.data"

@@ -26,6 +26,7 @@ type Shapes = Callable[[], list[Box]]
 _PHRASE_GAP = 1.5
 # In bytes of UTF-8, which count a Chinese character at about its worth.
 _PROSE_BYTES, _PROSE_BYTES_IF_DRAWN_APART = 18, 11
+_LIST_LINES, _LIST_WIDTH = 6, 14
 _HEADER_GAP, _HEADER_LINES = 2.2, 2
 # These bound the time that a chart or a map can take.
 _GUTTERS_TRIED, _DEEPEST = 12, 30
@@ -84,8 +85,7 @@ def _are_columns(band: list[Line], gutter: Gutter, left: list[Piece], right: lis
         return False
     if is_drawn_apart and not is_aligned and fewer >= 3:
         return True
-    least_bytes = _PROSE_BYTES_IF_DRAWN_APART if is_drawn_apart else _PROSE_BYTES
-    is_prose = [_is_prose(side, least_bytes) for side in sides]
+    is_prose = [_is_prose(side, is_drawn_apart=is_drawn_apart) for side in sides]
     if not all(is_prose):
         # A table, a chart or code in one column, beside prose in the other, shares its lines only by chance.
         return is_drawn_apart and any(is_prose) and fewer >= 3 and shared < 0.9 * fewer
@@ -98,7 +98,8 @@ def _are_columns(band: list[Line], gutter: Gutter, left: list[Piece], right: lis
     return not _is_ruled(band, gutter, shapes)
 
 
-def _is_prose(lines: list[Line], least_bytes: int) -> bool:
+def _is_prose(lines: list[Line], *, is_drawn_apart: bool) -> bool:
+    """Less will do for a side that was drawn in one go, which may also be a list, such as an index."""
     phrases = []
     for line in lines:
         phrases.append(line[0].text)
@@ -107,11 +108,19 @@ def _is_prose(lines: list[Line], least_bytes: int) -> bool:
                 phrases[-1] += f" {piece.text}"
             else:
                 phrases.append(piece.text)
-    text = "".join(phrases).replace(" ", "")
-    are_labels = 2 * sum(phrase.endswith(":") for phrase in phrases) > len(phrases)
+    text = "".join(phrases)
+    if letters_in(text) <= sum(map(str.isdigit, text)) or 2 * sum(each.endswith(":") for each in phrases) > len(
+        phrases
+    ):
+        return False
+    if is_drawn_apart and len(lines) >= max(_LIST_LINES, 0.8 * len(phrases)):
+        width = max(line[-1].right for line in lines) - min(line[0].left for line in lines)
+        if width > _LIST_WIDTH * lines[0][0].size:
+            return True
+    least_bytes = _PROSE_BYTES_IF_DRAWN_APART if is_drawn_apart else _PROSE_BYTES
     is_long = median_low(len(phrase.encode(errors="replace")) for phrase in phrases) >= least_bytes
     has_words = 2 * sum(" " in phrase or not phrase.isascii() for phrase in phrases) > len(phrases)
-    return is_long and has_words and not are_labels and 2 * letters_in(text) > len(text)
+    return is_long and has_words
 
 
 def _is_filled(lines: list[Line]) -> bool:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from baton_worker.documents.geometry import Piece
 
-_SAME_LINE = 0.45
+_SAME_LINE, _BESIDE = 0.45, 1.05
 _NARROWEST_GUTTER = 0.75
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 
@@ -62,12 +62,16 @@ def gutters_of(lines: list[Line]) -> list[Gutter]:
     running: list[Gutter] = []
     for number, line in enumerate(lines):
         running = [gutter for gutter in running if gutter.narrow(line)]
-        for before, after in pairwise(line):
+        # The lines of two columns need not be level, so one that starts beside this one counts with it.
+        is_beside = number > 0 and lines[number - 1][0].baseline - line[0].baseline < _BESIDE * line[0].size
+        level = sorted(lines[number - 1] + line, key=attrgetter("left")) if is_beside else line
+        for before, after in pairwise(level):
             least = _NARROWEST_GUTTER * min(before.size, after.size)
-            is_known = any(before.right <= (gutter.left + gutter.right) / 2 <= after.left for gutter in running)
-            if after.left - before.right >= least and not is_known:
+            if after.left - before.right >= least and not any(
+                before.right <= (gutter.left + gutter.right) / 2 <= after.left for gutter in running
+            ):
                 gutter = Gutter(before.right, after.left, least, number)
-                if gutter.narrow(line):
+                if gutter.narrow(level):
                     found.append(gutter)
                     running.append(gutter)
         for gutter in running:

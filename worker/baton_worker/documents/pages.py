@@ -21,6 +21,8 @@ _PAGES_NAMED = 10
 _UTF_16 = codecs.lookup("utf-16-le")
 # Ligatures, and the joined forms of Arabic letters. NFKC on everything would also turn 10² into 102.
 _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")
+# A row of dots in a table of contents, or of unknown characters, would take many tokens to say nothing.
+_FILLER = re.compile("(\\.)(?: ?\\.){5,}|(\ufffd){4,}")
 _BROKEN_WORD = re.compile(r"[-\u2010\xad](?<=[^\W_].)\n(?=[^\W_])")
 _WORD = re.compile(r"[\w-]+")
 _LONGEST_WORD = 40
@@ -54,7 +56,7 @@ def assemble(pages: list[Page], attachments: int) -> Outcome:
     for number, page in enumerate(pages, 1):
         if gap := _gap(page, is_scan=number in scans):
             gaps.append(f"Page {number} {gap}.")
-        heading = gaps[-1] if gap else f"Page {number}" + ("" if page.text else " is blank.")
+        heading = gaps[-1] if gap else f"Page {number}" + ("" if page.text else " is blank, or damaged.")
         is_alone = len(pages) == 1 and not gap
         parts.append(page.text if is_alone else f"[{heading}]\n{page.text}".rstrip())
     if attachments:
@@ -71,7 +73,7 @@ def _refuse_if_mostly_unreadable(pages: list[Page], scans: set[int]) -> None:
     garbled = {number for number, page in enumerate(pages, 1) if page.is_garbled}
     used = sum(page.has_marks or bool(page.text) for page in pages)
     if not used:
-        raise Refusal(Fault.NO_TEXT, "has no text: its pages are blank.")
+        raise Refusal(Fault.NO_TEXT, "has no text: its pages are blank, or damaged.")
     if 2 * len(scans | garbled) <= used:
         return
     numbers = sorted(max(scans, garbled, key=len))
@@ -95,7 +97,7 @@ def _normalise(text: str) -> str:
     # pdfium gives a character beyond the basic plane as two surrogates.
     text, _ = _UTF_16.decode(_UTF_16.encode(text, "surrogatepass")[0], "replace")
     text = _PRESENTATION_FORMS.sub(lambda forms: unicodedata.normalize("NFKC", forms[0]), text)
-    return unicodedata.normalize("NFC", re.sub("\ufffd{4,}", "\ufffd" * 3, text))
+    return unicodedata.normalize("NFC", _FILLER.sub(lambda filler: (filler[1] or filler[2]) * 3, text))
 
 
 def _mend_words(text: str) -> str:
@@ -104,6 +106,9 @@ def _mend_words(text: str) -> str:
         known = set(_WORD.findall(text.lower()))
 
         def joint(found: re.Match[str]) -> str:
+            line_start, line_end = text.rfind("\n", 0, found.start()) + 1, text.find("\n", found.end())
+            if " | " in text[line_start : len(text) if line_end < 0 else line_end]:
+                return found[0]  # a table's rows stay apart
             before = _WORD.findall(text, max(0, found.start() - _LONGEST_WORD), found.start())[-1]
             after = _WORD.findall(text, found.end(), found.end() + _LONGEST_WORD)[0]
             if found[0][0] == "\xad" or f"{before}{after}".lower() in known:

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 import pypdfium2
@@ -18,6 +19,7 @@ from baton_worker.documents.words import TextLayer, read_text
 
 _END_BYTES = 2048
 _PICTURE_SHARE = 0.5
+_HAIRLINE = 0.01
 _DAMAGED = "Fetch or export it again."
 _PRINT = "Open it in a PDF viewer, and print it to a new PDF."
 
@@ -38,8 +40,8 @@ def read(content: bytes, progress: Progress) -> Outcome:
             raise Refusal(Fault.MALFORMED, f"is damaged: page {number} cannot be loaded. {_DAMAGED}") from None
         page.close()
         check_length(characters := characters + len(found[-1].text))
-    if is_mended and not any(page.text or page.has_marks for page in found):
-        raise Refusal(Fault.MALFORMED, f"is damaged: nothing on its pages can be found. {_DAMAGED}")
+        if is_mended and not (found[-1].text or found[-1].has_marks):
+            raise Refusal(Fault.MALFORMED, f"is damaged: nothing can be found on page {number}. {_DAMAGED}")
     return pages.assemble(found, attachments=document.count_attachments())
 
 
@@ -59,6 +61,7 @@ def _open(content: bytes) -> Any:
 
 
 def _read_page(page: Any, form: Any) -> pages.Page:
+    _keep_glyphless_text(_objects(page))
     layer = _upright_text(page)
     main_degrees = next(iter(layer.pieces), page.get_rotation())
     for piece in annotations.read(page, form, main_degrees):
@@ -86,11 +89,33 @@ def _upright_text(page: Any) -> TextLayer:
     return layer
 
 
+def _keep_glyphless_text(objects: Iterable[Any]) -> None:
+    """pdfium passes over text that has no outline, as a lone letter has none if its font is not in the file.
+
+    A stroke gives it a width, once a transformation has made pdfium measure it again.
+    """
+    left, right, other = ctypes.c_float(), ctypes.c_float(), ctypes.c_float()
+    for drawn in objects:
+        kind = raw.FPDFPageObj_GetType(drawn)
+        if kind == raw.FPDF_PAGEOBJ_TEXT:
+            raw.FPDFPageObj_GetBounds(drawn, left, other, right, other)
+            if right.value - left.value < _HAIRLINE:
+                raw.FPDFTextObj_SetTextRenderMode(drawn, raw.FPDF_TEXTRENDERMODE_STROKE)
+                raw.FPDFPageObj_SetStrokeWidth(drawn, 1)
+                raw.FPDFPageObj_Transform(drawn, 1, 0, 0, 1, 0, 0)
+        elif kind == raw.FPDF_PAGEOBJ_FORM:
+            indices = range(raw.FPDFFormObj_CountObjects(drawn))
+            _keep_glyphless_text(raw.FPDFFormObj_GetObject(drawn, index) for index in indices)
+
+
+def _objects(page: Any) -> Iterator[Any]:
+    return map(raw.FPDFPage_GetObject, repeat(page.raw), range(raw.FPDFPage_CountObjects(page)))
+
+
 def _boxes(page: Any, kind: int) -> Iterator[Box]:
     """Scanners often wrap their image in a form, which is a group of objects."""
     sides = [ctypes.c_float() for _ in range(4)]
-    for index in range(raw.FPDFPage_CountObjects(page)):
-        drawn = raw.FPDFPage_GetObject(page, index)
+    for drawn in _objects(page):
         found = raw.FPDFPageObj_GetType(drawn)
         if found == raw.FPDF_PAGEOBJ_FORM and raw.FPDFFormObj_CountObjects(drawn) == 1:
             found = raw.FPDFPageObj_GetType(raw.FPDFFormObj_GetObject(drawn, 0))

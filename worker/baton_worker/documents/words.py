@@ -19,7 +19,7 @@ from baton_worker.documents.geometry import Box, Piece, turned
 UNKNOWN = "\ufffd"
 # Distances are in ems.
 _LETTER_GAP, _WORD_GAP, _MARKER_GAP, _SAME_LINE = 0.15, 0.7, 3.0, 0.45
-_WIDEST_LETTER = 1.2
+_WIDEST_LETTER, _RAISED, _HIGHEST = 1.2, 0.2, 0.6
 _SLANT_DEGREES = 5
 
 # pdfium puts this in place of a hyphen that ends a line, and no line end after it.
@@ -77,7 +77,7 @@ class _Reader:
         self._accents: dict[int, str] = {}
         self._pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         self._end = -1
-        self._is_vertical = False
+        self._is_vertical = self._was_raised = False
         self._text = self._characters()
 
     def read(self) -> TextLayer:
@@ -157,8 +157,11 @@ class _Reader:
         degrees, size = self._direction(start)
         first, last = self._box(start, degrees), self._box(end - 1, degrees)
         left, right = min(first.left, last.left), max(first.right, last.right)
-        if abs(first.bottom - last.bottom) > _SAME_LINE * size or right - left > _WIDEST_LETTER * size * len(word):
-            is_downwards = abs(first.left - last.left) < size / 2 and first.bottom > last.bottom
+        # An exponent or a footnote's number may stand just before a stop.
+        inner = self._box(end - 2, degrees) if word[-1] in ".,;:)" and word[-2:-1].isdigit() else last
+        is_level = max(abs(first.bottom - last.bottom), abs(first.bottom - inner.bottom)) < _RAISED * size
+        if not is_level or right - left > _WIDEST_LETTER * size * len(word):
+            is_downwards = abs(first.left - last.left) < size / 2 and first.bottom - last.bottom > size / 2
             if not (is_downwards and unicodedata.east_asian_width(word[0]) == "W"):
                 return self._add_letters(start, end)
             # Vertical Chinese or Japanese reads as lines that are turned clockwise.
@@ -190,10 +193,17 @@ class _Reader:
             size = max(last.size, piece.size)
             gap = max(piece.left - last.right, last.left - piece.right) / size
             is_near = gap < _WORD_GAP or (gap < _MARKER_GAP and _MARKER.fullmatch(last.text))
-            if is_near and abs(piece.baseline - last.baseline) < _SAME_LINE * size:
-                last.text += piece.text if is_attached and gap < _LETTER_GAP else f" {piece.text}"
+            rise = (piece.baseline - last.baseline) / size
+            is_raised = piece.size <= last.size and _RAISED < rise < _HIGHEST
+            if is_near and (abs(rise) < _SAME_LINE or is_raised):
+                if not is_attached or gap >= _LETTER_GAP:
+                    last.text += " "
+                elif is_raised and not self._was_raised and last.text[-1].isdigit() and not piece.text[0].isalpha():
+                    last.text += "^"  # or ten squared would read as 102
+                last.text, self._was_raised = last.text + piece.text, is_raised
                 last.left, last.right = min(last.left, piece.left), max(last.right, piece.right)
                 if piece.size > last.size:
                     last.baseline, last.size = piece.baseline, piece.size
                 return
+        self._was_raised = False
         pieces.append(piece)
