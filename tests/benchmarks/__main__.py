@@ -8,7 +8,22 @@ import sys
 from pathlib import Path
 
 from baton_build.recipe import CHECKOUT
-from tests.benchmarks import cluster, copying, endurance, estimates, load, package, report, sampling, serving, settings
+from tests.benchmarks import (
+    cluster,
+    copying,
+    documents,
+    embeddings,
+    endurance,
+    estimates,
+    grammars,
+    keys,
+    load,
+    package,
+    report,
+    sampling,
+    serving,
+    settings,
+)
 from tests.benchmarks.results import Results, conditions
 from tests.benchmarks.rows import Options, Row, run, select
 from tests.harness import BATON
@@ -18,7 +33,11 @@ ROWS = [
     *serving.SMALL_ROWS,
     *load.ROWS,
     *serving.OTHER_ROWS,
+    *grammars.ROWS,
+    *embeddings.ROWS,
+    Row("documents", documents.measure),
     Row("sampling", sampling.measure),
+    Row("keys", keys.measure),
     Row("endurance", endurance.measure),
     *package.ROWS,
     *estimates.ROWS,

@@ -148,3 +148,22 @@ def generate_with_binding(path, prompt, count, **options):
             break
     llama.close()
     return tokens, np.array(logits, np.float32)
+
+
+def write_embedder(path, architecture="bert", pooling="MEAN", metadata=None, **changes):
+    """An embedding model whose texts have a start and an end token. Any architecture but bert has Llama's tensors."""
+    settings = {"pooling_type": int(gguf.PoolingType[pooling]), "context_length": 640}
+    metadata = {"tokenizer.ggml.add_eos_token": True, "tokenizer.chat_template": None} | (metadata or {})
+    if architecture == "bert":
+        settings |= {"attention.causal": False, "attention.head_count_kv": HEADS, "attention.layer_norm_epsilon": 1e-5}
+        metadata["tokenizer.ggml.token_type_count"] = 1
+        layer = {f"attn_{name}.weight": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
+        layer |= {name: FEED_FORWARD[name] for name in ("ffn_up.weight", "ffn_down.weight")}
+        layer |= {f"{name}_output_norm.{part}": (WIDTH,) for name in ("attn", "layer") for part in ("weight", "bias")}
+        shapes = {"position_embd.weight": (640, WIDTH), "token_embd_norm.weight": (WIDTH,)}
+        shapes["token_embd_norm.bias"] = (WIDTH,)
+        random = np.random.default_rng(1)
+        tensors = {name: _random_tensor(random, name, shape) for name, shape in shapes.items()}
+        tensors |= {"output.weight": None, "output_norm.weight": None} | changes.pop("tensors", {})
+        changes |= {"layers": [layer] * LAYERS, "tensors": tensors}
+    return write_model(path, architecture, settings=settings, metadata=metadata, **changes)

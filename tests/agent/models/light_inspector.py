@@ -8,7 +8,8 @@ from baton_contract.worker_pb2 import Footprint, Inspection, Manifest
 if __name__ == "__main__":
     path = Path(sys.argv[-1])
     folder, endings = (path, (".json", ".safetensors", ".jinja")) if path.is_dir() else (path.parent, (".gguf",))
-    files = sorted(file.name for file in folder.iterdir() if file.suffix in endings)
+    found = [*folder.iterdir(), *folder.glob("[0-9]_*/*")]
+    files = sorted(str(file.relative_to(folder)) for file in found if file.suffix in endings)
     if "config.json" in files and "unheard-of" in (folder / "config.json").read_text():
         inspection = Inspection(refusal=f"{path} has an unknown architecture.")
     else:

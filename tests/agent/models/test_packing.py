@@ -9,7 +9,7 @@ from baton_agent.models import packing
 from baton_agent.models.hub import want
 from baton_agent.models.importing import import_model
 from baton_agent.models.packing import Output, export_model
-from baton_agent.models.pull import pull_to_file
+from baton_agent.models.pull import pull_model, pull_to_file
 from baton_agent.models.unpacking import import_path
 from tests.agent.models.conftest import MB, contents, flip
 from tests.agent.models.mock_hub import FIRST, GGUFS, MODEL, REPOSITORY, SECOND, WANTED
@@ -153,3 +153,12 @@ def test_an_exported_model_is_the_same_model_on_the_other_host(store, source, ou
     paths = export_model(store, "tiny", output)
     store.remove("Tiny")
     assert import_path(store, paths[-1]).digest == model.digest
+
+
+def test_the_folders_of_a_models_modules_survive_a_pull_and_a_trip(hub, output, store, tmp_path):
+    modules = {"modules.json": b"[]", "1_Pooling/config.json": b"mean", "2_Dense/model.safetensors": bytes(900_000)}
+    hub.files |= modules | {"2_Dense/pytorch_model.bin": b"clutter", "openvino/config.json": b"clutter"}
+    assert contents(pull_model(store, WANTED).path) == MODEL | modules
+    exported = export_model(store, "Tiny", Output(tmp_path / "exported.tar"))
+    for name, parts in (("pulled", pull_to_file(output, WANTED)), ("exported", exported)):
+        assert contents(import_path(store, parts[0], name).path) == MODEL | modules

@@ -63,6 +63,8 @@ def described(**changes):
     "text",
     [
         *(described(item={"name": name}) for name in ("../a", "/tmp/a", "a/../../b", "..", ".holes", "", "a\n", "a\0")),
+        *(described(item={"name": name}) for name in ("a/b/c", ".a/b", "a/", "a/..")),
+        described(items=[{"name": name, "size_bytes": 1, "sha256": SUM} for name in ("a", "a/b")]),
         *(described(name=name) for name in ("..", "a/b", "")),
         *(described(entry=entry) for entry in ("..", "/etc", "b")),
         described(item={"size_bytes": -1}),

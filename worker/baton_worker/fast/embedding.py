@@ -34,7 +34,8 @@ _COMPUTE_FACTOR = 1.5
 
 
 def embeds(header: Header) -> bool:
-    return _pooling(header) in _POOLINGS
+    """A model with a classifier was trained to give scores, whatever pooling its file names."""
+    return _pooling(header) in _POOLINGS and not {"cls.weight", "cls.output.weight"} & header.tensors.keys()
 
 
 def inspect(outline: Model) -> Manifest:

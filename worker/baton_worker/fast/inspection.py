@@ -27,7 +27,7 @@ def inspect(path: Path) -> Manifest:
     if header.accessory:
         raise ModelError(f"{header.paths[0]} is {header.accessory}, not a model. Give the model's own GGUF file.")
     outline = outline_model(header)
-    if embedding.embeds(header):
+    if embedding.embeds(header) and not llama_cpp.llama_model_has_encoder(outline.handle):
         _check_tokenizer(header, outline)
         return embedding.inspect(outline)
     if purpose := _other_purpose(outline):
