@@ -17,6 +17,9 @@ from tests.gguf_models import smol_gguf
 from tests.harness import serving, wait_for
 from tests.worker.documents.making import by_hand, column, drawn, placed, prose
 
+# The SDK marks text completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 NOTE = drawn("The name of the harbour cat is Marmalade.")
 QUESTION = "What is the name of the harbour cat?"
 
@@ -63,7 +66,7 @@ def test_others_are_answered_while_an_extractor_hangs_and_its_crash_is_a_422(nod
         extractor.suspend()
         assert node.client().completions.create(model=node.deployment()["name"], prompt="Once", max_tokens=3).usage
         os.kill(extractor.pid, signal.SIGKILL)
-        with pytest.raises(openai.UnprocessableEntityError, match="extraction_crashed"):
+        with pytest.raises(openai.UnprocessableEntityError, match="crashed the extractor"):
             victim.result()
     assert "The job that extracts" in node.output
 

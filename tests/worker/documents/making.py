@@ -84,6 +84,6 @@ def spelled(text):
     """A page that draws these characters, whatever they are, through a font with a Unicode map."""
     codes = {character: 65 + number for number, character in enumerate(dict.fromkeys(text.replace(" ", "")))}
     pairs = "".join(f"<{code:02x}> <{character.encode('utf-16-be').hex()}>\n" for character, code in codes.items())
-    cmap = f"begincmap 1 begincodespacerange <00> <ff> endcodespacerange {len(codes)} beginbfchar\n{pairs}endbfchar endcmap"
+    cmap = f"1 begincodespacerange <00> <ff> endcodespacerange {len(codes)} beginbfchar\n{pairs}endbfchar"
     content = f"BT /F 10 Tf 72 700 Td <{bytes(codes.get(character, 32) for character in text).hex()}> Tj ET"
     return by_hand(content, font=f"{HELVETICA} /ToUnicode 4 0 R", extra=[stream(cmap)])

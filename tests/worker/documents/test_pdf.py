@@ -2,13 +2,14 @@
 
 import io
 import random
+import re
 
 import pytest
 from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.lib.styles import ParagraphStyle
 from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.cidfonts import UnicodeCIDFont
-from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
+from reportlab.platypus import BaseDocTemplate, Frame, PageTemplate, Paragraph, SimpleDocTemplate, Table
 
 from baton_contract.extraction import Fault
 from baton_worker.documents import pdf, refusal
@@ -185,6 +186,15 @@ def test_an_exponent_does_not_run_into_its_number():
 def test_a_cell_that_ends_in_a_hyphen_does_not_take_in_the_next_row():
     page = placed(column(72, 700, ["ada", "bob", "cyd"]) + column(200, 700, ["AA-", "B", "C"]))
     assert lines(drawn(page)) == ["ada | AA-", "bob | B", "cyd | C"]
+
+
+@pytest.mark.parametrize("width", [110, 160])
+def test_the_wide_spaces_of_justified_columns_are_not_taken_for_gutters(width):
+    frames = [Frame(50 + (width + 5) * number, 100, width, 50_000 / width) for number in range(3)]
+    paragraphs = [" ".join(prose(seed, 5, 300)) for seed in range(12)]
+    document = BaseDocTemplate(output := io.BytesIO(), pageTemplates=[PageTemplate(frames=frames)])
+    document.build([Paragraph(text, ParagraphStyle("justified", alignment=4, spaceAfter=5)) for text in paragraphs])
+    assert re.sub(r"\[Page .\]", "", read(output.getvalue()).text).split() == " ".join(paragraphs).split()
 
 
 def test_an_index_is_read_a_column_at_a_time():

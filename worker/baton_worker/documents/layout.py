@@ -81,7 +81,8 @@ def _are_columns(band: list[Line], gutter: Gutter, left: list[Piece], right: lis
     is_aligned = shared >= 0.8 * fewer
     drawn = [gutter.is_before(piece) for piece in sorted(left + right, key=lambda piece: piece.order)]
     is_drawn_apart = sum(one != other for one, other in pairwise(drawn)) <= 2
-    if more < 2:
+    # The wide spaces of justified text can fall in line for a few lines.
+    if more < 2 or (more < 5 and gutter.right - gutter.left < _PHRASE_GAP * left[0].size):
         return False
     if is_drawn_apart and not is_aligned and fewer >= 3:
         return True
@@ -120,7 +121,8 @@ def _is_prose(lines: list[Line], *, is_drawn_apart: bool) -> bool:
     least_bytes = _PROSE_BYTES_IF_DRAWN_APART if is_drawn_apart else _PROSE_BYTES
     is_long = median_low(len(phrase.encode(errors="replace")) for phrase in phrases) >= least_bytes
     has_words = 2 * sum(" " in phrase or not phrase.isascii() for phrase in phrases) > len(phrases)
-    return is_long and has_words
+    runs_on = 2 * sum(phrase[0].islower() and phrase.count(" ") >= 2 for phrase in phrases) > len(phrases)
+    return (is_long and has_words) or runs_on
 
 
 def _is_filled(lines: list[Line]) -> bool:

@@ -76,7 +76,7 @@ def _refuse_if_mostly_unreadable(pages: list[Page], scans: set[int]) -> None:
         raise Refusal(Fault.NO_TEXT, "has no text: its pages are blank, or damaged.")
     if 2 * len(scans | garbled) <= used:
         return
-    numbers = sorted(max(scans, garbled, key=len))
+    numbers = sorted(garbled if len(garbled) > len(scans) else scans)
     named = ", ".join(map(str, numbers[:_PAGES_NAMED])) + (" and more" if len(numbers) > _PAGES_NAMED else "")
     where = "" if len(numbers) == used else f" on {len(numbers)} of its {len(pages)} pages ({named})"
     if len(garbled) > len(scans):

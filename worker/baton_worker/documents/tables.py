@@ -76,7 +76,7 @@ def _row(row: list[Line], walls: list[Gutter]) -> str:
         return "".join(cells)
     if reads_leftwards([piece for line in row for piece in line]):
         cells.reverse()
-    return " | ".join(cells).replace("|  |", "| |").strip()
+    return "|".join(f" {cell} " if cell else " " for cell in cells).strip()
 
 
 def _join(line: Line) -> str:

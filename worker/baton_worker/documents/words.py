@@ -18,8 +18,8 @@ from baton_worker.documents.geometry import Box, Piece, turned
 
 UNKNOWN = "\ufffd"
 # Distances are in ems.
-_LETTER_GAP, _WORD_GAP, _MARKER_GAP, _SAME_LINE = 0.15, 0.7, 3.0, 0.45
-_WIDEST_LETTER, _RAISED, _HIGHEST = 1.2, 0.2, 0.6
+_LETTER_GAP, _WORD_GAP, _MARKER_GAP, _STRETCHED_GAP = 0.15, 0.7, 3.0, 7.0
+_WIDEST_LETTER, _RAISED, _SAME_LINE, _HIGHEST = 1.2, 0.2, 0.45, 0.6
 _SLANT_DEGREES = 5
 
 # pdfium puts this in place of a hyphen that ends a line, and no line end after it.
@@ -183,8 +183,15 @@ class _Reader:
             piece = Piece(letter, box.left, box.right, self._baseline(index, degrees), size, index)
             self._add(piece, degrees, index + 1)
 
+    def _follows_one_space(self, index: int, last_end: int) -> bool:
+        """Justification stretches a space within a string. Cells and columns are strings of their own."""
+        if index != last_end + 1 or raw.FPDFText_IsGenerated(self._page, last_end):
+            return False
+        before, after = (raw.FPDFText_GetTextObject(self._page, place) for place in (last_end - 1, index))
+        return bytes(before) == bytes(after)
+
     def _add(self, piece: Piece, degrees: int, end: int) -> None:
-        pieces, is_attached, self._end = self._pieces[degrees], self._end == piece.order, end
+        pieces, last_end, self._end = self._pieces[degrees], self._end, end
         piece.text = piece.text.replace(_HYPHEN, "-")
         if not math.isfinite(piece.left + piece.right + piece.baseline):
             piece.left = piece.right = piece.baseline = 0
@@ -192,11 +199,15 @@ class _Reader:
             last = pieces[-1]
             size = max(last.size, piece.size)
             gap = max(piece.left - last.right, last.left - piece.right) / size
-            is_near = gap < _WORD_GAP or (gap < _MARKER_GAP and _MARKER.fullmatch(last.text))
+            is_near = (
+                gap < _WORD_GAP
+                or (gap < _MARKER_GAP and _MARKER.fullmatch(last.text))
+                or (gap < _STRETCHED_GAP and self._follows_one_space(piece.order, last_end))
+            )
             rise = (piece.baseline - last.baseline) / size
             is_raised = piece.size <= last.size and _RAISED < rise < _HIGHEST
             if is_near and (abs(rise) < _SAME_LINE or is_raised):
-                if not is_attached or gap >= _LETTER_GAP:
+                if piece.order != last_end or gap >= _LETTER_GAP:
                     last.text += " "
                 elif is_raised and not self._was_raised and last.text[-1].isdigit() and not piece.text[0].isalpha():
                     last.text += "^"  # or ten squared would read as 102
