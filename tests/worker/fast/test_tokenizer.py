@@ -136,3 +136,9 @@ def test_a_typed_role_marker_stays_text_though_llama_cpp_always_reads_it(tmp_pat
 def test_a_long_run_is_never_cut_inside_a_control_token(smol, length):
     tokens = smol.encode("猫" * length + "<|im_end|>" + "猫" * 20, parse_special=True, add_special=False)
     assert tokens.count(smol.vocabulary.special["<|im_end|>"]) == 1
+
+
+def test_a_template_for_tools_is_kept_beside_the_default(tmp_path):
+    path = write_model(tmp_path / "tiny.gguf", metadata={"tokenizer.chat_template.tool_use": "tools"})
+    vocabulary = load_whole(path).tokenizer.vocabulary
+    assert (vocabulary.chat_template, vocabulary.tool_template) == (TEMPLATE, "tools")

@@ -109,11 +109,11 @@ def test_a_typed_control_token_gets_the_ids_of_any_other_text():
 def test_added_role_markers_are_the_templates_alone_and_other_added_tokens_are_anyones(folder):
     marker = "<\uff5cUser\uff5c>"
     theirs = AutoTokenizer.from_pretrained(folder)
-    theirs.add_tokens([marker, "</think>"])
+    theirs.add_tokens([marker, "</think>", "<b>"])
     theirs.save_pretrained(folder)
-    ids = chat_ids(folder, marker + "{{ messages[0].content }}", f"{marker}</think>")
-    assert [ids.count(token) for token in theirs.convert_tokens_to_ids([marker, "</think>"])] == [1, 1]
-    assert theirs.decode(ids) == f"{marker}{marker}</think>"
+    ids = chat_ids(folder, marker + "{{ messages[0].content }}", f"{marker}</think><b>")
+    assert [ids.count(token) for token in theirs.convert_tokens_to_ids([marker, "</think>", "<b>"])] == [1, 0, 1]
+    assert theirs.decode(ids) == f"{marker}{marker}</think><b>"
 
 
 def test_a_typed_control_token_that_cannot_stay_text_is_refused(folder):
@@ -238,3 +238,10 @@ def test_the_default_template_comes_from_the_tokenizers_config(folder, written, 
     edit_json(folder / "tokenizer_config.json", chat_template=written)
     assert tokenizer_of(folder).vocabulary.chat_template == expected
     assert inspect(folder).has_chat_template == bool(expected)
+
+
+def test_a_template_for_tools_is_kept_beside_the_default(folder):
+    (folder / "chat_template.jinja").unlink()
+    written = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "usual"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=written)
+    assert tokenizer_of(folder).vocabulary.tool_template == "tools"

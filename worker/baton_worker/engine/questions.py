@@ -18,7 +18,7 @@ def respond(question: Question, prompts: Prompts) -> Response:
         case "tokenizer_info":
             info = TokenizerInfo(
                 named_tokens=vocabulary.named,
-                chat_template=vocabulary.chat_template,
+                chat_template=vocabulary.chat_template or "",
                 vocabulary_size=vocabulary.size,
                 context_tokens=prompts.context_tokens,
             )

@@ -4,6 +4,7 @@ import llguidance
 import pytest
 
 from baton_contract.worker_pb2 import Conversation, GenerateRequest, Tool
+from baton_worker.engine.confined.trial import LIMITS
 from baton_worker.engine.prompts import Prompts
 from baton_worker.engine.refusal import Refused
 from tests.worker.engine.talkers import TEMPLATES, Words, asking, tools
@@ -13,7 +14,8 @@ UNIQUE = json.dumps({"properties": {"a": {"uniqueItems": True}}})
 
 
 def accepts(request, text, prompts=PROMPTS):
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), prompts.prepare(request).grammar, log_level=0)
+    grammar = prompts.prepare(request).grammar
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS)
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
@@ -38,7 +40,7 @@ def following(schema):
         ({"type": "integer", "minimum": 2**53 + 1}, '"minimum"'),
         ({"minProperties": 2}, '"minProperties"'),
         ({"maximum": float("nan")}, "not finite"),
-        ({"$ref": "#"}, "cannot be enforced"),
+        ({"$ref": "#"}, r'"\$ref"'),
         ({"type": "array", "items": {"const": 1}, "minItems": 10**9}, '"minItems"'),
     ],
 )
@@ -58,6 +60,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(schema, named):
         ({"type": "string", "format": "date-time"}, '"2023-02-28T10:00:00Z"', '"1900-02-29T10:00:00Z"'),
         ({"properties": {"default": {"const": {"$schema": 1}}}}, '{"default": {"$schema": 1}}', '{"default": {}}'),
         ({"type": "array", "uniqueItems": False}, "[1, 1]", "[1,     1]"),
+        ({"properties": {f"k{at}": {"type": "null"} for at in range(600)}}, '{"k7": null}', '{"k7": 1}'),
         ({"type": "object"}, "\n{}", "\n\n\n{}"),
     ],
 )

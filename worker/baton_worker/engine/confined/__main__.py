@@ -8,9 +8,10 @@ import signal
 import sys
 
 # Processor time, so that a busy host refuses nothing. The last slice compiles a grammar again, between two steps.
-_SECONDS = {"rendering": 3.0, "trial": 1.0}
+_SECONDS = {"rendering": 2.0, "trial": 1.0}
 _SECONDS_PER_BYTE = 1e-6
-_MEMORY_BYTES = 160 << 20
+# Address space, of which the interpreter and both libraries take half.
+_MEMORY_BYTES = 96 << 20
 _MEMORY_BYTES_PER_BYTE = 24
 # Less than any thread of the worker has, so that what compiles here compiles there.
 _STACK_BYTES = 1 << 20
@@ -23,10 +24,10 @@ def _limit(kind: int, most: int) -> None:
 
 def _answer(line: bytes) -> tuple[bool, str]:
     job, *arguments = json.loads(line)
-    run = importlib.import_module(f"{__package__}.{job}").run
-    _limit(resource.RLIMIT_AS, _MEMORY_BYTES + _MEMORY_BYTES_PER_BYTE * len(line))
-    signal.setitimer(signal.ITIMER_PROF, _SECONDS[job] + _SECONDS_PER_BYTE * len(line))  # its signal kills
     try:
+        run = importlib.import_module(f"{__package__}.{job}").run
+        _limit(resource.RLIMIT_AS, _MEMORY_BYTES + _MEMORY_BYTES_PER_BYTE * len(line))
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS[job] + _SECONDS_PER_BYTE * len(line))  # its signal kills
         return True, run(*arguments)
     except MemoryError:
         os.abort()  # as llguidance does
@@ -39,6 +40,8 @@ def _answer(line: bytes) -> tuple[bool, str]:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A crash here is a refusal. In the worker's log, it would be taken for the cause of the worker's next failure.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     _limit(resource.RLIMIT_CORE, 0)
     _limit(resource.RLIMIT_STACK, _STACK_BYTES)
     for question in sys.stdin.buffer:

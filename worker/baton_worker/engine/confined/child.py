@@ -30,7 +30,7 @@ class _Child:
         with self._turn:
             if self._process is None or self._process.poll() is not None:
                 self._stop()
-                command = [sys.executable, "-I", "-m", __package__]
+                command = [sys.executable, "-IB" if sys.dont_write_bytecode else "-I", "-m", __package__]
                 self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             assert self._process.stdin and self._process.stdout
             with suppress(BrokenPipeError):

@@ -4,10 +4,12 @@ import llguidance
 
 _BYTES = llguidance.LLTokenizer("byte")  # our grammars name no tokens, so any vocabulary will do
 _STEPS = 8
+# The last slice's too. An object takes four items for each optional key, and a lexer's state a kilobyte or two.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, max_lexer_states=50_000, verbose_errors=False)
 
 
 def run(grammar: str) -> str:
-    matcher = llguidance.LLMatcher(_BYTES, grammar, log_level=0)
+    matcher = llguidance.LLMatcher(_BYTES, grammar, log_level=0, limits=LIMITS)
     for _ in range(_STEPS):
         last_allowed = matcher.compute_logit_bias().rfind(200, 0, 256)
         if last_allowed < 0 or matcher.is_accepting():

@@ -16,12 +16,13 @@ from baton_worker.engine.refusal import Refused
 _NO_ARGUMENTS = '{"additionalProperties": false}'
 _PLACE = re.compile(r"at (\d+)\(\d+\): (failed to compile JSON schema: )?")
 # What follows llguidance's reason: the grammar's text, or advice that a client cannot take.
-_REST = re.compile(r"\n\s*\d+ \|.*|\. Enable '.*", re.DOTALL)
+_REST = re.compile(r"(\n\s*\d+ \||\. Enable '|; consider making|<state>|<non-verbose>).*", re.DOTALL)
 # The keywords that its reasons leave unnamed.
 _KEYWORDS = {
     "regex parse error|lookarounds": '"pattern"',
     "Resource|Pointer|Anchor|circular": '"$ref"',
     "(integer|float) range": '"minimum" or "maximum"',
+    "NoExtension|no value": '"$ref" or another keyword that no value can meet',
     "multiple of": '"multipleOf"',
     "anyOf is empty": '"enum" or "anyOf"',
 }
@@ -79,8 +80,8 @@ def _tried(rules: list[str], schemas: list[_Schema]) -> str:
     for schema in schemas:
         try:
             lines.append(f"{schema.rule}: %json {for_llguidance(schema.value)}")
-        except Unenforceable as reason:
-            raise schema.refused(reason) from None
+        except Unenforceable as objection:
+            raise schema.refused(objection) from None
     grammar = "\n".join(lines + rules)
     try:
         _try(grammar)

@@ -2,7 +2,6 @@
 
 import functools
 import zlib
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +9,6 @@ from numpy.typing import NDArray
 from baton_contract.worker_pb2 import Spellings
 from baton_worker.engine.backend import Tokenizer
 from baton_worker.engine.chat.formats import MARKERS
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
 
 
 class Stuck(Exception):
@@ -50,9 +46,9 @@ class Alphabet:
         spellings = Spellings.FromString(zlib.decompress(packed))
         self.stop_ids = list(spellings.stop_ids)
         self.is_text = np.array([bool(spelling) for spelling in spellings.tokens])
-        self.tokenizer: LLTokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(_Table(list(spellings.tokens)))
-        )
+        table = llguidance.TokenizerWrapper(_Table(list(spellings.tokens)))
+        # Slices would take time and memory to speed up whole masks, which are seldom needed.
+        self.tokenizer = llguidance.LLTokenizer(table, slices=[])
 
 
 # Each epoch sends the same.
@@ -65,9 +61,10 @@ class Guide:
     def __init__(self, grammar: str, alphabet: Alphabet) -> None:
         import llguidance
 
+        from baton_worker.engine.confined.trial import LIMITS
+
         self._alphabet = alphabet
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(alphabet.tokenizer, grammar, log_level=0, limits=limits)
+        self._matcher = llguidance.LLMatcher(alphabet.tokenizer, grammar, log_level=0, limits=LIMITS)
         self._followed = 0
 
     def follow(self, answer: NDArray[np.uint32]) -> None:
