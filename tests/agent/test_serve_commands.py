@@ -84,9 +84,9 @@ def test_a_busy_port_is_one_error_before_the_model_is_looked_at(node):
     assert line.startswith(f"Error: Cannot listen on {address}: Address already in use. Stop the program")
 
 
-@pytest.mark.parametrize("address", ["8000", ":8000", "localhost", "::1:8000", "127.0.0.1:65536", "127.0.0.1:-1"])
+@pytest.mark.parametrize("address", ["8000", ":8000", "localhost", "é:8000", "127.0.0.1:65536", "127.0.0.1:-1"])
 def test_a_malformed_address_is_refused_with_an_example(address):
-    with pytest.raises(BatonError, match=r"is not HOST:PORT\. Give one such as"):
+    with pytest.raises(BatonError, match=r"is not an address\. Write HOST:PORT, as in"):
         server.listen(address)
 
 

@@ -1,10 +1,12 @@
 """Administration, which is served only on the control socket. Whoever can reach that owns the state folder."""
 
 import json
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import Annotated
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Body, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import ASGIApp
 
@@ -15,11 +17,13 @@ from baton_agent.coordinator.listings import Listing
 from baton_agent.coordinator.orders import Invitation, Order
 from baton_agent.coordinator.views import View
 from baton_agent.errors import BatonError
+from baton_agent.keys.ledger import Key
+from baton_agent.keys.service import Change, Keys
 from baton_agent.node import status
 from baton_contract.worker_pb2 import GenerateRequest
 
 
-def create_control_app(router: Router, openai: ASGIApp, url: str) -> FastAPI:
+def create_control_app(router: Router, keys: Keys, openai: ASGIApp, url: str) -> FastAPI:
     app, cluster = FastAPI(openapi_url=None), router.cluster
     for failure in (BatonError, OSError):
         app.add_exception_handler(failure, _refusal)
@@ -66,8 +70,37 @@ def create_control_app(router: Router, openai: ASGIApp, url: str) -> FastAPI:
     async def generate(name: str, request: Request) -> Response:
         return _as_lines(_events(router, name, GenerateRequest.FromString(await request.body())))
 
+    app.include_router(_key_routes(keys))
     app.mount("/", openai)
     return app
+
+
+def _key_routes(keys: Keys) -> APIRouter:
+    routes = APIRouter(prefix="/control/keys")
+
+    @routes.get("")
+    async def named() -> View:
+        await keys.caught_up.wait()
+        return {"keys": list(map(_describe_key, keys.ledger.named.values()))}
+
+    @routes.post("/create")
+    async def create(name: Annotated[str, Body()], max_in_flight: Annotated[int, Body()]) -> Change:
+        return await keys.create(name, max_in_flight)
+
+    @routes.post("/revoke")
+    async def revoke(name: Annotated[str, Body(embed=True)]) -> Change:
+        return await keys.revoke(name)
+
+    @routes.post("/replace")
+    async def replace() -> Change:
+        return await keys.replace_cluster_key()
+
+    return routes
+
+
+def _describe_key(key: Key) -> View:
+    created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(key.created_ns // 10**9))
+    return {"name": key.name, "id": key.id, "created_at": created_at, "max_in_flight": key.max_in_flight}
 
 
 def _listing(router: Router, name: str) -> Listing:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
-import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
@@ -15,9 +14,12 @@ from starlette.types import ASGIApp
 
 from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.control import create_control_app
+from baton_agent.api.files import FileApi
 from baton_agent.api.guard import RequireKey
 from baton_agent.api.openai import create_app
+from baton_agent.documents.files import Files
 from baton_agent.errors import BatonError
+from baton_agent.mesh.addresses import Address
 from baton_agent.node.agent import Agent
 from baton_agent.node.folder import StateFolder, socket_address
 
@@ -26,7 +28,6 @@ KEEP_ALIVE_S = 120
 # Streams have been given their error by the time a listener stops. This is for clients that do not read it.
 FAREWELL_S = 3
 
-_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]+)):(?P<port>[0-9]{1,5})")
 _REMEDIES = {
     errno.EADDRINUSE: "Stop the program that has that port, or choose another with --listen.",
     errno.EACCES: "Choose a port above 1023 with --listen.",
@@ -35,18 +36,16 @@ _REMEDIES = {
 
 def listen(address: str) -> socket.socket:
     """A listening socket for HOST:PORT. Port 0 is any free one."""
-    match = _ADDRESS.fullmatch(address)
-    if match is None or int(match["port"]) > 65535:
-        raise BatonError(f"--listen {address} is not HOST:PORT. Give one such as 127.0.0.1:8000 or [::1]:8000.")
+    wanted = Address.parse(address)
     try:
-        found = socket.getaddrinfo(match["ipv6"] or match["host"], match["port"], type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(wanted.host, wanted.port, type=socket.SOCK_STREAM)
         # A name with both kinds of address gets IPv4, which every client tries.
         family, *_, place = min(found, key=lambda entry: entry[0])
         both = place[0] == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server(place, family=family, dualstack_ipv6=both)
-    except (OSError, UnicodeError) as error:
-        remedy = _REMEDIES.get(getattr(error, "errno", 0), "Give --listen an address of this machine.")
-        cause = getattr(error, "strerror", "not a host name").partition(" (while")[0]
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Give --listen an address of this machine.")
+        cause = str(error.strerror).partition(" (while")[0]
         raise BatonError(f"Cannot listen on {address}: {cause}. {remedy}") from error
     # Connections inherit this. Without it, a token can wait 40 ms for the last one to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -59,7 +58,7 @@ def is_loopback(listener: socket.socket) -> bool:
 
 def url_of(listener: socket.socket, tls: ssl.SSLContext | None = None) -> str:
     host, port, *_ = listener.getsockname()
-    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{'https' if tls else 'http'}://{Address(host, port)}"
 
 
 def operators_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
@@ -85,10 +84,11 @@ async def serving(
     agent: Agent, state: StateFolder, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
     """For the process that has claimed `state`. Requests still in flight at the end get an error that says so."""
-    openai = create_app(agent.router)
-    public = RequireKey(openai, lambda: agent.key)
+    keys = agent.keys
+    openai = create_app(agent.router, FileApi(Files(agent.cluster, state, keys.is_revoked)) if keys else None)
+    public = RequireKey(openai, keys)
     owners = identified(openai, ADMIN)
-    control = create_control_app(agent.router, owners, url_of(listener, tls)) if agent.is_member else public
+    control = create_control_app(agent.router, keys, owners, url_of(listener, tls)) if keys else public
     with _control_listener(state) as control_listener:
         servers = {_Server(public, tls): listener, _Server(control): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]

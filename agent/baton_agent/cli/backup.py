@@ -56,6 +56,8 @@ def restore(
         _say(f"The store has these models already, and they stay as they are: {', '.join(restored.untouched_models)}.")
     if node.authority and node.authority.tickets:
         _say("Earlier invites no longer work. It learns of later joins and revocations from its members.")
+    if node.node.role is Role.MEMBER and not restored.set_aside:
+        _say("An API key that was revoked after the backup works again, unless another member knows. Revoke it anew.")
     command = "relay" if node.node.role is Role.RELAY else "serve"
     _say(f"Make sure that the original no longer runs. Then start the service, or `baton {command}`.")
 

@@ -40,4 +40,4 @@ def revoke(node: Annotated[str, typer.Argument(metavar="NODE", help="A name from
     role = client.order(StateFolder.locate(), "revoke", {"name": printable(node)})
     print(printable(f"{node} is revoked."))
     if role == Role.MEMBER:
-        print("It knew the API key. To change that, delete api-key on the coordinator and restart it.", file=sys.stderr)
+        print("It knew the API key. Run `baton key replace`, and check `baton key list`.", file=sys.stderr)

@@ -13,7 +13,7 @@ from baton_agent.release import hold_release
 # name: (module of this package, function, summary)
 COMMANDS = {
     "serve": ("serve", "serve", "Run a node, and serve a model if one is given."),
-    "key": ("key", "key", "Print the API key."),
+    "key": ("key", "key", "Print the API key, or create, list and revoke named keys."),
     "import": ("models", "import_", "Copy a model into the store."),
     "pull": ("models", "pull", "Download a model from Hugging Face into the store."),
     "export": ("models", "export", "Write a stored model to a file, to carry to another host."),
@@ -58,11 +58,11 @@ def _application(arguments: list[str]) -> typer.Typer:
     )
     wanted = next((argument for argument in arguments if not argument.startswith("-")), None)
     for name, (module, function, summary) in COMMANDS.items():
-        command = application.command(name, short_help=summary)
-        if name == wanted:
-            command(getattr(importlib.import_module(f"baton_agent.cli.{module}"), function))
+        found = getattr(importlib.import_module(f"baton_agent.cli.{module}"), function) if name == wanted else None
+        if isinstance(found, typer.Typer):
+            application.add_typer(found, name=name, short_help=summary)
         else:
-            command(lambda: None)
+            application.command(name, short_help=summary)(found or (lambda: None))
     return application
 
 

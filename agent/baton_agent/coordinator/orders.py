@@ -1,6 +1,5 @@
 """The changes that only the coordinator can make, as any member asks for them."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -43,8 +42,6 @@ UNDEPLOY: Call[Order, None] = Call("undeploy", Order, None)
 REMOVE: Call[Order, list[str]] = Call("remove", Order, list[str])
 INVITE: Call[Invitation, str] = Call("invite", Invitation, str)
 REVOKE: Call[Order, Role] = Call("revoke", Order, Role)
-# Answered once, and then held open. The key can change only at the coordinator's restart, which breaks the stream.
-KEY: Call[None, str] = Call("key", None, str)
 
 
 async def send[Question, Answer](cluster: Cluster, call: Call[Question, Answer], order: Question) -> Answer:
@@ -66,7 +63,7 @@ async def follow[Question, Answer](
         raise BatonError(f"The coordinator stopped answering: {error.reason}. {remedy}") from None
 
 
-def serve_orders(cluster: Cluster, coordinator: Coordinator, api_key: str) -> None:
+def serve_orders(cluster: Cluster, coordinator: Coordinator) -> None:
     mesh = cluster.mesh
 
     async def plan(order: Order) -> views.View:
@@ -94,14 +91,9 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, api_key: str) -> No
         mesh.revoke(order.name)
         return mesh.roster.revoked[-1].node.role
 
-    async def key(_: None) -> AsyncGenerator[str]:
-        yield api_key
-        await asyncio.Future()
-
     PLAN.serve(mesh, plan)
     DEPLOY.serve_many(mesh, lambda order: views.progress(coordinator.deploy(order.name, order.wishes), cluster.name))
     UNDEPLOY.serve(mesh, lambda order: coordinator.undeploy(order.name))
     REMOVE.serve(mesh, remove)
     INVITE.serve(mesh, invite)
     REVOKE.serve(mesh, revoke)
-    KEY.serve_many(mesh, key)

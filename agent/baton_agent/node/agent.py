@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import AsyncIterator
 from typing import Self
 
@@ -11,8 +10,7 @@ from baton_agent.api.recovery import Router
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.state import DesiredState
-from baton_agent.durable import replace_file
-from baton_agent.errors import BatonError
+from baton_agent.keys.service import Keys
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh import credentials
 from baton_agent.mesh.mesh import Mesh
@@ -34,7 +32,6 @@ DRAIN_S = 20.0
 # A killed worker lingers for as long as a dead disk or driver holds it. The node leaves without it.
 _WORKERS_GONE_S = 30.0
 _FIRST_KEY_S = 30.0
-_KEY_RETRY_S = 1.0
 _POLL_S = 0.2
 
 
@@ -43,11 +40,8 @@ class Agent:
         self.is_member = mesh.node.role is Role.MEMBER
         self.cluster = cluster = Cluster(mesh, state.names)
         self.router = Router(cluster)
-        # Until the cluster's key arrives, a member has one that nobody knows.
-        key = state.key() if mesh.is_coordinator or state.key_file.exists() else secrets.token_hex()
-        self.key = key if self.is_member else None
-        self._state = state
-        self._has_key = asyncio.Event()
+        self.keys = Keys(cluster, state) if self.is_member else None
+        self._key_file = state.key_file
         self._slices = Slices(cluster, state, policy, cap_bytes)
         self._entries = Entries(cluster, self._slices)
         Ring(cluster, self._slices)
@@ -55,7 +49,12 @@ class Agent:
         serve_inventory(mesh, Store(state.models), self._slices.library)
         self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
         if self._coordinator:
-            orders.serve_orders(cluster, self._coordinator, key)
+            orders.serve_orders(cluster, self._coordinator)
+
+    @property
+    def key(self) -> str | None:
+        """The cluster's own API key, once it has reached this node."""
+        return self.keys.keyring.known.cluster_key if self.keys else None
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -73,7 +72,7 @@ class Agent:
             try:
                 if settings.invite and agent.is_member:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(agent._key_or_absence(), _FIRST_KEY_S)
+                        await asyncio.wait_for(agent.cluster.changes.until(agent._has_key_or_no_hope), _FIRST_KEY_S)
                 yield agent, life
             finally:
                 agent.router.stop()
@@ -95,39 +94,18 @@ class Agent:
         return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_POLL_S) for w in workers)))
 
     async def _run(self) -> None:
-        duty = self._coordinator.run() if self._coordinator else self._fetch_key()
-        await race(self.cluster.run(), self._slices.run(), self._entries.run(), duty)
+        duties = [part.run() for part in (self.keys, self._coordinator) if part]
+        await race(self.cluster.run(), self._slices.run(), self._entries.run(), *duties)
 
-    async def _key_or_absence(self) -> None:
-        cluster = self.cluster
-        if not self._coordinator:
-            await race(self._has_key.wait(), cluster.changes.until(lambda: cluster.absence(cluster.coordinator)))
-
-    async def _fetch_key(self) -> None:
-        cluster = self.cluster
-        while self.is_member:
-            await cluster.changes.until(lambda: not cluster.absence(cluster.coordinator))
-            try:
-                async for key in orders.follow(cluster, orders.KEY, None):
-                    self._adopt_key(key)
-            except BatonError as error:
-                log.debug("The API key will be fetched again: %s", error)
-            await asyncio.sleep(_KEY_RETRY_S)
-        await asyncio.Future()
-
-    def _adopt_key(self, key: str) -> None:
-        is_new, self.key, path = key != self.key, key, self._state.key_file
-        self._has_key.set()
-        if is_new or not path.exists():
-            try:
-                replace_file(path, f"{key}\n".encode())
-            except OSError as error:
-                log.warning("Cannot save %s: %s. Use `baton key` on another member.", path, error.strerror)
+    def _has_key_or_no_hope(self) -> bool:
+        """Whether there is no more reason to wait before `baton key` is recommended."""
+        return bool((self.key and self._key_file.exists()) or self.cluster.absence(self.cluster.coordinator))
 
 
 def _forget_former_cluster(state: StateFolder) -> None:
     """What a node that has just joined had made for itself. Its store stays."""
     state.key_file.unlink(missing_ok=True)
+    state.key_ledger.unlink(missing_ok=True)
     if state.database.exists():
         for name in DesiredState(state).all():
             log.warning("%s is no longer deployed, since this node has joined a cluster. Deploy it there.", name)

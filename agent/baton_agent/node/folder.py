@@ -88,6 +88,11 @@ class StateFolder:
         return self.root / "api-key"
 
     @property
+    def key_ledger(self) -> Path:
+        """The hashes of the cluster's API keys, and of those that were revoked."""
+        return self.root / "key-ledger.json"
+
+    @property
     def database(self) -> Path:
         return self.root / "deployments.sqlite"
 
@@ -119,7 +124,7 @@ class StateFolder:
         path = self.key_file
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=self.root) as draft:
-                draft.write(f"baton-{secrets.token_urlsafe(32)}\n")
+                draft.write(f"{new_secret()}\n")
                 draft.flush()
                 os.fsync(draft.fileno())
                 with contextlib.suppress(FileExistsError):
@@ -141,6 +146,10 @@ class StateFolder:
                     "or set BATON_STATE to another folder to run a second node."
                 ) from None
             yield
+
+
+def new_secret() -> str:
+    return f"baton-{secrets.token_urlsafe(32)}"
 
 
 @contextlib.contextmanager

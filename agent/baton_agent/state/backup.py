@@ -10,6 +10,7 @@ from typing import IO
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.durable import DRAFT_PREFIX, sync
 from baton_agent.errors import BatonError
+from baton_agent.keys import keyring
 from baton_agent.mesh import credentials
 from baton_agent.models.files import Meter, Progress, writing_to
 from baton_agent.models.names import is_valid
@@ -102,6 +103,8 @@ def restore(state: StateFolder, path: Path, progress: Progress, *, replaces: boo
     formats.bring_up_to_date(state)
     with formats.stopped(state, "The invites in the backup are to be withdrawn"):
         node = credentials.withdraw_invites(state.mesh)
+        if aside:
+            keyring.recall(state, StateFolder(aside), node.node.id)
     untouched = [name for name in reader.header.models if name not in new]
     return Restored(reader.header, node, [name for name in new if name not in stagings], untouched, aside)
 

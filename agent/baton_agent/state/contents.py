@@ -15,7 +15,7 @@ SET_ASIDE = "set-aside"
 # Says when the copy that it lies in was set aside.
 NOTE = "kept.json"
 # What makes the folder this node and no other. A name stays when a format gives it up, since old backups hold it.
-NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, CREDENTIALS, "mesh/names")
+NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, "key-ledger.json", CREDENTIALS, "mesh/names")
 # Their files have no names that mark them as Baton's.
 WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
 # The stem of an uploaded file and of its record. A backup leaves them out: they are clients' copies, and can be large.

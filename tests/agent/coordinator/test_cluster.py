@@ -12,6 +12,7 @@ from baton_agent.coordinator import orders
 from baton_agent.coordinator.listings import Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.errors import BatonError
+from baton_agent.keys.service import PULL
 from baton_agent.mesh.streams import StreamError
 from baton_agent.models.store import Store
 from baton_agent.node import reports, status
@@ -209,7 +210,7 @@ async def test_a_compute_node_runs_later_slices_and_is_given_nothing_else(cluste
     assert await a.column("node") == ["a", "b"]
     assert (b.agent.key, b.state.key_file.exists()) == (None, False)
     mesh, placement = b.agent.cluster.mesh, Listings(a.agent.cluster).get("alpha").current
-    for call, question in [(orders.KEY, None), (orders.UNDEPLOY, Order("alpha")), (reports.REPORT, False)]:
+    for call, question in [(PULL, ""), (orders.UNDEPLOY, Order("alpha")), (reports.REPORT, False)]:
         with pytest.raises(StreamError, match="b is a compute node, which may not"):
             await call.ask(mesh, a.agent.cluster.id, question)
     with pytest.raises(Interrupted, match="b is a compute node, which may not"):

@@ -170,7 +170,7 @@ async def test_members_follow_a_new_key_however_soon_the_coordinator_is_back(clu
 
 async def test_a_member_whose_key_has_not_come_does_not_make_one_up(cluster):
     a, b = await cluster(ALL, ALL)
-    orders.KEY.serve(a.agent.cluster.mesh, lambda _: asyncio.Future())
+    await a.stop()
     b.state.key_file.unlink()
     await b.boot(ALL)
     assert not b.state.key_file.exists()
