@@ -16,7 +16,7 @@ from baton_worker.engine.refusal import Refused
 _NO_ARGUMENTS = '{"additionalProperties": false}'
 _PLACE = re.compile(r"at (\d+)\(\d+\): (failed to compile JSON schema: )?")
 # What follows llguidance's reason: the grammar's text, or advice that a client cannot take.
-_REST = re.compile(r"(\n\s*\d+ \||\. Enable '|; consider making|<state>|<non-verbose>).*", re.DOTALL)
+_REST = re.compile(r"(\n\s*\d+ \||\. Enable '|; consider making|<state>|<non-verbose/>).*", re.DOTALL)
 # The keywords that its reasons leave unnamed.
 _KEYWORDS = {
     "regex parse error|lookarounds": '"pattern"',
