@@ -17,7 +17,7 @@ SABOTAGE := tests/acceptance/test_sabotage.py
 REPRODUCIBLE := tests/acceptance/test_reproducible.py
 WHEEL := tests/acceptance/test_pip.py
 
-.PHONY: help run test env tools lint proto lock package acceptance sabotage reproducible wheel bench soak
+.PHONY: help run test env tools lint proto lock package acceptance sabotage reproducible wheel clients bench soak
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -62,6 +62,9 @@ reproducible: env package ## Build again elsewhere, with no network and no cache
 
 wheel: env ## Install with pip, from a wheel and from git, and serve a model
 	$(BIN)/python -m pytest -v $(WHEEL)
+
+clients: env ## Point other people's programs at a sliced model (BATON: an installed bin/baton; CLIENTS: which tests)
+	$(BIN)/python -m tests.clients $(if $(BATON),--baton="$$BATON") $(if $(CLIENTS),-k "$$CLIENTS")
 
 bench: env ## Measure Baton beside its peers (BENCH: which parts)
 	$(BIN)/python -m tests.benchmarks $(BENCH)
