@@ -34,7 +34,8 @@ async def _times_us(folder, secret, count):
         rig.agent.keys.keyring.learn(Knowledge(ledger=Ledger(keys=keys)))
         guard, times_us = RequireKey(app, rig.agent.keys), []
         for _ in range(count):
-            scope = {"method": "GET", "path": "/v1/models", "headers": [(b"authorization", b"Bearer " + secret)]}
+            headers = [(b"authorization", b"Bearer " + secret)]
+            scope = {"type": "http", "method": "GET", "path": "/v1/models", "headers": headers}
             began_s = time.perf_counter()
             await guard(scope, None, send)
             times_us.append(1e6 * (time.perf_counter() - began_s))
