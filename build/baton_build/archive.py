@@ -3,6 +3,7 @@
 import json
 import subprocess
 import tarfile
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,14 @@ def tree_bytes(folder: Path) -> int:
 def extract(toolchain: Path, archive: Path, destination: Path) -> None:
     """The toolchain's Python does it, since the system's may have no extraction filters."""
     run(toolchain / "bin/python", "-I", "-m", "tarfile", "--filter=data", "--extract", archive, destination)
+
+
+def sort_zip(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        members = {name: (archive.getinfo(name), archive.read(name)) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in sorted(members):
+            archive.writestr(*members[name])
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:

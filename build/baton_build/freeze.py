@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from baton_build.archive import Layer
+from baton_build.archive import Layer, sort_zip
 from baton_build.cache import cached, code_digest, digest, scratch_folder, tree_digest
 from baton_build.components import packages_with_files
 from baton_build.environment import forget_builder
@@ -69,6 +69,7 @@ def _freeze(environment: Path, toolchain: Path, source: Path, folder: Path) -> N
     # PyInstaller's launcher needs zlib before it has set a library path, and a bare host has none of its own.
     run(toolchain / "bin/patchelf", "--set-rpath", "$ORIGIN/_internal", folder / "baton/baton")
     forget_builder(folder / "baton/_internal")
+    sort_zip(folder / "baton/_internal/base_library.zip")  # PyInstaller's order changes from run to run
     with scratch_folder() as work:
         (work / "agent/_internal").mkdir(parents=True)
         for library in (folder / "baton/_internal").iterdir():
