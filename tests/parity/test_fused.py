@@ -4,6 +4,7 @@ The other tests' models are 48 wide, which the program does not take, so they pr
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,10 +15,13 @@ from baton_contract.worker_pb2 import PAGE_TOKENS, Row
 from baton_worker.engine.backend import ModelError, Progress
 from baton_worker.reference import anatomy, fused
 from baton_worker.reference.kernels import machine, team, tuning
+from baton_worker.reference.kernels.attention import PagedCache, PagedRow, StepLayout, attend
 from baton_worker.reference.loading import load
 from tests.parity.editing import edit_json, edit_tensors
 from tests.parity.proof import TOLERANCE, A, Oracle, Pipeline, largest_error, load_request, random_tokens
 from tests.parity.test_caches import random_steps
+from tests.parity.test_forks import branch, fork
+from tests.parity.test_kernels import CPU, assert_close, plain_attention
 from tests.parity.test_settings import DYNAMIC, LLAMA3, PROPORTIONAL
 from tests.parity.tiny import YARN, save_model
 
@@ -244,3 +248,29 @@ def test_a_context_that_ends_inside_a_page_never_switches_the_rotary_frequencies
     folder = save_wide("llama", tmp_path, **DYNAMIC | {"max_position_embeddings": 35})
     steps = [([], [(1, A[:35], 0, 35, 35)])]
     assert largest_error(fused_pipeline(folder, context_tokens=35), Oracle(folder), steps) < TOLERANCE
+
+
+@pytest.mark.parametrize("tokens", [15, 16, 17])
+def test_a_fork_goes_its_own_way_beside_its_source(models, tokens):
+    folder, oracle = models("gemma3_text")
+    pipeline, text = fused_pipeline(folder, [2]), branch(A, tokens, seed=50)
+    largest_error(pipeline, oracle, [([], [(1, A, 0, 20, 0)])])
+    fork(pipeline, 1, 2, tokens)
+    steps = [([], [(2, text, tokens, 30, 9), (1, A, 20, 24, 4)]), ([1], [(2, text, 22, 48, 26)])]
+    assert largest_error(pipeline, oracle, steps) < TOLERANCE
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(7, 1), (5, 3), (1, 60)])
+def test_long_rows_are_split_by_keys_and_by_heads(kv_heads, group, threads):
+    """The kernels that both paths share, with a window and a sink that the splits must agree on."""
+    threads(1)
+    torch.manual_seed(0)
+    cache, sinks = PagedCache(50, kv_heads, 16, 16, CPU), torch.randn(kv_heads * group)
+    q, (k, v) = torch.randn(1, kv_heads * group, 800, 16), torch.randn(2, 1, kv_heads, 800, 16)
+    rule, pages = {"scale": 0.3, "window": 500, "sinks": sinks}, range(49, -1, -1)
+    for start, end in pairwise([0, 256, 257, 400, 402, 650, 651, 660, 799, 800]):
+        new = (each[:, :, start:end] for each in (q, k, v))
+        got = attend(cache, StepLayout([PagedRow(start, end - start, pages)], CPU), *new, **rule)
+        assert_close(
+            got[0, -3:], plain_attention(q[0, :, max(start, end - 3) : end], k[0, :, :end], v[0, :, :end], **rule)
+        )

@@ -11,7 +11,6 @@ from baton_contract.worker_pb2 import MAX_STEP_TOKENS, LoadRequest, Row
 from baton_worker import backends, tuning
 from baton_worker.engine.backend import Progress
 
-LAYERS = 1
 CONTEXT_TOKENS = 512
 PARALLEL = 64
 CACHE_TOKENS = 1024
@@ -22,10 +21,12 @@ def status_bytes(field):
 
 
 def fill(folder):
+    config = json.loads(Path(folder, "config.json").read_text())
+    layer_count = config.get("num_hidden_layers") or config["n_layer"]
     request = LoadRequest(
         path=folder,
-        end_layer=LAYERS,
-        layer_count=LAYERS,
+        end_layer=layer_count,
+        layer_count=layer_count,
         context_tokens=CONTEXT_TOKENS,
         parallel=PARALLEL,
         cache_tokens=CACHE_TOKENS,

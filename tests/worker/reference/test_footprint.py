@@ -13,10 +13,16 @@ from baton_worker.reference.inspection import inspect
 from tests.parity.proof import Pipeline
 from tests.parity.tiny import save_model
 from tests.worker.reference import filling
-from tests.worker.reference.filling import CACHE_TOKENS, CONTEXT_TOKENS, LAYERS, PARALLEL
+from tests.worker.reference.filling import CACHE_TOKENS, CONTEXT_TOKENS, PARALLEL
 
 # Each makes one term of the estimate the largest. The first is measured from the start of its process.
 SHAPES = {
+    "fused_experts": (
+        "qwen3_moe",
+        # A fused last layer skips the tokens that have no output, so it takes two to fill the buffers.
+        {"hidden_size": 64, "moe_intermediate_size": 2048, "num_experts": 16, "num_experts_per_tok": 16}
+        | {"num_hidden_layers": 2, "mlp_only_layers": []},
+    ),
     "wide_heads": ("llama", {"num_attention_heads": 24, "num_key_value_heads": 24, "head_dim": 256}),
     "wide_mlp": ("gpt2", {"n_inner": 32768}),
     "many_experts": (
@@ -44,7 +50,7 @@ def weight_bytes(footprint):
 def measured(tmp_path_factory):
     """For each shape, its footprint and what a fresh process used, having compiled the kernels itself."""
     folders = [
-        save_model(model_type, tmp_path_factory.mktemp(name), num_hidden_layers=LAYERS, **overrides)
+        save_model(model_type, tmp_path_factory.mktemp(name), **{"num_hidden_layers": 1} | overrides)
         for name, (model_type, overrides) in SHAPES.items()
     ]
     output = subprocess.check_output(
@@ -56,7 +62,7 @@ def measured(tmp_path_factory):
 
 
 def test_the_peak_with_a_first_compilation_and_a_full_cache_is_under_the_estimate(measured):
-    footprint, used = measured["wide_heads"]
+    footprint, used = measured["fused_experts"]
     estimate = weight_bytes(footprint) + working_bytes(footprint) + footprint.runtime_bytes + footprint.tokenizer_bytes
     assert used["peak"] <= estimate
 

@@ -27,7 +27,7 @@ from baton_worker.reference.kernels.machine import AVX512, Target
 from baton_worker.reference.kernels.team import SHARED_ELEMENTS, Program, Stage, address_of, program_kernel
 from baton_worker.reference.paging import LayerCache
 
-# A step returns to Python, to report its progress, after about this many multiplications: a second on one slow core.
+# A step returns to Python, to report its progress, with the layer that reaches this many multiplications.
 _TICK_PRODUCTS = 1 << 34
 # Reading a weight takes as long as multiplying it by about this many tokens.
 _FREE_TOKENS = 8
@@ -75,7 +75,7 @@ class _Tokens:
     def __init__(self, groups: int = 1, sources: int = 0) -> None:
         self.table, self.rows = np.zeros(2 + 2 * groups, np.int64), np.zeros(sources, np.int64)
         # The groups start with the count.
-        self.groups = self.count = address_of(self.table)
+        self.groups = self.count_at = address_of(self.table)
         self.sources = address_of(self.rows) if sources else 0
 
     def set_count(self, count: int) -> None:
@@ -83,15 +83,15 @@ class _Tokens:
 
 
 @dataclass(frozen=True)
-class _Run:
-    """The stages that end at `end`, and the number of weights that a token meets in them."""
+class _Span:
+    """One layer in the program."""
 
-    end: int
+    end: int  # of its stages
     weights: int
 
 
 class FusedLayers:
-    """It makes the caches' stores. The first slice has an embedding, and the last a head."""
+    """Builds a slice's program and its caches' stores. The first slice has an embedding, and the last a head."""
 
     def __init__(
         self,
@@ -117,12 +117,12 @@ class FusedLayers:
         # Everything else that a job points to.
         self._held: list[Any] = [layers, head, caches]
         self._stages: list[Stage] = []
-        self._layer_runs: list[_Run] = []
+        self._spans: list[_Span] = []
         for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
             # Once the last keys and values are stored, nothing depends on a token that has no output.
             tokens = self._wanted if head and index == len(layers) - 1 else self._all
             weights = self._add_layer(layer, cache, rotary.tables(index), tokens)
-            self._layer_runs.append(_Run(len(self._stages), weights))
+            self._spans.append(_Span(len(self._stages), weights))
         if head:
             vocabulary = len(head.matrix[0].weight)
             logits = untouched_floats(MAX_STEP_TOKENS * vocabulary, huge_pages=False)
@@ -130,8 +130,6 @@ class FusedLayers:
             self._normalise(self._wanted, self._at("normed"), self._at("kept"), head.norm)
             self._multiply(self._wanted, logits.data_ptr(), self._at("normed"), [head.matrix])
         self._program = Program(self._stages)
-        self._end = len(self._stages)
-        self._stages.clear()
 
     def run(
         self, ids: Sequence[int], hidden: Floats | None, layout: StepLayout, wanted: Sequence[int], progress: Progress
@@ -148,13 +146,13 @@ class FusedLayers:
         self._wanted.set_count(len(wanted))
         self._wanted.rows[: len(wanted)] = wanted
         start = weights = 0
-        for layer in self._layer_runs[:-1]:
+        for layer in self._spans[:-1]:
             weights += layer.weights
             if weights * max(tokens, _FREE_TOKENS) >= _TICK_PRODUCTS:
                 self._program.run(range(start, layer.end), tokens, self._threads)
                 progress.tick()
                 start, weights = layer.end, 0
-        self._program.run(range(start, self._end), tokens, self._threads)
+        self._program.run(range(start, len(self._stages)), tokens, self._threads)
         progress.tick()
         return self._hidden[:tokens] if self._logits is None else self._logits[: len(wanted)]
 
@@ -162,7 +160,7 @@ class FusedLayers:
         return self._buffers[buffer].data_ptr()
 
     def _add_layer(self, layer: Layer, cache: LayerCache, rotation: Floats, tokens: _Tokens) -> int:
-        """After attention only `tokens` go on, side by side. Returns the number of weights that a token may meet."""
+        """After attention only `tokens` go on, side by side. Returns the layer's number of weights."""
         hidden, normed, updates = self._at("hidden"), self._at("normed"), self._at("updates")
         kept = self._at("kept") if tokens.sources else hidden
         self._normalise(self._all, normed, hidden, layer.before_attention)
@@ -171,13 +169,13 @@ class FusedLayers:
         if layer.after_attention:
             self._normalise(tokens, updates, updates, layer.after_attention)
         scale = layer.residual_scale
-        self._add(rowwise.Add(tokens.count, kept, hidden, tokens.sources, self._width, updates, 1, 0, 0, scale))
+        self._add(rowwise.Add(tokens.count_at, kept, hidden, tokens.sources, self._width, updates, 1, 0, 0, scale))
         self._normalise(tokens, normed, kept, layer.before_feed_forward)
         chosen, places = self._feed_forward(layer.feed_forward, tokens)
         if layer.after_feed_forward:
             self._normalise(tokens, updates, updates, layer.after_feed_forward)
         shares = self._at("shares")
-        self._add(rowwise.Add(tokens.count, kept, kept, 0, self._width, updates, chosen, places, shares, scale))
+        self._add(rowwise.Add(tokens.count_at, kept, kept, 0, self._width, updates, chosen, places, shares, scale))
         matrices = [layer.attention.qkv, layer.attention.out, *layer.feed_forward.gate_up, *layer.feed_forward.down]
         return sum(part.weight.numel() for matrix in matrices for part in matrix)
 
@@ -191,10 +189,10 @@ class FusedLayers:
         for norm, first, count in ((attention.query_norm, 0, heads), (attention.key_norm, heads, kv_heads)):
             if norm:
                 self._normalise(self._all, qkv + 4 * first * width, qkv + 4 * first * width, norm, count, stride)
-        rotate = rowwise.Rotate(self._all.count, qkv, stride, heads + kv_heads, width, *map(address_of, rotation))
+        rotate = rowwise.Rotate(self._all.count_at, qkv, stride, heads + kv_heads, width, *map(address_of, rotation))
         self._stages.append(Stage(rowwise.rotate_kernel(), rotate, stride // 4))
-        one_token = self._buffers["qkv"][: stride // 4].view(1, 1, -1, width)
-        shaped = one_token.as_strided(one_token.transpose(1, 2).shape, (0, width, stride // 4, 1))
+        # Only the strides of its tokens matter, so two stand for all.
+        shaped = self._buffers["qkv"][: 2 * stride // 4].view(1, 2, -1, width).transpose(1, 2)
         job = tuned_job(
             address_of(self._step), self._buffers["attended"], self._buffers["partial"],
             shaped.split_with_sizes([heads, kv_heads, kv_heads], 1), cache.store,
@@ -210,29 +208,27 @@ class FusedLayers:
         chosen, places, sources = 1, 0, 0
         if router:
             experts, chosen = len(feed_forward.down), router.chosen
-            routed, place_list = (
-                _Tokens(experts, MAX_STEP_TOKENS * chosen),
-                np.zeros(MAX_STEP_TOKENS * chosen, np.int64),
-            )
+            routed = _Tokens(experts, MAX_STEP_TOKENS * chosen)
+            place_list = np.zeros_like(routed.rows)
             self._held += [routed, place_list]
             places, sources = address_of(place_list), routed.sources
             self._multiply(tokens, self._at("scores"), normed, [router.matrix])
             route = rowwise.Route(
-                tokens.count, self._at("scores"), experts, chosen, router.among_chosen, routed.groups, sources, places,
-                self._at("shares"),
+                tokens.count_at, self._at("scores"), experts, chosen, router.among_chosen, routed.groups, sources,
+                places, self._at("shares"),
             )  # fmt: skip
             self._stages.append(Stage(rowwise.route_kernel(), route, 1))
             tokens = routed
         width = feed_forward.inner_width
         self._multiply(tokens, inner, normed, feed_forward.gate_up, sources=sources, copies=chosen)
-        gate = rowwise.Gate(tokens.count, inner, width, *feed_forward.activation)
+        gate = rowwise.Gate(tokens.count_at, inner, width, *feed_forward.activation)
         self._stages.append(Stage(rowwise.gate_kernel(self._target), gate, 2 * chosen * width))
         self._multiply(tokens, self._at("updates"), inner, feed_forward.down, x_stride=8 * width, copies=chosen)
         return chosen, places
 
     def _normalise(self, tokens: _Tokens, y: int, x: int, norm: Norm, heads: int = 1, stride: int = 0) -> None:
         width, weight = len(norm.weight), norm.weight.data_ptr()
-        job = rowwise.Norm(tokens.count, y, x, stride or 4 * width, heads, width, weight, norm.offset, norm.epsilon)
+        job = rowwise.Norm(tokens.count_at, y, x, stride or 4 * width, heads, width, weight, norm.offset, norm.epsilon)
         self._stages.append(Stage(rowwise.norm_kernel(self._target), job, heads * width))
 
     def _add(self, job: rowwise.Add) -> None:
@@ -257,11 +253,8 @@ class FusedLayers:
         ]
         table = np.array(rows, np.int64)
         self._held.append(table)
-        height, width, dtype = (
-            sum(len(part.weight) for part in matrices[0]),
-            *parts[0].weight.shape[1:],
-            parts[0].weight.dtype,
-        )
+        height = sum(len(part.weight) for part in matrices[0])
+        width, dtype = parts[0].weight.shape[1], parts[0].weight.dtype
         job = products.Product(
             y, 4 * height, x, x_stride or 4 * width, sources, self._at("packed"), tokens.groups, address_of(table),
             len(matrices[0]), width * dtype.itemsize, False, width, self._threads,

@@ -172,10 +172,10 @@ def _task_attender(target: Target) -> Any:
                     integers(coming)[at] = job.keys + held * job.key_width
                     integers(coming)[BLOCK_PAGES + at] = job.values + held * job.value_width
                 for query in range(0, task.size, tile_queries):
-                    at = head * task.size + query
+                    at, size = head * task.size + query, min(tile_queries, task.size - query)
                     attend_block(
                         job, task.table + 8 * page, end - page, task.first_head + head, task.start - page * PAGE_TOKENS,
-                        task.first_query + query, min(tile_queries, task.size - query), queries + 4 * at * job.key_width,
+                        task.first_query + query, size, queries + 4 * at * job.key_width,
                         sums + 4 * at * job.value_width, states + 4 * STATE_FLOATS * at, coming,
                     )  # fmt: skip
         for query in range(task.heads * task.size):

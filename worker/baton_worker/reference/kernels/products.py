@@ -115,7 +115,7 @@ def pack_kernel(target: Target, dtype: torch.dtype) -> Kernel:
     lanes, step, few_tokens = target.lanes, granule(target), target.few_tokens
     dot_tokens, panel_tokens = target.dot_tokens, target.lanes * target.outer_vectors
     reorder, transpose = tiles.dot_packer(dtype, lanes), tiles.transposer(lanes)
-    allocate_rows = tiles.stack_floats(2 * lanes)
+    allocate_rows = tiles.stack_floats(2 * panel_tokens)
 
     def pack(pointer: Any) -> None:
         """A dot tile's tokens are interleaved. A panel tile's are transposed, and padded by repeating the last."""
@@ -124,29 +124,29 @@ def pack_kernel(target: Target, dtype: torch.dtype) -> Kernel:
         for group in range(integers(job.groups)[1]):
             tokens = integers(job.groups)[3 + 2 * group]
             in_panels = tokens > (COLUMN_TOKENS if job.transposed else few_tokens)
-            size = lanes if in_panels else dot_tokens
-            tasks = -(-tokens // size)
+            tasks = -(-tokens // (panel_tokens if in_panels else dot_tokens))
             while task < passed + tasks:
-                token = (task - passed) * size if in_panels else _first_token(task - passed, tasks, tokens)
-                for at in range(size):
-                    source = first + min(token + at, tokens - 1)
-                    integers(rows)[at] = job.x + job.x_stride * (
-                        integers(job.sources)[source] if job.sources else source
-                    )
                 if in_panels:
-                    tile = token - token % panel_tokens
-                    count = min(panel_tokens, tasks * lanes - tile)
-                    to, whole = packed + 4 * (tile * job.width + token - tile), job.width - job.width % lanes
-                    for column in range(0, whole, lanes):
-                        transpose(to + 4 * column * count, 4 * count, rows, 4 * column)
-                    for at in range(whole * lanes, job.width * lanes):
-                        floats(to)[at // lanes * count + at % lanes] = floats(integers(rows)[at % lanes])[at // lanes]
+                    token = (task - passed) * panel_tokens
+                    count = min(panel_tokens, tokens + -tokens % lanes - token)
                 else:
+                    token = _first_token(task - passed, tasks, tokens)
                     count = _first_token(task - passed + 1, tasks, tokens) - token
-                    for at in range(count):
-                        to, x = packed + 4 * (token * job.width + at * step), integers(rows)[at]
-                        for column in range(0, job.width, step):
-                            reorder(to + 4 * column * count, x + 4 * column)
+                for at in range(count):
+                    source = first + min(token + at, tokens - 1)
+                    source = integers(job.sources)[source] if job.sources else source
+                    integers(rows)[at] = job.x + source * job.x_stride
+                to, whole = packed + 4 * token * job.width, job.width - job.width % lanes
+                if in_panels:
+                    for column in range(0, whole, lanes):
+                        for at in range(0, count, lanes):
+                            transpose(to + 4 * (column * count + at), 4 * count, rows + 8 * at, 4 * column)
+                    for at in range(whole * count, job.width * count):
+                        floats(to)[at] = floats(integers(rows)[at % count])[at // count]
+                else:
+                    for column in range(0, job.width, step):
+                        for at in range(count):
+                            reorder(to + 4 * (column * count + at * step), integers(rows)[at] + 4 * column)
                 task = claim(pointer)
             passed, first, packed = passed + tasks, first + tokens, packed + 4 * job.width * (tokens + -tokens % lanes)
 
@@ -162,7 +162,7 @@ def product_kernel(target: Target, dtype: torch.dtype) -> Kernel:
         """Each claim takes a share of the units that are left, so streams start long and the threads end together."""
         job = pointer[0]
         groups, matrices, claimed = integers(job.groups), integers(job.matrices), counter(pointer)
-        unit = PANEL_UNIT_ROWS if groups[0] > few_tokens else DOT_UNIT_ROWS
+        unit, fineness = (PANEL_UNIT_ROWS, 2) if groups[0] > few_tokens else (DOT_UNIT_ROWS, 1)
         if job.transposed:
             unit = PANEL_ROWS if groups[0] > COLUMN_TOKENS else -(-matrices[2] // (job.threads * step)) * step
         units = 0
@@ -178,7 +178,7 @@ def product_kernel(target: Target, dtype: torch.dtype) -> Kernel:
                 following = passed - (-matrix[2] // unit)
                 while begin < following:
                     if begin == end:
-                        share = max(1, (units - peek(claimed)) // (2 * job.threads))
+                        share = max(1, min(3 * units // 4, units - peek(claimed)) // (job.threads * fineness))
                         share += share > 1 and share % 2  # two of the panels' units fill a panel
                         begin = fetch_add(claimed, share)
                         end = begin + share
@@ -219,6 +219,9 @@ def _dots(target: Target, dtype: torch.dtype) -> _Multiplier:
         streaming = 4 * block.tokens * job.width <= STREAMING_ACTIVATION_BYTES
         depth = job.width if streaming else DOT_ACTIVATION_BYTES // (4 * step * tile_tokens) * step
         group, ahead_step = 1 if streaming else DOT_GROUP_TILES, -(-step * size // passes)
+        # Another core may have packed the activations, and be slow to hand over each line.
+        for at in range(0, min(DOT_ACTIVATION_BYTES, 4 * block.tokens * job.width), CACHE_LINE_BYTES):
+            prefetch(block.packed + at)
         for first in range(0, run, group):
             end = min(first + group, run)
             # The next group is prefetched evenly over all the passes of this one, so memory and arithmetic overlap.

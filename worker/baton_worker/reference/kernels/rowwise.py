@@ -1,7 +1,7 @@
 """What surrounds a layer's products: norms, rotation, gating, the residual sum, and the choice of experts.
 
-Each job's `count` is the address of its number of tokens, so that one job serves every step. Strides are in bytes, and
-widths are whole vectors.
+Each job's `count_at` is the address of its number of tokens, so that one job serves every step. Strides are in bytes,
+and widths are whole vectors.
 """
 
 # numba's helpers for writing LLVM have no annotations.
@@ -30,7 +30,7 @@ MAX_EXPERTS = 1024
 class Norm(NamedTuple):
     """y = x / sqrt(mean(x * x) + epsilon) * (offset + weight), for each of a token's heads. y may be x."""
 
-    count: int
+    count_at: int
     y: int
     x: int
     stride: int
@@ -44,7 +44,7 @@ class Norm(NamedTuple):
 class Rotate(NamedTuple):
     """In place, each of a token's heads becomes x * cosines + [-second half, first half] * sines."""
 
-    count: int
+    count_at: int
     x: int
     stride: int
     heads: int
@@ -56,7 +56,7 @@ class Rotate(NamedTuple):
 class Gate(NamedTuple):
     """A token is [gate, up]. In place, its gate g becomes g * sigmoid(linear * g + cubic * g^3) * up."""
 
-    count: int
+    count_at: int
     x: int
     width: int  # of each half
     linear: float
@@ -66,7 +66,7 @@ class Gate(NamedTuple):
 class Add(NamedTuple):
     """y = x + scale * the sum of a token's updates, each times its share. y may be x, if there are no sources."""
 
-    count: int
+    count_at: int
     y: int
     x: int
     sources: int  # for each token, its row of x; or 0 if they are in order
@@ -81,7 +81,7 @@ class Add(NamedTuple):
 class Route(NamedTuple):
     """Chooses each token's best experts, and sorts the choices by expert into the groups of a product."""
 
-    count: int
+    count_at: int
     scores: int  # [tokens, experts]
     experts: int
     chosen: int
@@ -111,7 +111,7 @@ def norm_kernel(target: Target) -> Kernel:
     def norm(pointer: Any) -> None:
         job = pointer[0]
         token, weight, offset = claim(pointer), floats(job.weight), numba.float32(job.offset)
-        while token < integers(job.count)[0]:
+        while token < integers(job.count_at)[0]:
             for head in range(job.heads):
                 start = token * job.stride + 4 * head * job.width
                 mean = sum_squares(job.x + start, job.width // lanes) / job.width
@@ -131,7 +131,7 @@ def rotate_kernel() -> Kernel:
     def rotate(pointer: Any) -> None:
         job = pointer[0]
         token, half = claim(pointer), job.width // 2
-        while token < integers(job.count)[0]:
+        while token < integers(job.count_at)[0]:
             cosines, sines = floats(job.cosines + 4 * token * job.width), floats(job.sines + 4 * token * job.width)
             for head in range(job.heads):
                 x = floats(job.x + token * job.stride + 4 * head * job.width)
@@ -173,7 +173,7 @@ def gate_kernel(target: Target) -> Kernel:
         job = pointer[0]
         token, factors = claim(pointer), allocate_factors()
         floats(factors)[0], floats(factors)[1] = job.linear, job.cubic
-        while token < integers(job.count)[0]:
+        while token < integers(job.count_at)[0]:
             gates = job.x + 8 * token * job.width
             apply(gates, gates + 4 * job.width, job.width // lanes, factors)
             token = claim(pointer)
@@ -186,7 +186,7 @@ def add_kernel() -> Kernel:
     def add(pointer: Any) -> None:
         job = pointer[0]
         token = claim(pointer)
-        while token < integers(job.count)[0]:
+        while token < integers(job.count_at)[0]:
             x = floats(job.x + 4 * job.width * (integers(job.sources)[token] if job.sources else token))
             y = floats(job.y + 4 * job.width * token)
             for at in range(job.width if job.y != job.x else 0):
@@ -210,7 +210,7 @@ def route_kernel() -> Kernel:
         if claim(pointer):
             return
         tokens, groups, places, shares = (
-            integers(job.count)[0],
+            integers(job.count_at)[0],
             integers(job.groups),
             integers(job.places),
             floats(job.shares),

@@ -9,7 +9,7 @@ from baton_worker.reference.kernels.compiling import Kernel
 from baton_worker.reference.kernels.llvm import WEIGHT_TYPES
 
 # The most that the kernels need beside a product's result, one copy of its input, and `attention_scratch_bytes`: a
-# widened block of 16 MiB and the buffers of BLAS, or 210 KiB of stack for each of up to 128 threads.
+# widened block of 16 MiB and the buffers of BLAS, or 240 KiB of stack for each of up to 128 threads.
 SCRATCH_BYTES = 32 << 20
 
 
