@@ -1,5 +1,6 @@
 """Which backend takes a model. Each is imported only when chosen, so that a GGUF never costs an import of torch."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ def inspect(path: Path) -> Inspection:
     alternative = ""
     try:
         if _is_gguf(path):
+            _require_fast_backend()
             from baton_worker.fast import inspection as fast
 
             return Inspection(manifest=fast.inspect(path))
@@ -41,12 +43,21 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
 
 def _load(request: LoadRequest, progress: Progress) -> Loaded:
     if request.format == FORMAT_GGUF:
+        _require_fast_backend()
         from baton_worker.fast import loading as fast
 
         return fast.load(request, progress)
     from baton_worker.reference import loading as reference
 
     return reference.load(request, progress)
+
+
+def _require_fast_backend() -> None:
+    if importlib.util.find_spec("llama_cpp") is None:
+        raise ModelError(
+            "A GGUF needs llama.cpp, which this installation lacks. "
+            "In Baton's source, run `pip install '.[fast]'` or `make env`."
+        )
 
 
 def _is_gguf(path: Path) -> bool:
