@@ -23,7 +23,7 @@ _MIB = 1 << 20
 _FLOAT_BYTES = 4
 
 # Measured, with a margin: the interpreter, gRPC, torch, transformers and numba, at the peak of a first compilation.
-_RUNTIME_BYTES = 528 * _MIB
+_RUNTIME_BYTES = 552 * _MIB
 # Every slice builds the whole model's empty modules, and parses every header.
 _BYTES_PER_TENSOR = 2560
 # The sampler's working arrays, for one row at a time.
