@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import sys
-import tarfile
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,27 +10,27 @@ from typing import IO, Annotated
 import typer
 
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import printable, say
 from baton_agent.durable import DRAFT_PREFIX, sync
 from baton_agent.errors import BatonError
 from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder
 from baton_agent.service.account import as_operator
-from baton_agent.state import archive
 from baton_agent.state import backup as backups
 
 
 def backup(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="It may be an earlier backup.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="It may be this node's last backup.")],
     models: Annotated[bool, typer.Option("--models", help="Include the stored models.")] = False,
 ) -> None:
     """Write this node's keys, cluster and deployments to a file. The node may be running."""
-    state = StateFolder.locate()
-    with _replacing(output.expanduser().resolve()) as file, showing_progress() as progress:
+    state, path = StateFolder.locate(), output.expanduser().resolve()
+    backups.refuse_to_overwrite(state, path)
+    with _replacing(path) as file, showing_progress() as progress:
         header = backups.back_up(state, file, progress, with_models=models)
-    _say(f"Backed up {state.root}. Keep the file secret: it holds this node's keys, and is not encrypted.")
+    say(f"Backed up {state.root}. Keep the file secret: it holds this node's keys, and is not encrypted.")
     if header.models and not models:
-        _say(f"These models are not in it, unless you add --models: {', '.join(header.models)}.")
+        say(f"These models are not in it, unless you add --models: {', '.join(header.models)}.")
     print(printable(str(output)))
 
 
@@ -46,25 +44,23 @@ def restore(
         restored = backups.restore(state, file.expanduser(), progress, replaces=replace)
     node = restored.node
     kind = "coordinator" if node.authority else node.node.role
-    _say(f"Restored the {kind} {node.node.name} in {state.root}, as it was at {restored.header.made_at}.")
+    say(f"Restored the {kind} {node.node.name} in {state.root}, as it was at {restored.header.made_at}.")
     if restored.set_aside:
-        _say(f"The node that was there is kept in {restored.set_aside}.")
+        say(f"The node that was there is kept in {restored.set_aside}.")
     if restored.absent_models:
         names = ", ".join(restored.absent_models)
-        _say(f"Import these models again under the same names, with `baton import PATH --name NAME`: {names}.")
+        say(f"Import these models again under the same names, with `baton import PATH --name NAME`: {names}.")
     if restored.untouched_models:
-        _say(f"The store has these models already, and they stay as they are: {', '.join(restored.untouched_models)}.")
+        say(f"The store has these models already, and they stay as they are: {', '.join(restored.untouched_models)}.")
     if node.authority and node.authority.tickets:
-        _say("Earlier invites no longer work. It learns of later joins and revocations from its members.")
+        say("Earlier invites no longer work. It learns of later joins and revocations from its members.")
     command = "relay" if node.node.role is Role.RELAY else "serve"
-    _say(f"Make sure that the original no longer runs. Then start the service, or `baton {command}`.")
+    say(f"Make sure that the original no longer runs. Then start the service, or `baton {command}`.")
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file for its owner alone, which takes the name once it is whole."""
-    if path.exists() and not _is_backup(path):
-        raise BatonError(f"{path} exists, and is not a backup. Give -o the name of a new file.")
     try:
         with as_operator():
             descriptor, draft = tempfile.mkstemp(prefix=DRAFT_PREFIX, dir=path.parent)
@@ -81,15 +77,3 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         sync(path.parent)
     except OSError as error:
         raise BatonError(f"Could not back up to {path}: {error}. Check its folder, and the space there.") from error
-
-
-def _is_backup(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with contextlib.suppress(tarfile.TarError), tarfile.TarFile(path) as found:
-        return (first := found.next()) is not None and first.name == archive.HEADER
-    return False
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)

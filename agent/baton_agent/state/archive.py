@@ -26,6 +26,7 @@ class Header(pydantic.BaseModel, frozen=True):
     format: int = FORMAT
     state_format: int
     release: str
+    node_id: str
     made_at: str
     # The names in the node's store, and whether their files are in the backup.
     models: list[str]

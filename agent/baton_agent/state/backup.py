@@ -32,14 +32,33 @@ class Restored:
     set_aside: Path | None
 
 
+def _node_id(state: StateFolder) -> str:
+    if (held := credentials.load(state.mesh)) is None:
+        raise BatonError(f"No node has run in {state.root}, so there is nothing to back up. Check BATON_STATE.")
+    return held.node.id
+
+
+def refuse_to_overwrite(state: StateFolder, path: Path) -> None:
+    """Only this node's own backup may be replaced. Another's may be the last copy of a coordinator's keys."""
+    own = _node_id(state)
+    if not path.exists():
+        return
+    header = None
+    if path.is_file():
+        with contextlib.suppress(BatonError), archive.reading(path) as reader:
+            header = reader.header
+    if header is None or header.node_id != own:
+        fault = "is the backup of another node" if header else "is not a backup that this version can read"
+        raise BatonError(f"{path} exists, and {fault}. Give -o the name of a new file.")
+
+
 def back_up(state: StateFolder, output: IO[bytes], progress: Progress, *, with_models: bool) -> archive.Header:
     """A running node replaces each file whole, and starts from any mixture of them, as it must after a power cut."""
-    if credentials.load(state.mesh) is None:
-        raise BatonError(f"No node has run in {state.root}, so there is nothing to back up. Check BATON_STATE.")
     store = Store(state.models)
     header = archive.Header(
         state_format=formats.FORMAT,
         release=RELEASE,
+        node_id=_node_id(state),
         made_at=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         models=store.names(),
         has_models=with_models,

@@ -1,3 +1,4 @@
+import asyncio
 import random
 import shutil
 import sqlite3
@@ -10,6 +11,8 @@ import pytest
 from baton_agent.cli.backup import backup, restore
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.settings import Settings
 from baton_agent.models.store import Store
 from tests.agent.models.fakes import store_model
 from tests.agent.state.conftest import stored
@@ -137,11 +140,15 @@ def test_a_backup_that_fails_leaves_the_earlier_one(state, file, tmp_path):
         assert {path.name for path in earlier.parent.iterdir()} == {"earlier", "ballast"}
 
 
-def test_a_backup_overwrites_only_a_backup_and_needs_a_node(state, file, locate, tmp_path):
+def test_a_backup_overwrites_only_its_own_nodes_and_needs_a_node(state, file, locate, tmp_path):
     backup(file)
     for path in (state.key_file, tmp_path):
         with pytest.raises(BatonError, match="is not a backup"):
             backup(path)
-    locate(tmp_path / "empty")
+    other, before = locate(tmp_path / "other host"), file.read_bytes()
     with pytest.raises(BatonError, match="No node has run"):
         backup(file)
+    asyncio.run(Mesh.load(other.mesh, Settings("first")))
+    with pytest.raises(BatonError, match="the backup of another node"):
+        backup(file)
+    assert file.read_bytes() == before
