@@ -1,7 +1,6 @@
 """`baton convert`. It needs no running node."""
 
 import signal
-import sys
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ import typer
 from baton_agent.cli.models import NameOption, announce
 from baton_agent.cli.options import Name
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import say
 from baton_agent.models.converting import convert_model
 from baton_agent.models.store import Store
 from baton_agent.node.folder import StateFolder
@@ -32,4 +31,4 @@ def convert(
         converted, notes = convert_model(Store(StateFolder.locate().models), model, quantize, name, progress)
     announce(converted)
     for note in notes:
-        print(printable(note), file=sys.stderr)
+        say(note)

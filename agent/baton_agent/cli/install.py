@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import printable, say
 from baton_agent.errors import BatonError
 from baton_agent.installation import removal
 from baton_agent.installation.install import install_package
@@ -39,15 +39,15 @@ def install(
         setup.check(place.command)
     with showing_progress() as progress:
         command = install_package(package, place.root, progress)
-    _say(f"Installed Baton {package.release}.")
+    say(f"Installed Baton {package.release}.")
     if "DPKG_MAINTSCRIPT_PACKAGE" not in os.environ:
-        _say(f"{package.folder} is no longer needed.")
+        say(f"{package.folder} is no longer needed.")
     if previous := place.previous():
-        _say(f"`baton rollback` returns to {release_name(previous)}.")
+        say(f"`baton rollback` returns to {release_name(previous)}.")
     if service:
-        _say(setup.set_up(command))
+        say(setup.set_up(command))
     elif not (found := shutil.which("baton")) or Path(found).resolve() != command.resolve():
-        _say(f'To run it as `baton`: export PATH={shlex.quote(str(command.parent))}:"$PATH"')
+        say(f'To run it as `baton`: export PATH={shlex.quote(str(command.parent))}:"$PATH"')
     _say_what_to_restart(place)
     print(printable(str(command)))
 
@@ -61,7 +61,7 @@ def rollback(
     """Return to the version that was installed before this one, and to the state that it can read."""
     if state_only:
         _revert(StateFolder.default_root(), formats.FORMAT)
-        _say(f"This version can use the state in {StateFolder.default_root()}.")
+        say(f"This version can use the state in {StateFolder.default_root()}.")
         return
     place = _installed(prefix)
     is_service = setup.runs_from(place.root)
@@ -70,12 +70,12 @@ def rollback(
             previous, state_format = removal.way_back(place, progress)
         if is_service:
             setup.stop()
-            afterwards.callback(lambda: _say(setup.restart()))
+            afterwards.callback(lambda: say(setup.restart()))
         # The state goes first. Cut short between the two, the newer release only migrates it again.
         if root := _state_of(place):
             _revert(root, state_format)
         place.point_to(previous)
-        _say(f"Rolled back to Baton {release_name(previous)}.")
+        say(f"Rolled back to Baton {release_name(previous)}.")
     _say_what_to_restart(place)
 
 
@@ -97,10 +97,10 @@ def uninstall(
         else:
             removal.require_unused(place)
             if root and root.is_dir():
-                _say(_purge(root) if purge else f"The models and keys stay in {root}.")
+                say(_purge(root) if purge else f"The models and keys stay in {root}.")
         # Nothing can be imported after this, since it deletes the running program.
         removal.remove_releases(place)
-    _say(f"Baton is removed from {place.root}.")
+    say(f"Baton is removed from {place.root}.")
 
 
 def _remove_service(place: Prefix, purge: bool) -> None:
@@ -110,7 +110,7 @@ def _remove_service(place: Prefix, purge: bool) -> None:
     except BatonError:
         setup.restart()
         raise
-    _say(setup.remove(purge))
+    say(setup.remove(purge))
 
 
 def _confirm_purge(root: Path) -> None:
@@ -132,14 +132,14 @@ def _revert(root: Path, state_format: int) -> None:
     with account.as_owner_of(root):
         reversion = formats.revert(StateFolder(root), state_format)
     if reversion:
-        _say(
+        say(
             f"The state in {root} is again as it was at {reversion.kept_at}, before it was migrated. What changed "
             "since is lost to this node: deployments, invites, a new API key, and joins and revocations that no other "
             f"node knows of. The newer state is kept in {reversion.set_aside}. No model was deleted."
         )
         if reversion.newer_models:
             names = ", ".join(sorted(reversion.newer_models))
-            _say(f"These models came since, and the earlier version may refuse them: {names}.")
+            say(f"These models came since, and the earlier version may refuse them: {names}.")
 
 
 def _state_of(place: Prefix) -> Path | None:
@@ -177,8 +177,4 @@ def _folder(prefix: str) -> Path:
 
 def _say_what_to_restart(place: Prefix) -> None:
     for clause in removal.users(place, but=place.current()):
-        _say(f"Baton {clause}. A node goes on running that version until you restart it.")
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+        say(f"Baton {clause}. A node goes on running that version until you restart it.")

@@ -13,7 +13,7 @@ import typer
 from baton_agent.cli import client
 from baton_agent.cli.options import Name
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import columns, printable
+from baton_agent.cli.terminal import columns, printable, say
 from baton_agent.errors import BatonError
 from baton_agent.models.files import quietly
 from baton_agent.models.importing import absolute
@@ -92,11 +92,11 @@ def pull(
         print(printable(str(Snapshot(wanted, quietly))))
     elif target:
         with showing_progress() as progress:
-            written = pull_to_file(target, wanted, name, progress, _say)
+            written = pull_to_file(target, wanted, name, progress, say)
         _list(written)
     else:
         with showing_progress() as progress:
-            model = pull_model(Store(StateFolder.locate().models), wanted, name, progress, _say)
+            model = pull_model(Store(StateFolder.locate().models), wanted, name, progress, say)
         announce(model)
 
 
@@ -127,13 +127,9 @@ def _output(path: Path, part_size: str | None, parts: str | None) -> "Output":
     return Output(path, part_bytes, numbers)
 
 
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
 def _list(written: list[Path]) -> None:
     size = format_bytes(sum(path.stat().st_size for path in written))
-    _say(f"{size} is written and checked. On the other host, run: baton import {shlex.quote(written[0].name)}")
+    say(f"{size} is written and checked. On the other host, run: baton import {shlex.quote(written[0].name)}")
     print(printable("\n".join(map(str, written))))
 
 
@@ -186,10 +182,9 @@ def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A name from
         if away := client.order(state, "remove", {"name": name}):
             print(f"{', '.join(away)} could not be asked, and may still hold it.", file=sys.stderr)
     except client.NoNode:
-        from baton_agent.coordinator.offline import is_deployed
+        from baton_agent.coordinator.offline import refuse_if_in_use
 
-        if is_deployed(state, name):
-            raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.") from None
+        refuse_if_in_use(state, name)
         with showing_progress() as progress:
             store.remove(name, progress)
     print(f"Removed {name}.")

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import say
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 from baton_agent.service import layout, settings
@@ -33,12 +32,8 @@ def judging_settings(failures: type[BatonError] = BatonError) -> Iterator[None]:
     try:
         yield
     except failures as error:
-        _say(f"Error: {error}")
+        say(f"Error: {error}")
         raise typer.Exit(WRONG_SETTING_STATUS) from error
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
 
 
 def checked_by(check: Callable[[Any], object]) -> Callable[[Any], Any]:
@@ -82,9 +77,9 @@ def _apply(context: typer.Context, file: Path | None) -> Path | None:
                 origins[parameters[key].name] = f"{key} ({setting.origin})"
     # Later errors speak of flags, so this says where their values came from. It gives no value: one may be an invite.
     if origins:
-        _say(f"Settings: {', '.join(origins.values())}.")
+        say(f"Settings: {', '.join(origins.values())}.")
     if strays := settings.strays(os.environ, [*keys, *_ELSEWHERE]):
-        _say(f"Ignored, since Baton has no such settings: {', '.join(strays)}.")
+        say(f"Ignored, since Baton has no such settings: {', '.join(strays)}.")
     return file
 
 

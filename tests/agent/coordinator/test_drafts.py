@@ -1,5 +1,6 @@
 """`--draft`, from the plan to the worker's orders."""
 
+import asyncio
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from baton_agent.errors import BatonError
 from baton_agent.node import slices
 from tests.agent.coordinator.rig import NOTHING
 from tests.agent.models.fakes import store_model
+from tests.harness import Node
 
 pytestmark = pytest.mark.anyio
 
@@ -42,6 +44,8 @@ async def test_the_first_slice_alone_holds_the_draft_and_its_memory(rig):
 
     await rig.boot()
     await rig.until("ready")
+    # This rig has no control socket, so the command goes by the state folder, as when no node runs.
+    assert "beta is the draft of alpha" in await asyncio.to_thread(Node(rig.state.root).refusal, "remove", "beta")
     assert loads(rig)[0].HasField("draft")
     await deploy(rig, Wishes(2, 160, 1, speculation=False))
     assert [(load.HasField("draft"), load.speculation) for load in loads(rig)] == [(False, False)] * 2
