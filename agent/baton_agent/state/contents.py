@@ -12,6 +12,7 @@ DATABASE = "deployments.sqlite"
 JOURNAL = f"{DATABASE}-journal"
 CREDENTIALS = "mesh/credentials.json"
 SET_ASIDE = "set-aside"
+PARITY_LOG = "parity.txt"
 # Says when the copy that it lies in was set aside.
 NOTE = "kept.json"
 # What makes the folder this node and no other. A name stays when a format gives it up, since old backups hold it.
@@ -27,6 +28,7 @@ _OTHER_PATTERNS = (
     "models/.locks",
     "models/.staging",
     "copies/" + "[0-9a-f]" * 64,
+    f"logs/{PARITY_LOG}",
     "logs/*.layers-*-*.log",
     "logs/*.layers-*-*.log.old",
     f"{SET_ASIDE}/{DRAFT_PREFIX}",

@@ -48,9 +48,15 @@ def check_deployment(
     scores = _consult_oracle(state, folder, deployment, [reply for case in cases for reply in case.replies], progress)
     allowed = verdict.tolerance(scores)
     rows = [_row(*each, allowed) for each in zip(cases, verdict.measure(cases, scores), strict=True)]
+    is_within = all(row["passed"] for row in rows)
+    if is_within and allowed.median > verdict.LOOSEST_MEDIAN:
+        raise BatonError(
+            f"{name} cannot be checked: its own rounding needs a tolerance of {allowed.median:.1f} nats, which would "
+            "pass a broken model too. Use a quantisation with more bits, such as q8_0."
+        )
     return {
         "name": name,
-        "passed": all(row["passed"] for row in rows),
+        "passed": is_within,
         "slices": _layout(deployment)[1],
         "oracle": scores.oracle,
         "arithmetic": scores.arithmetic,
@@ -132,8 +138,9 @@ def _ask_one(node: httpx.Client, name: str, request: GenerateRequest) -> Reply:
             if trouble := line.get("error") or event.failure or event.refusal.message:
                 raise BatonError(f"{name} failed a request, so it is not verified. {trouble}")
             events.append(event)
-    deltas, finished = [event.delta for event in events if event.HasField("delta")], events[-1].finished
-    if not events[-1].HasField("finished") or (request.ignore_eos and len(deltas) != request.max_tokens):
+    deltas = [event.delta for event in events if event.HasField("delta")]
+    finished = next((event.finished for event in events if event.HasField("finished")), None)
+    if finished is None or (request.ignore_eos and len(deltas) != request.max_tokens):
         raise BatonError(
             f"{name} gave {len(deltas)} tokens where {request.max_tokens} were due, so it is not verified."
         )

@@ -14,6 +14,7 @@ from baton_agent.errors import BatonError
 from baton_agent.node import exits, resources, runtime
 from baton_agent.node.folder import StateFolder
 from baton_agent.release import release_folder
+from baton_agent.state.contents import PARITY_LOG
 from baton_contract.jobs import Progress, read_progress
 
 # torch, the compiler of kernels, and a second process that some tests start.
@@ -84,4 +85,4 @@ def _follow(command: list[str], environment: dict[str, str], state: StateFolder,
 
 
 def log_file(state: StateFolder) -> Path:
-    return state.logs / "parity.txt"
+    return state.logs / PARITY_LOG

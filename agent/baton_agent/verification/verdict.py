@@ -33,6 +33,8 @@ _TOLERANCES_WITH_EXPERTS = {
 
 # Quantised rounding differs threefold between models. These multiply what the oracle found for the one at hand.
 _MARGINS = Errors(median=3.0, largest=4.0)
+# Two swapped layers move the median little more than this, so to be within a looser tolerance proves nothing.
+LOOSEST_MEDIAN = 1.0
 
 
 def tolerance(scores: Scores) -> Errors:

@@ -7,6 +7,7 @@ import pytest
 
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
+from baton_agent.verification.parity import log_file
 from tests.agent.installation.packages import builds, install, make_package, node, release, rollback, running, uninstall
 from tests.agent.models.fakes import store_model
 from tests.killing import small_disk
@@ -89,6 +90,7 @@ def test_nothing_is_removed_from_under_a_running_node(prefix, state):
 
 def test_a_purge_asks_first(prefix, state, monkeypatch):
     use(state)
+    log_file(StateFolder(state)).touch()
     for answer in ("", "\n", "no\n"):
         monkeypatch.setattr("sys.stdin", io.StringIO(answer))
         with pytest.raises(BatonError, match="Nothing was removed"):

@@ -75,6 +75,12 @@ def test_what_cannot_be_checked_is_refused_with_the_cause(cluster, monkeypatch):
         check(cluster["home"])
 
 
+def test_a_model_whose_own_rounding_would_excuse_anything_is_not_passed(cluster, monkeypatch):
+    monkeypatch.setattr(verdict, "tolerance", lambda scores: verdict.Errors(median=1.5, largest=9.0))
+    with pytest.raises(BatonError, match="would pass a broken model too"):
+        check(cluster["home"])
+
+
 def test_swapped_layers_are_found_in_the_store_and_then_in_the_worker_that_loaded_them(cluster):
     home = cluster["home"]
     [stored] = StateFolder(home.state).models.glob("tiny/files/*.gguf")
