@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+# What importing a CUDA build of torch adds to a worker on the host, even to one that uses no card.
+CUDA_TORCH_BYTES = 512 << 20
+
 
 @dataclass(frozen=True)
 class CudaSupport:

@@ -101,12 +101,12 @@ class Census:
         return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
 
     def place(self, desire: Desire, beside: Sequence[Placement]) -> Plan:
-        model = desire.for_planning()
+        model = self._for_planning(desire)
         return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, desire.wishes))
 
     def mend(self, desire: Desire, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
         kept = [part for index, part in enumerate(old.plan.slices) if index not in lost]
-        model, wishes = desire.for_planning(), old.cargo.wishes
+        model, wishes = self._for_planning(desire), old.cargo.wishes
         return self._solve(
             model, beside, kept, lambda hosts: planner.mend(model.manifest, hosts, wishes, old.plan, lost)
         )
@@ -120,6 +120,11 @@ class Census:
             away = ", ".join(node.name for node in self.nodes if node.id not in self.surveys)
             where = f"The only copy is on a node that is not there ({away})." if away else "Import the model again."
             raise OutOfReach(f"No node that is up holds {missing}. {where}")
+
+    def _for_planning(self, desire: Desire) -> Model:
+        """One footprint serves for every node, so it is that of the largest runtime among them."""
+        model = desire.for_planning()
+        return model.under_cuda_torch() if any(each.has_cuda_torch for each in self.surveys.values()) else model
 
     def _solve(
         self,

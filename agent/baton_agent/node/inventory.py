@@ -9,7 +9,9 @@ from baton_agent.mesh.roster import Record
 from baton_agent.models.library import Library
 from baton_agent.models.store import Store, StoredModel
 from baton_agent.models.summary import summarise
-from baton_contract.worker_pb2 import Manifest
+from baton_agent.node.runtime import has_cuda_torch
+from baton_contract.cards import CUDA_TORCH_BYTES
+from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, Manifest
 
 
 class Model(Record):
@@ -20,6 +22,7 @@ class Model(Record):
     content: str
     created: int
     serialised_manifest: bytes
+    counts_cuda_torch: bool = False  # whether the node that made the manifest had one
 
     @classmethod
     def of(cls, stored: StoredModel) -> Self:
@@ -29,7 +32,16 @@ class Model(Record):
             content=stored.content,
             created=stored.created,
             serialised_manifest=stored.manifest.SerializeToString(),
+            counts_cuda_torch=has_cuda_torch(),
         )
+
+    def under_cuda_torch(self) -> Self:
+        """With the memory that such a build adds to a slice on the CPU. A card's footprint always counts it."""
+        manifest = self.manifest
+        if self.counts_cuda_torch or manifest.format != FORMAT_SAFETENSORS:
+            return self
+        manifest.cpu.runtime_bytes += CUDA_TORCH_BYTES
+        return self.but(serialised_manifest=manifest.SerializeToString(), counts_cuda_torch=True)
 
     @property
     def manifest(self) -> Manifest:

@@ -13,6 +13,7 @@ from baton_agent.node.entries import Entries
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.resources import Resources
+from baton_agent.node.runtime import has_cuda_torch
 from baton_agent.node.slices import LocalSlice, Slices
 from baton_contract.worker_pb2 import CONTRACT_VERSION
 
@@ -58,6 +59,7 @@ class Survey:
     holding: Holding
     disk_bytes: int  # free for copies
     obstacles: tuple[Obstacle, ...] = ()  # the cards among its resources that a backend cannot use
+    has_cuda_torch: bool = False
 
 
 # The question is whether to ask each worker for fresh figures.
@@ -126,4 +128,5 @@ class Reporter:
         round_trips_s = {member.node: member.round_trip_s for member in members if member.round_trip_s is not None}
         slices = self._slices
         room, disk_bytes = slices.room(), slices.disk_bytes()
-        return Survey(CONTRACT_VERSION, room, slices.cap_bytes, round_trips_s, holding, disk_bytes, self._obstacles)
+        cards = (self._obstacles, has_cuda_torch())
+        return Survey(CONTRACT_VERSION, room, slices.cap_bytes, round_trips_s, holding, disk_bytes, *cards)

@@ -1,8 +1,11 @@
 """How a worker or a job is started: its command line and its environment."""
 
+import functools
 import os
 import sys
+import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 
 from baton_agent.node.folder import PRIVATE, StateFolder
 from baton_agent.release import release_folder
@@ -13,6 +16,14 @@ def command(*arguments: str) -> list[str]:
     # A release comes with its bytecode, and nothing may be added to it.
     python = [str(folder / "runtime/bin/python"), "-B"] if (folder := release_folder()) else [sys.executable]
     return [*python, "-I", "-u", "-m", "baton_worker", *arguments]
+
+
+@functools.cache
+def has_cuda_torch() -> bool:
+    """Told from its files, since to import it takes seconds."""
+    release = release_folder()
+    folders = release.glob("runtime/lib/python*/site-packages") if release else [Path(sysconfig.get_path("platlib"))]
+    return any((folder / "torch/lib/libtorch_cuda.so").exists() for folder in folders)
 
 
 def environment(state: StateFolder, cards: Sequence[str] = ()) -> dict[str, str]:

@@ -9,13 +9,13 @@ from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.plan import DoesNotFit, Wishes
 from baton_agent.mesh.roster import Node, Role
 from baton_agent.models.library import Holding
-from baton_agent.node import cards, resources
+from baton_agent.node import cards, resources, runtime
 from baton_agent.node.cards import find_obstacles, judge
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import Model
 from baton_agent.node.reports import Survey
 from baton_agent.node.resources import Card, Resources
-from baton_contract.cards import CudaSupport
+from baton_contract.cards import CUDA_TORCH_BYTES, CudaSupport
 from baton_contract.worker_pb2 import CONTRACT_VERSION, FORMAT_GGUF, FORMAT_SAFETENSORS
 from baton_worker.cards import llama_targets
 from tests.agent.test_placement import GB, model
@@ -97,6 +97,35 @@ def test_each_backend_is_placed_only_on_the_cards_that_it_can_use():
     assert [part.cards for part in safetensors.slices] == [()]
     assert gguf.notes[-1].startswith("On new, llama.cpp (GGUF) cannot use Card (GPU-new): it was built without CUDA.")
     assert safetensors.notes[-1].startswith("On old, torch (safetensors) cannot use Card (GPU-old): the card has")
+
+
+@pytest.mark.parametrize(
+    ("model_format", "counted", "added_bytes"),
+    [(FORMAT_SAFETENSORS, False, CUDA_TORCH_BYTES), (FORMAT_SAFETENSORS, True, 0), (FORMAT_GGUF, False, 0)],
+)
+def test_a_cuda_torch_is_counted_once_in_a_slice_on_the_cpu_whoever_made_the_manifest(
+    model_format, counted, added_bytes
+):
+    node, manifest = Node(key=b"n", name="n", role=Role.MEMBER, endpoints=()), model()
+    manifest.format = model_format
+    stored = Model(name="m", digest="d", content="c", created=0, serialised_manifest=manifest.SerializeToString())
+    desire = Desire(wishes=Wishes(1, 512, 1), model=stored.but(counts_cuda_torch=counted))
+
+    def estimated_bytes(has_cuda_torch):
+        survey = Survey(
+            CONTRACT_VERSION, Resources(640 * GB, 8, ()), None, {}, Holding(whole=True), 0, (), has_cuda_torch
+        )
+        return Census([node], {node.id: survey}, ()).place(desire, []).total.estimated_bytes
+
+    assert estimated_bytes(True) - estimated_bytes(False) == added_bytes
+
+
+def test_the_agent_tells_a_cuda_torch_from_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "release_folder", lambda: tmp_path)
+    (libraries := tmp_path / "runtime/lib/python3.12/site-packages/torch/lib").mkdir(parents=True)
+    assert not runtime.has_cuda_torch.__wrapped__()
+    (libraries / "libtorch_cuda.so").touch()
+    assert runtime.has_cuda_torch.__wrapped__()
 
 
 def test_a_model_that_would_have_fitted_an_unusable_card_is_refused_with_that_cause():
