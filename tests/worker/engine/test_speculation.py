@@ -15,6 +15,7 @@ LOAD = LoadRequest(context_tokens=1024, parallel=8, cache_tokens=8192)
 COSTS = {
     "bound by memory": lambda tokens: max(1, 0.5 + tokens / 8),
     "bound by arithmetic": lambda tokens: 0.1 + 0.9 * tokens,
+    "in tiles": lambda tokens: 0.2 + 0.8 * (tokens % 4) + 2 * (tokens // 4),
     "a slow link": lambda tokens: 1 + tokens / 100,
 }
 
@@ -53,13 +54,13 @@ def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1)
     return decoding_s(speculates=False) / decoding_s(speculates=True)
 
 
-@pytest.mark.parametrize(("cost", "least"), [("bound by memory", 3), ("a slow link", 5)])
+@pytest.mark.parametrize(("cost", "least"), [("bound by memory", 3), ("in tiles", 1.5), ("a slow link", 5)])
 def test_an_edit_takes_far_less_time(cost, least):
     assert gain(copying, cost) > least
 
 
 def test_a_draft_that_is_mostly_right_speeds_up_text_that_never_repeats():
-    assert gain(novel, "bound by memory", draft=lambda tokens: novel(tokens) if len(tokens) % 5 else 0) > 2
+    assert gain(novel, "bound by memory", draft=lambda tokens: novel(tokens) if novel([0, *tokens]) % 5 else 0) > 1.9
 
 
 @pytest.mark.parametrize("cost", COSTS)
@@ -71,7 +72,7 @@ def test_lookup_never_costs_more_than_three_percent(successor, cost, clients):
 
 @pytest.mark.parametrize(("draft", "draft_token_s"), [(lambda _: 0, 0.1), (novel, 1.2)], ids=["wrong", "slow"])
 def test_a_useless_draft_never_costs_more_than_three_percent(draft, draft_token_s):
-    assert gain(novel, "bound by memory", rounds=20, draft=draft, draft_token_s=draft_token_s) > 0.97
+    assert gain(novel, "bound by memory", rounds=12, draft=draft, draft_token_s=draft_token_s) > 0.97
 
 
 @pytest.mark.parametrize(

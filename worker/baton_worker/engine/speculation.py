@@ -22,8 +22,9 @@ type Seconds = NDArray[np.float64]  # what a step takes, by its number of tokens
 type Chains = dict[Sequence, list[Guess]]
 
 # The account is in steps of one token. It gains this share of all the time that steps take.
-_ALLOWANCE = 0.02
-_OPENING_STEPS = 30.0
+_ALLOWANCE = 0.01
+_OPENING_STEPS = 10.0
+_OPENING_STEPS_WITH_DRAFT = 30.0  # it must first compute the prompt
 _MOST_STEPS = 200.0
 _LEAST_GAIN = 1.02
 # A lookup that promises this many tokens is better than the draft, which takes time.
@@ -67,7 +68,7 @@ class Speculator:
         self._clock = clock
         self._costs = StepCosts()
         self._streams: dict[int, _Stream] = {}
-        self._account = _OPENING_STEPS
+        self._account = _OPENING_STEPS_WITH_DRAFT if drafter else _OPENING_STEPS
         self._draft_record = Record(_ASSUMED_DRAFT_CHANCE)
         self._draft_step_s = 0.0
 
@@ -117,12 +118,16 @@ class Speculator:
             for sequence, stream in streams.items()
             if _room(sequence) and sum(chances(stream.looked_up)) < _GOOD_LOOKUP_TOKENS
         }
-        most_tokens = min(len(streams) + MAX_GUESSED_TOKENS, len(seconds) - 1)
+        seconds = seconds[: len(streams) + MAX_GUESSED_TOKENS + 1]
         tokens, expected, spent_s = len(streams), float(len(streams)), 0.0
-        while growing and tokens + len(growing) <= most_tokens:
-            gain = self._draft_record.chance * sum([1.0, *chances(chain)][-1] for chain in growing.values())
-            longer_s = seconds[tokens + len(growing)] + spent_s + self._draft_step_s
-            if (expected + gain) / longer_s < _LEAST_GAIN * expected / (seconds[tokens] + spent_s):
+        while growing:
+            # By the number of further rounds. Looking past the next one gets over a size that costs more than its due.
+            checking_s = seconds[tokens :: len(growing)]
+            rounds = np.arange(len(checking_s))
+            unbroken = sum([1.0, *chances(chain)][-1] for chain in growing.values())
+            gains = unbroken * (np.cumsum(self._draft_record.chance**rounds) - 1)
+            rates = (expected + gains) / (checking_s + spent_s + rounds * self._draft_step_s)
+            if rates.max() < _LEAST_GAIN * rates[0]:
                 break
             started_s = self._clock()
             guesses, caught_up = await drafter.extend(growing)
