@@ -30,7 +30,7 @@ def treacherous(tokens):
     return tokens[-100] if len(tokens) % 5 else novel(tokens)
 
 
-def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1):
+def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1, prompt_tokens=100):
     """How many times as fast the answers come with speculation."""
 
     def decoding_s(speculates):
@@ -45,7 +45,7 @@ def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1)
         ring.draft_token_s = draft_token_s
 
         async def client(number):
-            for prompt in (text(100 * number + at, 100) for at in range(rounds)):
+            for prompt in (text(100 * number + at, prompt_tokens) for at in range(rounds)):
                 assert await ring.text(request(prompt, 200)) == continued(successor, prompt, 200)
 
         ring.play(lambda: asyncio.gather(*map(client, range(clients))))
@@ -61,6 +61,10 @@ def test_an_edit_takes_far_less_time(cost, least):
 
 def test_a_draft_that_is_mostly_right_speeds_up_text_that_never_repeats():
     assert gain(novel, "bound by memory", draft=lambda tokens: novel(tokens) if novel([0, *tokens]) % 5 else 0) > 1.9
+
+
+def test_a_draft_may_take_long_over_a_prompt_if_the_answer_pays_for_it():
+    assert gain(novel, "bound by memory", rounds=2, draft=novel, draft_token_s=0.3, prompt_tokens=780) > 1.5
 
 
 @pytest.mark.parametrize("cost", COSTS)

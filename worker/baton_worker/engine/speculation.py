@@ -24,7 +24,6 @@ type Chains = dict[Sequence, list[Guess]]
 # The account is in steps of one token. It gains this share of all the time that steps take.
 _ALLOWANCE = 0.01
 _OPENING_STEPS = 10.0
-_OPENING_STEPS_WITH_DRAFT = 30.0  # it must first compute the prompt
 _MOST_STEPS = 200.0
 _LEAST_GAIN = 1.02
 # A lookup that promises this many tokens is better than the draft, which takes time.
@@ -35,6 +34,8 @@ _ASSUMED_DRAFT_CHANCE = 0.7
 @dataclass
 class _Stream:
     lookup: Lookup = field(default_factory=Lookup)
+    # What the draft took to compute its prompt, which the answer has until its end to pay back.
+    lent_steps: float = 0.0
     # Since its last step: every chain that was made, sent or not.
     looked_up: list[Guess] = field(default_factory=list)
     drafted: list[Guess] = field(default_factory=list)
@@ -68,7 +69,7 @@ class Speculator:
         self._clock = clock
         self._costs = StepCosts()
         self._streams: dict[int, _Stream] = {}
-        self._account = _OPENING_STEPS_WITH_DRAFT if drafter else _OPENING_STEPS
+        self._account = _OPENING_STEPS
         self._draft_record = Record(_ASSUMED_DRAFT_CHANCE)
         self._draft_step_s = 0.0
 
@@ -77,7 +78,8 @@ class Speculator:
 
     async def guess(self, sequences: list[Sequence]) -> dict[int, list[int]]:
         """Tokens to follow each of the next step's streams, by sequence id."""
-        if not sequences or self._account <= 0 or (seconds := self._costs.seconds()) is None:
+        is_overdrawn = self._account + sum(stream.lent_steps for stream in self._streams.values()) <= 0
+        if not sequences or is_overdrawn or (seconds := self._costs.seconds()) is None:
             return {}
         streams = {sequence: self._streams.setdefault(sequence.id, _Stream()) for sequence in sequences}
         for sequence, stream in streams.items():
@@ -132,7 +134,10 @@ class Speculator:
             started_s = self._clock()
             guesses, caught_up = await drafter.extend(growing)
             spent_s += (elapsed_s := self._clock() - started_s)
-            if not caught_up:
+            if caught_up:
+                for sequence in growing:
+                    streams[sequence].lent_steps += elapsed_s / seconds[1] / len(growing)
+            else:
                 self._draft_step_s += 0.2 * (elapsed_s - self._draft_step_s)
             growing = {sequence: chain for sequence, chain in growing.items() if sequence.id in guesses}
             for sequence, chain in growing.items():
