@@ -56,10 +56,10 @@ def minimal_root(*, systemd, suite=SUITE):
         listing = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"]
         mirrors = subprocess.check_output(listing, text=True).split()
         assert mirrors, "apt knows of no Debian mirror. Run `apt-get update` on a Debian machine."
-        extras = ["--include=systemd,systemd-sysv"] * systemd
+        extras = ["--include=systemd,systemd-sysv,sudo"] * systemd
         subprocess.run(["debootstrap", "--variant=minbase", *extras, suite, folder, mirrors[0]], check=True)
 
-    return cached("debian", suite + "-systemd" * systemd, make)
+    return cached("debian", suite + "-systemd-sudo" * systemd, make)
 
 
 @dataclass(frozen=True)

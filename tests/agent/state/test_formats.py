@@ -24,35 +24,16 @@ from tests.agent.installation.packages import install, make_package, running
 from tests.agent.models.fakes import store_model
 from tests.agent.state import nodes
 from tests.agent.state.conftest import stored
+from tests.agent.state.later import give_another_format
 from tests.harness import Node
 from tests.killing import killable, points, small_disk
-
-MIGRATION = """
-def _move_the_key_and_number_the_records(copy):
-    if (copy / "api-key").exists():
-        (copy / "api-key").rename(copy / "mesh/api-key")
-    for path in copy.glob("models/*/record.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-
-
-MIGRATIONS += (_move_the_key_and_number_the_records,)
-FORMAT = len("""
-PATCHES = {
-    "state/formats.py": ("FORMAT = len(", MIGRATION),
-    "state/contents.py": ('"api-key"', '"api-key", "mesh/api-key"'),
-    "node/folder.py": ('"api-key"', '"mesh/api-key"'),
-    "models/record.py": ("VERSION = 1", "VERSION = 2"),
-}
 
 
 @pytest.fixture(scope="module")
 def later_tree(tmp_path_factory):
     """The environment that runs it."""
     tree = shutil.copytree(Path(baton_agent.__file__).parent, tmp_path_factory.mktemp("later") / "baton_agent")
-    for name, (old, new) in PATCHES.items():
-        text = (tree / name).read_text()
-        assert old in text
-        (tree / name).write_text(text.replace(old, new))
+    give_another_format(tree)
     return {"PYTHONPATH": str(tree.parent)}
 
 
