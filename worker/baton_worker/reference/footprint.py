@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from baton_contract.cards import CUDA_TORCH_BYTES
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Footprint
 from baton_worker.reference.anatomy import Unforeseen, read_layer
 from baton_worker.reference.architectures import Config
@@ -36,8 +37,7 @@ _ENCODING_BYTES_PER_TOKEN = 1200
 # Token ids in the scheduler and the sampler, and the page tables.
 _BOOKKEEPING_BYTES_PER_TOKEN = 64
 
-# On the host: what importing a CUDA build of torch adds, and then what opening a card does.
-_CUDA_LIBRARY_BYTES = 512 * _MIB
+# On the host: what opening a card adds.
 _CUDA_DRIVER_BYTES = 1536 * _MIB
 # On the card: the context, with the kernels and workspace of cuBLAS, and the allocator's rounding of a layer's cache.
 _CUDA_CONTEXT_BYTES = 1024 * _MIB
@@ -71,7 +71,7 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
         scratch_bytes_per_cache_token=_BOOKKEEPING_BYTES_PER_TOKEN,
         logits_bytes_per_sequence=logits_bytes,
         runtime_bytes=_RUNTIME_BYTES
-        + (_CUDA_LIBRARY_BYTES if on_card or torch.version.cuda else 0)
+        + (CUDA_TORCH_BYTES if on_card or torch.version.cuda else 0)
         + _BYTES_PER_TENSOR * sum(map(len, model.layer_places))
         + _SAMPLER_BYTES_PER_LOGIT * config.vocab_size,
         tokenizer_bytes=_TOKENIZER_BYTES + _TOKENIZER_BYTES_PER_ENTRY * tokenizer_entries,
