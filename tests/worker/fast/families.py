@@ -1,6 +1,7 @@
 """Tiny models of each kind of cache that llama.cpp has."""
 
-from tests.parity.fast_models import ATTENTION, FEED_FORWARD, KEY_HEADS, LAYERS, WIDTH, write_model
+from tests.parity import fast_architectures as parts
+from tests.parity.fast_models import ATTENTION, FEED_FORWARD, HEAD_WIDTH, KEY_HEADS, LAYERS, WIDTH, write_model
 
 WINDOW = 8
 INNER, STATE, RANK, KERNEL = 2 * WIDTH, 16, 8, 4
@@ -41,6 +42,17 @@ def hybrid(path):
     layers = [STATE_SPACE | norms | FEED_FORWARD, ATTENTION | FEED_FORWARD] * 2
     settings = STATE_SPACE_SETTINGS | {"attention.head_count_kv": [0, KEY_HEADS] * 2}
     return write_model(path, "jamba", layers=layers, settings=settings)
+
+
+def sparse(path):
+    """MiniMax-M3, whose tokens each attend to two blocks of 16 others."""
+    indexer = {"head_count": KEY_HEADS, "key_length": HEAD_WIDTH, "top_k": 2, "block_size": 16, "local_blocks": 1}
+    settings = {f"attention.indexer.{key}": value for key, value in indexer.items()} | parts.ROUTING
+    settings |= {"expert_feed_forward_length": parts.INNER, "expert_shared_count": 1, "expert_gating_func": 2}
+    layer = parts.ROUTED | parts.feed_forward("_shexp") | parts.head_norms() | {"exp_probs_b.bias": (parts.EXPERTS,)}
+    for name in "qk":
+        layer |= {f"indexer.{name}_proj.weight": (HEAD_WIDTH, WIDTH), f"indexer.{name}_norm.weight": (HEAD_WIDTH,)}
+    return write_model(path, "minimax-m3", layers=[layer] * LAYERS, settings=settings)
 
 
 FAMILIES = [write_model, sliding, recurrent, hybrid]

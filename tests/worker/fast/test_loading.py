@@ -7,8 +7,18 @@ import pytest
 from baton_contract.worker_pb2 import KEPT_SEQUENCES, Row
 from baton_worker.engine.backend import ModelError
 from baton_worker.fast.inspection import inspect
-from tests.parity.fast_models import LAYERS, TOKENS, WIDTH, Chain, generate, load_slice, load_whole, write_model
-from tests.worker.fast.families import sliding
+from tests.parity.fast_models import (
+    LAYERS,
+    TOKENS,
+    WIDTH,
+    Chain,
+    generate,
+    generate_with_binding,
+    load_slice,
+    load_whole,
+    write_model,
+)
+from tests.worker.fast.families import sliding, sparse
 
 
 @pytest.fixture
@@ -29,6 +39,14 @@ def test_a_sliding_window_leaves_room_for_fewer_requests_and_they_all_fit(path):
     assert len(whole.forward([Row(sequence=s, tokens=[5], outputs=1) for s in sequences], None)) == 128
     with pytest.raises(ModelError, match="at most 96 requests"):
         load_whole(path, parallel=most + 1)
+
+
+def test_attention_that_llama_cpp_computes_only_for_a_lone_sequence_is_given_only_one(tmp_path):
+    path, prompt = sparse(tmp_path / "sparse.gguf"), list(range(4, 104))
+    loaded = load_whole(path, parallel=1)
+    _, logits = generate(loaded.slice, prompt, 4)
+    np.testing.assert_allclose(logits, generate_with_binding(path, prompt, 4)[1], atol=0.02)
+    assert (inspect(path).max_parallel, loaded.keeps_history) == (1, False)
 
 
 def test_a_plan_for_cards_that_are_not_there_is_refused(path):

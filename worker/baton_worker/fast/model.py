@@ -18,6 +18,8 @@ from baton_worker.fast.virtual import VirtualFile
 
 # llama.cpp rounds a pool up to a multiple of this.
 POOL_GRAIN_TOKENS = 256
+# In a pool for more than one sequence, llama.cpp swaps their sparse attention for dense, which gives other answers.
+_LONE_ARCHITECTURES = ("minimax-m3",)
 
 
 def padded_pool(cache_tokens: int) -> int:
@@ -50,9 +52,12 @@ class Model:
         self.token_count = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.layer_count = llama_cpp.llama_model_n_layer(handle)
         self.width = llama_cpp.llama_model_n_embd(handle)
-        self.keeps_history = not (llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle))
+        is_lone = header.architecture in _LONE_ARCHITECTURES
+        has_state = llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle)
+        self.keeps_history = not (has_state or is_lone)
         self.needs_twins = self.keeps_history and llama_cpp.llama_model_n_swa(handle) > 0  # see Cache
-        self.max_sequences: int = llama_cpp.llama_max_parallel_sequences() // (2 if self.needs_twins else 1)
+        slots: int = 1 if is_lone else llama_cpp.llama_max_parallel_sequences()
+        self.max_sequences = slots // (2 if self.needs_twins else 1)
         self.kept_sequences = KEPT_SEQUENCES if self.keeps_history else 0
         self.max_parallel = self.max_sequences - (self.kept_sequences if self.needs_twins else 0)
 
