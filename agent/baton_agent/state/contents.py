@@ -12,6 +12,7 @@ DATABASE = "deployments.sqlite"
 JOURNAL = f"{DATABASE}-journal"
 CREDENTIALS = "mesh/credentials.json"
 SET_ASIDE = "set-aside"
+PARITY_LOG = "parity.txt"
 # Says when the copy that it lies in was set aside.
 NOTE = "kept.json"
 # What makes the folder this node and no other. A name stays when a format gives it up, since old backups hold it.
@@ -31,6 +32,7 @@ _OTHER_PATTERNS = (
     "copies/" + "[0-9a-f]" * 64,
     f"uploads/{UPLOAD_STEM}.*",
     f"uploads/{DRAFT_PREFIX}*",
+    f"logs/{PARITY_LOG}",
     "logs/*.layers-*-*.log",
     "logs/*.layers-*-*.log.old",
     f"{SET_ASIDE}/{DRAFT_PREFIX}",

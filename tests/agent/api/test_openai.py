@@ -95,7 +95,11 @@ def test_the_stream_helper_rebuilds_the_unstreamed_answer(client, seed):
     assert streamed.choices[0].message.role == "assistant"
     assert streamed.choices[0].message.content == whole.choices[0].message.content
     assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason
-    assert streamed.choices[0].logprobs.content == whole.choices[0].logprobs.content
+    # What is cached or guessed decides the steps' shapes, and so the rounding.
+    for ours, theirs in zip(streamed.choices[0].logprobs.content, whole.choices[0].logprobs.content, strict=True):
+        for one, other in zip((ours, *ours.top_logprobs), (theirs, *theirs.top_logprobs), strict=True):
+            assert (one.token, one.bytes) == (other.token, other.bytes)
+            assert one.logprob == pytest.approx(other.logprob, abs=1e-4)
 
 
 def test_a_returned_message_can_be_sent_back(client):
@@ -169,7 +173,7 @@ def test_a_prompt_beyond_the_context_is_a_400_with_both_numbers(client, stream):
 
 
 def test_the_parsing_helpers_get_valid_objects_from_a_random_model(client):
-    options = {"model": "tiny", "messages": HELLO, "response_format": Paint, "seed": 1, "n": 4}
+    options = {"model": "tiny", "messages": HELLO, "response_format": Paint, "seed": 1, "n": 4, "max_tokens": 99}
     whole = [choice.message.parsed for choice in client.chat.completions.parse(**options).choices]
     with client.chat.completions.stream(**options) as stream:
         assert [choice.message.parsed for choice in stream.get_final_completion().choices] == whole

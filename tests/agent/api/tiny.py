@@ -2,13 +2,13 @@
 
 from tests.parity.tiny import save_model
 
-# It has tools in Hermes' format, and thinks if it is told to.
+# It has tools in Hermes' format, and thinks only if it is told to, since a random model would never stop.
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}<|turn|>system\n{{ tools | tojson }}<|end|>\n{% endif %}"
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}"
     "{% for call in message.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n"
-    "{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
+    "<think>\n{% if not enable_thinking %}</think>\n{% endif %}{% endif %}"
 )
 
 

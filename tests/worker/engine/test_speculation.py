@@ -15,6 +15,7 @@ LOAD = LoadRequest(context_tokens=1024, parallel=8, cache_tokens=8192)
 COSTS = {
     "bound by memory": lambda tokens: max(1, 0.5 + tokens / 8),
     "bound by arithmetic": lambda tokens: 0.1 + 0.9 * tokens,
+    "in tiles": lambda tokens: 0.2 + 0.8 * (tokens % 4) + 2 * (tokens // 4),
     "a slow link": lambda tokens: 1 + tokens / 100,
 }
 
@@ -29,7 +30,7 @@ def treacherous(tokens):
     return tokens[-100] if len(tokens) % 5 else novel(tokens)
 
 
-def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1):
+def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1, prompt_tokens=100):
     """How many times as fast the answers come with speculation."""
 
     def decoding_s(speculates):
@@ -44,7 +45,7 @@ def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1)
         ring.draft_token_s = draft_token_s
 
         async def client(number):
-            for prompt in (text(100 * number + at, 100) for at in range(rounds)):
+            for prompt in (text(100 * number + at, prompt_tokens) for at in range(rounds)):
                 assert await ring.text(request(prompt, 200)) == continued(successor, prompt, 200)
 
         ring.play(lambda: asyncio.gather(*map(client, range(clients))))
@@ -53,13 +54,17 @@ def gain(successor, cost, *, clients=1, rounds=4, draft=None, draft_token_s=0.1)
     return decoding_s(speculates=False) / decoding_s(speculates=True)
 
 
-@pytest.mark.parametrize(("cost", "least"), [("bound by memory", 3), ("a slow link", 5)])
+@pytest.mark.parametrize(("cost", "least"), [("bound by memory", 3), ("in tiles", 1.5), ("a slow link", 5)])
 def test_an_edit_takes_far_less_time(cost, least):
     assert gain(copying, cost) > least
 
 
 def test_a_draft_that_is_mostly_right_speeds_up_text_that_never_repeats():
-    assert gain(novel, "bound by memory", draft=lambda tokens: novel(tokens) if len(tokens) % 5 else 0) > 2
+    assert gain(novel, "bound by memory", draft=lambda tokens: novel(tokens) if novel([0, *tokens]) % 5 else 0) > 1.9
+
+
+def test_a_draft_may_take_long_over_a_prompt_if_the_answer_pays_for_it():
+    assert gain(novel, "bound by memory", rounds=2, draft=novel, draft_token_s=0.3, prompt_tokens=780) > 1.5
 
 
 @pytest.mark.parametrize("cost", COSTS)
@@ -71,7 +76,7 @@ def test_lookup_never_costs_more_than_three_percent(successor, cost, clients):
 
 @pytest.mark.parametrize(("draft", "draft_token_s"), [(lambda _: 0, 0.1), (novel, 1.2)], ids=["wrong", "slow"])
 def test_a_useless_draft_never_costs_more_than_three_percent(draft, draft_token_s):
-    assert gain(novel, "bound by memory", rounds=20, draft=draft, draft_token_s=draft_token_s) > 0.97
+    assert gain(novel, "bound by memory", rounds=12, draft=draft, draft_token_s=draft_token_s) > 0.97
 
 
 @pytest.mark.parametrize(

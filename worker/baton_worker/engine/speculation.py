@@ -22,8 +22,8 @@ type Seconds = NDArray[np.float64]  # what a step takes, by its number of tokens
 type Chains = dict[Sequence, list[Guess]]
 
 # The account is in steps of one token. It gains this share of all the time that steps take.
-_ALLOWANCE = 0.02
-_OPENING_STEPS = 30.0
+_ALLOWANCE = 0.01
+_OPENING_STEPS = 10.0
 _MOST_STEPS = 200.0
 _LEAST_GAIN = 1.02
 # A lookup that promises this many tokens is better than the draft, which takes time.
@@ -34,6 +34,8 @@ _ASSUMED_DRAFT_CHANCE = 0.7
 @dataclass
 class _Stream:
     lookup: Lookup = field(default_factory=Lookup)
+    # What the draft took to compute its prompt, which the answer has until its end to pay back.
+    lent_steps: float = 0.0
     # Since its last step: every chain that was made, sent or not.
     looked_up: list[Guess] = field(default_factory=list)
     drafted: list[Guess] = field(default_factory=list)
@@ -76,7 +78,8 @@ class Speculator:
 
     async def guess(self, sequences: list[Sequence]) -> dict[int, list[int]]:
         """Tokens to follow each of the next step's streams, by sequence id."""
-        if not sequences or self._account <= 0 or (seconds := self._costs.seconds()) is None:
+        is_overdrawn = self._account + sum(stream.lent_steps for stream in self._streams.values()) <= 0
+        if not sequences or is_overdrawn or (seconds := self._costs.seconds()) is None:
             return {}
         streams = {sequence: self._streams.setdefault(sequence.id, _Stream()) for sequence in sequences}
         for sequence, stream in streams.items():
@@ -117,17 +120,24 @@ class Speculator:
             for sequence, stream in streams.items()
             if _room(sequence) and sum(chances(stream.looked_up)) < _GOOD_LOOKUP_TOKENS
         }
-        most_tokens = min(len(streams) + MAX_GUESSED_TOKENS, len(seconds) - 1)
+        seconds = seconds[: len(streams) + MAX_GUESSED_TOKENS + 1]
         tokens, expected, spent_s = len(streams), float(len(streams)), 0.0
-        while growing and tokens + len(growing) <= most_tokens:
-            gain = self._draft_record.chance * sum([1.0, *chances(chain)][-1] for chain in growing.values())
-            longer_s = seconds[tokens + len(growing)] + spent_s + self._draft_step_s
-            if (expected + gain) / longer_s < _LEAST_GAIN * expected / (seconds[tokens] + spent_s):
+        while growing:
+            # By the number of further rounds. Looking past the next one gets over a size that costs more than its due.
+            checking_s = seconds[tokens :: len(growing)]
+            rounds = np.arange(len(checking_s))
+            unbroken = sum([1.0, *chances(chain)][-1] for chain in growing.values())
+            gains = unbroken * (np.cumsum(self._draft_record.chance**rounds) - 1)
+            rates = (expected + gains) / (checking_s + spent_s + rounds * self._draft_step_s)
+            if rates.max() < _LEAST_GAIN * rates[0]:
                 break
             started_s = self._clock()
             guesses, caught_up = await drafter.extend(growing)
             spent_s += (elapsed_s := self._clock() - started_s)
-            if not caught_up:
+            if caught_up:
+                for sequence in growing:
+                    streams[sequence].lent_steps += elapsed_s / seconds[1] / len(growing)
+            else:
                 self._draft_step_s += 0.2 * (elapsed_s - self._draft_step_s)
             growing = {sequence: chain for sequence, chain in growing.items() if sequence.id in guesses}
             for sequence, chain in growing.items():

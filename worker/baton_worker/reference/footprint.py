@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from baton_contract.cards import CUDA_TORCH_BYTES
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Footprint
 from baton_worker.reference.anatomy import Unforeseen, read_layer
 from baton_worker.reference.architectures import Config
@@ -23,7 +24,7 @@ _MIB = 1 << 20
 _FLOAT_BYTES = 4
 
 # Measured, with a margin: the interpreter, gRPC, torch, transformers and numba, at the peak of a first compilation.
-_RUNTIME_BYTES = 528 * _MIB
+_RUNTIME_BYTES = 552 * _MIB
 # Every slice builds the whole model's empty modules, and parses every header.
 _BYTES_PER_TENSOR = 2560
 # The sampler's working arrays, for one row at a time.
@@ -36,8 +37,7 @@ _ENCODING_BYTES_PER_TOKEN = 1200
 # Token ids in the scheduler and the sampler, and the page tables.
 _BOOKKEEPING_BYTES_PER_TOKEN = 64
 
-# On the host: what importing a CUDA build of torch adds, and then what opening a card does.
-_CUDA_LIBRARY_BYTES = 512 * _MIB
+# On the host: what opening a card adds.
 _CUDA_DRIVER_BYTES = 1536 * _MIB
 # On the card: the context, with the kernels and workspace of cuBLAS, and the allocator's rounding of a layer's cache.
 _CUDA_CONTEXT_BYTES = 1024 * _MIB
