@@ -87,7 +87,7 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
 
 
 def host_bytes(*, on_card: bool) -> int:
-    return _RUNTIME_BYTES + (_CUDA_LIBRARY_BYTES if on_card or torch.version.cuda else 0)
+    return _RUNTIME_BYTES + (CUDA_TORCH_BYTES if on_card or torch.version.cuda else 0)
 
 
 def tokenizer_bytes(entries: int) -> int:
