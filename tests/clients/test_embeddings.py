@@ -1,5 +1,8 @@
 """Real embedding models beside sentence-transformers, and LangChain's OpenAIEmbeddings."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import openai
 import pytest
@@ -8,7 +11,7 @@ from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tests.harness import serving
+from tests.harness import BATON, serving
 from tests.models import MINILM, download_embedder
 from tests.parity.tiny_encoders import WIDTH, save_encoder
 
@@ -27,7 +30,8 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def node(baton):
-    with serving(baton=baton) as node:
+    # The converter is in .venv, which this environment is made from.
+    with serving(baton=Path(sys.base_prefix, "bin/baton") if baton == BATON else baton) as node:
         node.run("pull", MINILM, "--name", "minilm")
         node.run("deploy", "minilm")
         yield node

@@ -150,9 +150,9 @@ def generate_with_binding(path, prompt, count, **options):
     return tokens, np.array(logits, np.float32)
 
 
-def write_embedder(path, architecture="bert", pooling="MEAN", metadata=None, **changes):
+def write_embedder(path, architecture="bert", pooling="MEAN", metadata=None, context_tokens=640, **changes):
     """An embedding model whose texts have a start and an end token. Any architecture but bert has Llama's tensors."""
-    settings = {"pooling_type": int(gguf.PoolingType[pooling]), "context_length": 640}
+    settings = {"pooling_type": int(gguf.PoolingType[pooling]), "context_length": context_tokens}
     metadata = {"tokenizer.ggml.add_eos_token": True, "tokenizer.chat_template": None} | (metadata or {})
     if architecture == "bert":
         settings |= {"attention.causal": False, "attention.head_count_kv": HEADS, "attention.layer_norm_epsilon": 1e-5}
@@ -160,7 +160,7 @@ def write_embedder(path, architecture="bert", pooling="MEAN", metadata=None, **c
         layer = {f"attn_{name}.weight": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
         layer |= {name: FEED_FORWARD[name] for name in ("ffn_up.weight", "ffn_down.weight")}
         layer |= {f"{name}_output_norm.{part}": (WIDTH,) for name in ("attn", "layer") for part in ("weight", "bias")}
-        shapes = {"position_embd.weight": (640, WIDTH), "token_embd_norm.weight": (WIDTH,)}
+        shapes = {"position_embd.weight": (context_tokens, WIDTH), "token_embd_norm.weight": (WIDTH,)}
         shapes["token_embd_norm.bias"] = (WIDTH,)
         random = np.random.default_rng(1)
         tensors = {name: _random_tensor(random, name, shape) for name, shape in shapes.items()}

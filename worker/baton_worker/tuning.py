@@ -17,13 +17,23 @@ _ENVIRONMENT = {
 # Left alone, glibc raises these as large blocks are freed, and the heap then keeps memory that no estimate counts.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HEAP_LIMITS_BYTES = {_M_TRIM_THRESHOLD: 8 << 20, _M_MMAP_THRESHOLD: 1 << 20}
+_LARGE_HEAP_LIMITS_BYTES = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 9 << 20}
 
 
 def apply() -> None:
     os.environ.update(_ENVIRONMENT)
-    for parameter, limit_bytes in _HEAP_LIMITS_BYTES.items():
-        ctypes.CDLL(None).mallopt(parameter, limit_bytes)
+    _limit_heap(_HEAP_LIMITS_BYTES)
     _start_openmp_without_its_file()
+
+
+def reuse_large_blocks() -> None:
+    """For a worker that frees megabytes in every layer, and would spend a tenth of its time faulting them in again."""
+    _limit_heap(_LARGE_HEAP_LIMITS_BYTES)
+
+
+def _limit_heap(limits_bytes: dict[int, int]) -> None:
+    for parameter, limit_bytes in limits_bytes.items():
+        ctypes.CDLL(None).mallopt(parameter, limit_bytes)
 
 
 def _start_openmp_without_its_file() -> None:

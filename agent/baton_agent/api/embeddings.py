@@ -40,7 +40,7 @@ class EmbeddingsRequest(Object):
             Embed.Input(text=each) if isinstance(each, str) else Embed.Input(token_ids=each)
             for each in each_prompt(self.input)
         )
-        return Question(embed=Embed(inputs=inputs, dimensions=self.dimensions))
+        return Question(embed=Embed(inputs=inputs, dimensions=self.dimensions or 0))
 
 
 def routes(dispatcher: Dispatcher) -> APIRouter:

@@ -52,8 +52,7 @@ def prove(embedder: Embedder, context_tokens: int) -> Embedder:
 
 
 def unit_length(vectors: Floats) -> Floats:
-    scaled: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return scaled
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12), np.float32)
 
 
 def describe(

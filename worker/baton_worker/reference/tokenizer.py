@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import models, normalizers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
@@ -91,6 +91,8 @@ class ReferenceTokenizer:
 
     def count_entries(self) -> int:
         """Tokens and merges, which its memory is proportional to."""
+        if isinstance(self._backend.model, models.Unigram):
+            return 3 * int(self._backend.get_vocab_size())  # as measured: it also keeps a tree of every token's bytes
         merges = json.loads(self._backend.model.__getstate__()).get("merges", ())
         return int(self._backend.get_vocab_size()) + len(merges)
 

@@ -21,6 +21,9 @@ from baton_worker.reference.kernels.linear import linear
 # MPNet tells no greater distance from this one.
 _FARTHEST = 128
 
+# A weight and its bias.
+type _Part = tuple[Tensor, Tensor | None]
+
 # Each takes [inputs, tokens, hidden], and the position of the first of those tokens.
 _POOLINGS: dict[Mode, Callable[[Tensor, int], Tensor]] = {
     "cls": lambda states, _: states[:, 0],
@@ -39,8 +42,14 @@ class Encoder:
         self, outline: Outline, tensors: Mapping[StoredTensor, Tensor], unpooled_tokens: int, progress: Progress
     ) -> None:
         """`unpooled_tokens` is how many of an input's first tokens the pooling leaves out."""
+
+        def fill(part: Affine) -> _Part:
+            return tensors[part.weight], tensors[part.bias] if part.bias else None
+
         self._outline = outline
-        self._tensors = tensors
+        self._first_norm = fill(outline.first_norm)
+        self._layers = [LayerParts._make(map(fill, layer)) for layer in outline.layers]
+        self._dense = {path: fill(part) for path, part in outline.dense.items()}
         self._tables = {name: tensors[stored] for name, stored in outline.tables.items()}
         self._unpooled_tokens = unpooled_tokens
         self._progress = progress
@@ -54,17 +63,17 @@ class Encoder:
         runs = [(len(list(alike)), length) for length, alike in groupby(map(len, inputs))]
         biases = [self._distance_bias(length) if "distance" in self._tables else None for _, length in runs]
         hidden = self._look_up(inputs)
-        for layer in self._outline.layers:
-            attended = self._product(self._attend(hidden, layer, runs, biases), layer.output)
+        for layer in self._layers:
+            attended = linear(self._attend(hidden, layer, runs, biases), *layer.output)
             hidden = self._norm(attended.add_(hidden), layer.attention_norm)
-            fed = self._product(self._activation(self._product(hidden, layer.up)), layer.down)
+            fed = linear(self._activation(linear(hidden, *layer.up)), *layer.down)
             hidden = self._norm(fed.add_(hidden), layer.final_norm)
             self._progress.tick()
         vectors = torch.cat([self._pool(states) for states in _by_run(hidden, runs)])
         for path, step in self._outline.declaration.steps.items():
             if isinstance(step, Dense):
                 activation = getattr(nn, step.activation_function.rpartition(".")[2])()
-                vectors = activation(self._product(vectors, self._outline.dense[path]))
+                vectors = activation(linear(vectors, *self._dense[path]))
             else:
                 vectors = functional.normalize(vectors)
         return vectors[:, : self._outline.width].numpy()
@@ -78,17 +87,17 @@ class Encoder:
         if "token_type" in self._tables:
             hidden += self._tables["token_type"][0]
         hidden += self._tables["position"].index_select(0, torch.from_numpy(np.concatenate(positions)))
-        return self._norm(hidden, self._outline.first_norm)
+        return self._norm(hidden, self._first_norm)
 
     def _attend(
-        self, hidden: Tensor, layer: LayerParts[Affine], runs: list[tuple[int, int]], biases: list[Tensor | None]
+        self, hidden: Tensor, layer: LayerParts[_Part], runs: list[tuple[int, int]], biases: list[Tensor | None]
     ) -> Tensor:
         def by_head(flat: Tensor) -> list[Tensor]:
             """For each run, [inputs, heads, tokens, head width]."""
             return [run.transpose(1, 2) for run in _by_run(flat.view(len(flat), self._heads, -1), runs)]
 
         mixed = torch.empty_like(hidden)
-        queries, keys, values = (by_head(self._product(hidden, part)) for part in (layer.query, layer.key, layer.value))
+        queries, keys, values = (by_head(linear(hidden, *part)) for part in (layer.query, layer.key, layer.value))
         for target, query, key, value, bias in zip(by_head(mixed), queries, keys, values, biases, strict=True):
             target.copy_(functional.scaled_dot_product_attention(query, key, value, bias))
         return mixed
@@ -107,14 +116,8 @@ class Encoder:
         first = min(self._unpooled_tokens, states.shape[1] - 1)
         return torch.cat([_POOLINGS[mode](states[:, first:], first) for mode in self._outline.declaration.modes], 1)
 
-    def _product(self, x: Tensor, part: Affine) -> Tensor:
-        return linear(x, *self._of(part))
-
-    def _norm(self, x: Tensor, part: Affine) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], *self._of(part), self._epsilon)
-
-    def _of(self, part: Affine) -> tuple[Tensor, Tensor | None]:
-        return self._tensors[part.weight], self._tensors[part.bias] if part.bias else None
+    def _norm(self, x: Tensor, part: _Part) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], *part, self._epsilon)
 
 
 def _by_run(flat: Tensor, runs: list[tuple[int, int]]) -> list[Tensor]:

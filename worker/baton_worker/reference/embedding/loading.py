@@ -13,6 +13,7 @@ from baton_worker.reference.embedding.encoder import Encoder
 from baton_worker.reference.embedding.outline import read_outline, read_tokenizer
 from baton_worker.reference.kernels import tuning
 from baton_worker.reference.weights import DTYPES, WeightReader
+from baton_worker.tuning import reuse_large_blocks
 
 
 def load(request: LoadRequest, progress: Progress) -> Embedder:
@@ -30,6 +31,7 @@ def load(request: LoadRequest, progress: Progress) -> Embedder:
     tensors = {
         each: reader.map(each) if len(each.shape) > 1 else reader.copy(each, torch.empty(each.shape)) for each in stored
     }
+    reuse_large_blocks()
     declaration = outline.declaration
     encoder = Encoder(outline, tensors, _unpooled_tokens(declaration, tokenizer), progress)
     embedder = Embedder(
