@@ -4,6 +4,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.agent.api.tiny import save_tiny
 from tests.harness import serving
 
@@ -12,6 +14,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 CONTEXT = 128
 
 
+@pytest.mark.timeout(3600)
 def test_no_request_made_from_our_description_gets_a_server_error(baton, tmp_path):
     with serving(save_tiny(tmp_path / "tiny", CONTEXT), "--slices", 2, baton=baton) as node:
         command = [
@@ -24,7 +27,7 @@ def test_no_request_made_from_our_description_gets_a_server_error(baton, tmp_pat
         command += ["--header", f"Authorization: Bearer {node.key}", "--request-timeout", "300", "--max-redirects", "0"]
         command += [
             "--max-examples",
-            os.environ.get("EXAMPLES", "100"),
+            "100",
             "--seed",
             "0",
             "--suppress-health-check",
