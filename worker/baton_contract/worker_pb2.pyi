@@ -283,6 +283,8 @@ class Footprint(_message.Message):
     LOGITS_BYTES_PER_SEQUENCE_FIELD_NUMBER: _builtins.int
     RUNTIME_BYTES_FIELD_NUMBER: _builtins.int
     TOKENIZER_BYTES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_BYTES_FIELD_NUMBER: _builtins.int
+    GRAMMAR_BYTES_FIELD_NUMBER: _builtins.int
     embedding_bytes: _builtins.int
     """First slice."""
     head_bytes: _builtins.int
@@ -301,6 +303,12 @@ class Footprint(_message.Message):
     """
     tokenizer_bytes: _builtins.int
     """First slice."""
+    template_bytes: _builtins.int
+    """Neither a draft nor an embedding model needs these two.
+    First slice: the child process that runs templates and tries grammars.
+    """
+    grammar_bytes: _builtins.int
+    """Last slice: the vocabulary's index, once a request has had a grammar."""
     @_builtins.property
     def layer_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Weights. Both lists have an entry for each layer."""
@@ -321,10 +329,12 @@ class Footprint(_message.Message):
         logits_bytes_per_sequence: _builtins.int = ...,
         runtime_bytes: _builtins.int = ...,
         tokenizer_bytes: _builtins.int = ...,
+        template_bytes: _builtins.int = ...,
+        grammar_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes_per_token", b"cache_bytes_per_token", "embedding_bytes", b"embedding_bytes", "head_bytes", b"head_bytes", "layer_bytes", b"layer_bytes", "logits_bytes_per_sequence", b"logits_bytes_per_sequence", "runtime_bytes", b"runtime_bytes", "scratch_bytes", b"scratch_bytes", "scratch_bytes_per_cache_token", b"scratch_bytes_per_cache_token", "scratch_bytes_per_context_token", b"scratch_bytes_per_context_token", "tied_bytes", b"tied_bytes", "tokenizer_bytes", b"tokenizer_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes_per_token", b"cache_bytes_per_token", "embedding_bytes", b"embedding_bytes", "grammar_bytes", b"grammar_bytes", "head_bytes", b"head_bytes", "layer_bytes", b"layer_bytes", "logits_bytes_per_sequence", b"logits_bytes_per_sequence", "runtime_bytes", b"runtime_bytes", "scratch_bytes", b"scratch_bytes", "scratch_bytes_per_cache_token", b"scratch_bytes_per_cache_token", "scratch_bytes_per_context_token", b"scratch_bytes_per_context_token", "template_bytes", b"template_bytes", "tied_bytes", b"tied_bytes", "tokenizer_bytes", b"tokenizer_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
