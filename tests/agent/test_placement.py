@@ -50,13 +50,14 @@ def layer_counts(plan):
 
 
 def test_every_term_is_counted_where_it_belongs():
-    manifest = model(4, tied_bytes=GB, scratch_bytes_per_context_token=3, scratch_bytes_per_cache_token=5)
+    engine = {"template_bytes": 80 * MB, "grammar_bytes": 7 * MB}
+    manifest = model(4, tied_bytes=GB, scratch_bytes_per_context_token=3, scratch_bytes_per_cache_token=5, **engine)
     scratch = 100 * MB + 3 * 100 + 5 * 224
     (whole,) = place(manifest, host(64), Wishes(1, 100, 2)).slices
     first, last = place(manifest, host(64), Wishes(2, 100, 2)).slices
-    assert whole.host == Usage(2600 * MB, 4 * 8000 * 224, scratch + 452 * MB)
-    assert first.host == Usage(1800 * MB, 2 * 8000 * 224, scratch + 450 * MB)
-    assert last.host == Usage(1800 * MB, 2 * 8000 * 224, scratch + 402 * MB)
+    assert whole.host == Usage(2600 * MB, 4 * 8000 * 224, scratch + 539 * MB)
+    assert first.host == Usage(1800 * MB, 2 * 8000 * 224, scratch + 530 * MB)
+    assert last.host == Usage(1800 * MB, 2 * 8000 * 224, scratch + 409 * MB)
 
 
 def test_a_card_holds_weights_and_cache_and_the_host_holds_the_runtime():

@@ -85,7 +85,9 @@ def estimate_slice(manifest: Manifest, capacity: Capacity, node: str, spans: Seq
     first_layer, end_layer = spans[0].layers.start, spans[-1].layers.stop
     on_cards = [(span.card, span.layers) for span in spans if span.card]
     footprint = manifest.cuda if on_cards else manifest.cpu
-    host = Usage(overhead_bytes=footprint.runtime_bytes + (footprint.tokenizer_bytes if first_layer == 0 else 0))
+    first_bytes = footprint.tokenizer_bytes + footprint.template_bytes if first_layer == 0 else 0
+    last_bytes = footprint.grammar_bytes if end_layer == layer_count(manifest) else 0
+    host = Usage(overhead_bytes=footprint.runtime_bytes + first_bytes + last_bytes)
     if spans[0].card is None:
         host += device_usage(manifest, capacity, spans[0].layers, on_card=False)
     elif manifest.format == FORMAT_GGUF:

@@ -22,6 +22,7 @@ LAYER_CACHE_BYTES = 2 * 2 * KEY_HEADS * HEAD_WIDTH
 def test_a_full_cache_stays_within_the_estimate_and_torch_stays_out(layers):
     cache_tokens, parallel = 528, 6
     manifest = inspect(smol_gguf())
+    manifest.cpu.template_bytes = manifest.cpu.grammar_bytes = 0  # `peak` runs a slice, with no engine
     estimate = estimate_slice(manifest, Capacity(256, parallel, cache_tokens), "", [Span(None, layers)]).estimated_bytes
     arguments = map(str, [smol_gguf(), layers.start, layers.stop, cache_tokens, parallel])
     command = [sys.executable, "-m", "tests.worker.fast.peak", *arguments]

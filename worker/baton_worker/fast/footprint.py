@@ -8,6 +8,7 @@ from typing import Any
 import llama_cpp
 
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
+from baton_worker.engine.footprint import TEMPLATE_BYTES, grammar_bytes
 from baton_worker.fast.files import Header, layer_of
 from baton_worker.fast.library import native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
@@ -91,6 +92,8 @@ def cpu_footprint(outline: Model) -> Footprint:
         logits_bytes_per_sequence=logits_bytes + compute_per_sequence + state_per_sequence,
         runtime_bytes=host_bytes(outline.header),
         tokenizer_bytes=tokenizer_bytes(outline.header),
+        template_bytes=TEMPLATE_BYTES,
+        grammar_bytes=grammar_bytes(outline.token_count),
     )
     if not why_not_sliceable(outline.header):
         _allow_for_slices(footprint, outline, spare_logits_bytes)

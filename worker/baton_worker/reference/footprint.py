@@ -11,6 +11,7 @@ from torch import nn
 
 from baton_contract.cards import CUDA_TORCH_BYTES
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Footprint
+from baton_worker.engine.footprint import TEMPLATE_BYTES, grammar_bytes
 from baton_worker.reference.anatomy import Unforeseen, read_layer
 from baton_worker.reference.architectures import Config
 from baton_worker.reference.fused import buffer_floats
@@ -74,6 +75,8 @@ def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footp
         + _BYTES_PER_TENSOR * sum(map(len, model.layer_places))
         + _SAMPLER_BYTES_PER_LOGIT * config.vocab_size,
         tokenizer_bytes=tokenizer_bytes(tokenizer_entries),
+        template_bytes=TEMPLATE_BYTES,
+        grammar_bytes=grammar_bytes(config.vocab_size),
     )
     if on_card:
         # CUDA's allocator keeps freed blocks that later requests may not fit.
