@@ -6,12 +6,14 @@ import os
 import resource
 import signal
 import sys
+from pathlib import Path
 
 # Processor time, so that a busy host refuses nothing. The last slice compiles a grammar again, between two steps.
 _SECONDS = {"rendering": 2.0, "trial": 1.0}
 _SECONDS_PER_BYTE = 1e-6
-# Address space, of which the interpreter and both libraries take half.
-_MEMORY_BYTES = 96 << 20
+# Address space, of which both libraries take 20 MiB. It is on top of what the process starts with, because glibc maps
+# a host's whole locale archive, which can be hundreds of megabytes.
+_MEMORY_BYTES = (72 << 20) + int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 _MEMORY_BYTES_PER_BYTE = 24
 # Less than any thread of the worker has, so that what compiles here compiles there.
 _STACK_BYTES = 1 << 20
