@@ -36,6 +36,7 @@ def test_the_tokenizer_describes_itself(ask):
     [
         ({"detokenize": {"ids": [272]}}, "272.* 271"),
         ({"tokenize": {"text": "x" * 1_000_000}}, "250000 at a time"),
+        ({"detokenize": {"ids": [7] * 250_001}}, "250000 at a time"),
         ({"embed": {}}, "not embeddings"),
     ],
 )

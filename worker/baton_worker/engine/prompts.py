@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from baton_worker.engine.chat.dialect import Dialect
 from baton_worker.engine.chat.formats import Shape
 from baton_worker.engine.chat.messages import offered_tools
 from baton_worker.engine.confined.child import Failed
+from baton_worker.engine.echo import spell
 from baton_worker.engine.grammar.building import grammar_for
 from baton_worker.engine.grammar.guide import pack_spellings
 from baton_worker.engine.refusal import Refused
@@ -61,10 +62,16 @@ def _texts(conversation: Conversation) -> Iterator[str]:
     yield from (tool.description for tool in offered_tools(conversation))
 
 
+def _brackets(conversation: Conversation) -> int:
+    """In every field. A few are only the lengths of fields."""
+    return sum(map(conversation.SerializeToString().count, b"<["))
+
+
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, context_tokens: int) -> None:
         self.tokenizer = tokenizer
         self.context_tokens = context_tokens
+        self._most_tokenised = max(_MOST_TOKENISED, _SURELY_TOO_LONG * context_tokens)
         self.spellings = b""  # see Step.spellings; made for the first request that has a grammar
 
     def prepare(self, request: GenerateRequest) -> Prepared:
@@ -84,11 +91,17 @@ class Prompts:
             return self._encode(request)
 
     def tokenize(self, request: Tokenize) -> list[int]:
-        most = max(_MOST_TOKENISED, _SURELY_TOO_LONG * self.context_tokens)
         with _refusing(request):
             if request.HasField("conversation"):
-                return self._encode_conversation(request.conversation, most)
-            return self._encode_text(request.text, most, bare=request.bare)
+                return self._encode_conversation(request.conversation, self._most_tokenised)
+            return self._encode_text(request.text, self._most_tokenised, bare=request.bare)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        # One token can spell hundreds of bytes.
+        if len(tokens) > self._most_tokenised:
+            raise Refused(f"There are {len(tokens)} tokens. Send {self._most_tokenised} at a time.", param="tokens")
+        self.check_ids(tokens, "tokens")
+        return spell(tokens, self.tokenizer)
 
     def check_ids(self, tokens: Iterable[int], param: str) -> None:
         if (largest := max(tokens, default=0)) >= (size := self.tokenizer.vocabulary.size):
@@ -124,6 +137,13 @@ class Prompts:
     def _encode_conversation(self, conversation: Conversation, most_tokens: int) -> list[int]:
         written = "".join(_texts(conversation))
         self._refuse_if_huge(written, most_tokens, "messages")
+        # A bracket may have to be disguised, which takes hundreds of bytes, even where the template will not show it.
+        if (brackets := _brackets(conversation)) > self._most_tokenised:
+            raise Refused(
+                f"The messages have {brackets:,} brackets (< and [), and the limit is {self._most_tokenised:,}. "
+                "Leave out earlier thinking, or send fewer messages.",
+                param="messages",
+            )
         template, spans = self._dialect.render(conversation)
         if len(rendered := "".join(span.text for span in spans)) > 2 * len(written):
             self._refuse_if_huge(rendered, most_tokens, "messages")

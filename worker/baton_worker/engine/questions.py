@@ -1,7 +1,6 @@
 """Answers what the tokenizer alone can answer."""
 
 from baton_contract.worker_pb2 import Question, Response, TokenIds, TokenizerInfo
-from baton_worker.engine.echo import spell
 from baton_worker.engine.prompts import Prompts
 from baton_worker.engine.refusal import Refused
 
@@ -13,8 +12,7 @@ def respond(question: Question, prompts: Prompts) -> Response:
         case "tokenize":
             return Response(token_ids=TokenIds(ids=prompts.tokenize(question.tokenize)))
         case "detokenize":
-            prompts.check_ids(question.detokenize.ids, "tokens")
-            return Response(text=spell(question.detokenize.ids, prompts.tokenizer))
+            return Response(text=prompts.detokenize(question.detokenize.ids))
         case "tokenizer_info":
             info = TokenizerInfo(
                 named_tokens=vocabulary.named,

@@ -4,7 +4,8 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from os.path import commonprefix
 from typing import Any
 
 from baton_worker.engine.backend import Vocabulary
@@ -110,4 +111,12 @@ class ChatTemplate:
 
 def any_of(texts: Iterable[str]) -> str:
     """A pattern that prefers the longest of the texts, and matches nothing if there are none."""
-    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True) if text) or "(?!)"
+    return _tree(ordered) if (ordered := sorted(set(texts) - {""})) else "(?!)"
+
+
+def _tree(ordered: list[str]) -> str:
+    """Shared beginnings are written once. Else `re` tries a thousand reserved tokens at each bracket, with the GIL."""
+    shared = commonprefix(ordered)  # noqa: RUF071 (these are no paths)
+    endings = [text[len(shared) :] for text in ordered if text != shared]
+    branches = "|".join(_tree(list(group)) for _, group in groupby(endings, key=lambda ending: ending[0]))
+    return re.escape(shared) + (f"(?:{branches}){'?' * (shared == ordered[0])}" if endings else "")

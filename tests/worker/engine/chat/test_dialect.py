@@ -173,3 +173,12 @@ def test_a_runaway_template_is_a_refusal_and_the_next_is_rendered(template, caus
     with pytest.raises(Refused, match=cause):
         shown(template, asking())
     assert shown(TOOLLESS, asking()) == "<|turn|>Hi"
+
+
+def test_thinking_that_no_token_count_bounds_cannot_hold_millions_of_markers():
+    def earlier_thinking(text):
+        return asking(messages=[{"role": "assistant", "reasoning": text, "content": "Hi"}])
+
+    assert shown(TOOLLESS, earlier_thinking("<|turn|>" * 1000 + "word " * 100_000)) == "<|turn|>Hi"
+    with pytest.raises(Refused, match="300,000 brackets"):
+        shown(TOOLLESS, earlier_thinking("[ARGS]" * 300_000))
