@@ -1,4 +1,4 @@
-"""Hooks for schemathesis, which would otherwise seldom get past the model's name, or past /tokenize's choice."""
+"""Hooks for schemathesis, which would seldom reach a model: a description cannot say which fields go together."""
 
 from pathlib import Path
 
@@ -10,12 +10,22 @@ _LIMITS = {"/v1/chat/completions": "max_tokens", "/v1/responses": "max_output_to
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-        case.body["model"] = "tiny"
-        if (limit := _LIMITS.get(case.operation.path)) and not case.body.keys() & _LIMITS.values():
-            case.body[limit] = 4
-    if case.operation.path == "/tokenize" and isinstance(case.body, dict) and case.body.get("messages"):
-        case.body = {name: value for name, value in case.body.items() if name not in ("prompt", "add_special_tokens")}
+    if not isinstance(body := case.body, dict):
+        return
+    if isinstance(body.get("model"), str):
+        body["model"] = "tiny"
+    if (limit := _LIMITS.get(case.operation.path)) and not body.keys() & _LIMITS.values():
+        body[limit] = 4
+    if isinstance(body.get("messages"), list):
+        body["messages"] = [_fitted(each) if isinstance(each, dict) else each for each in body["messages"]]
+        if case.operation.path == "/tokenize":
+            case.body = {name: value for name, value in body.items() if name not in ("prompt", "add_special_tokens")}
+
+
+def _fitted(message):
+    strays = {"tool_call_id"} | (set() if message.get("role") == "assistant" else {"tool_calls", "reasoning_content"})
+    needed = {"content": ""} | ({"tool_call_id": "call"} if message.get("role") == "tool" else {})
+    return needed | {name: value for name, value in message.items() if name not in strays}
 
 
 @schemathesis.hook
