@@ -5,8 +5,6 @@ from typing import Protocol
 
 from fastapi import APIRouter
 
-from baton_agent.api.caller import Caller
-
 
 @dataclass(frozen=True)
 class Attachment:
@@ -21,5 +19,5 @@ class Attachment:
 class Documents(Protocol):
     def routes(self) -> APIRouter: ...
 
-    async def text(self, attachment: Attachment, caller: Caller) -> str:
+    async def text(self, attachment: Attachment, caller: str) -> str:
         """What the model reads in the file's place, or an `ApiError`. It is cancelled if the client hangs up."""

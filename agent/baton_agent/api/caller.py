@@ -1,22 +1,13 @@
-"""Who sent a request."""
-
-from dataclasses import dataclass
+"""Who sent a request. A caller is an id that is never reused, since cached prompts and stored files belong to it."""
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-
-@dataclass(frozen=True)
-class Caller:
-    id: str  # never reused, since cached prompts and stored files belong to it
-    name: str
-    is_admin: bool
+# The cluster's own key, however often it is replaced, and the control socket.
+ADMIN = "admin"
 
 
-ADMIN = Caller("admin", "admin", is_admin=True)
-
-
-def identified(app: ASGIApp, caller: Caller) -> ASGIApp:
+def identified(app: ASGIApp, caller: str) -> ASGIApp:
     """The app, with each request marked as this caller's."""
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,6 +17,6 @@ def identified(app: ASGIApp, caller: Caller) -> ASGIApp:
     return marked
 
 
-def caller_of(http: Request) -> Caller:
-    caller: Caller = http.state.caller
+def caller_of(http: Request) -> str:
+    caller: str = http.state.caller
     return caller

@@ -87,7 +87,7 @@ class Dispatcher:
     async def ask(self, http: Request, name: str | None, question: Question) -> Response:
         """For a request whose body has been read. The question is withdrawn if its client hangs up."""
         model = self.find(name)
-        request = GenerateRequest(question=question, cache_scope=caller_of(http).id)
+        request = GenerateRequest(question=question, cache_scope=caller_of(http))
 
         async def response() -> Response:
             return [event async for event in _events(model, request)][-1].response

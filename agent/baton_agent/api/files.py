@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from baton_agent.api.attachments import Attachment
 from baton_agent.api.bodies import Json
-from baton_agent.api.caller import Caller, caller_of
+from baton_agent.api.caller import caller_of
 from baton_agent.api.errors import DO_NOT_RETRY, ApiError
 from baton_agent.documents.extraction import Busy
 from baton_agent.documents.files import File, Files, HolderAway, NoSuchFile, is_id
@@ -72,20 +72,20 @@ class FileApi:
         downloads(self.download_file)
         return router
 
-    async def text(self, attachment: Attachment, caller: Caller) -> str:
+    async def text(self, attachment: Attachment, caller: str) -> str:
         with _as_api_errors(attachment.param):
             if attachment.data is None:
-                name, outcome = await self._files.extract(caller.id, attachment.file_id or "")
+                name, outcome = await self._files.extract(caller, attachment.file_id or "")
             else:
                 name, sha256 = attachment.filename, await asyncio.to_thread(hashlib.sha256, attachment.data)
-                outcome = await self._files.extractor.extract(caller.id, sha256.hexdigest(), attachment.data, name)
+                outcome = await self._files.extractor.extract(caller, sha256.hexdigest(), attachment.data, name)
         if fault := outcome.fault:
             message = f"{quoted(name) if name else f'The file at {attachment.param}'} {outcome.cause}"
             raise ApiError(_FAULT_STATUSES.get(fault, 400), message, param=attachment.param, code=fault)
         return framed(name, outcome.text)
 
     async def create_file(self, http: Request) -> Json:
-        shelf, owner = self._files.shelf, caller_of(http).id
+        shelf, owner = self._files.shelf, caller_of(http)
         with _as_api_errors(FILE_FIELD), shelf.drafting(owner) as draft:
             least_bytes = max(0, int(http.headers.get("content-length", 0)) - MAX_OVERHEAD_BYTES)
             shelf.check_room(owner, least_bytes, least_bytes)
@@ -106,7 +106,7 @@ class FileApi:
     ) -> JSONResponse:
         if after and not is_id(after):
             raise ApiError(400, "after: it must be the id of a file.", param="after")
-        owner = caller_of(http).id
+        owner = caller_of(http)
         files, away = await self._files.page(owner, purpose or None, after, limit + 1, newest_first=order == "desc")
         data = list(map(_describe, files[:limit]))
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
@@ -116,16 +116,16 @@ class FileApi:
 
     async def retrieve_file(self, http: Request, file_id: str) -> Json:
         with _as_api_errors("file_id"):
-            return _describe(await self._files.describe(caller_of(http).id, file_id))
+            return _describe(await self._files.describe(caller_of(http), file_id))
 
     async def delete_file(self, http: Request, file_id: str) -> Json:
         with _as_api_errors("file_id"):
-            await self._files.delete(caller_of(http).id, file_id)
+            await self._files.delete(caller_of(http), file_id)
         return {"id": file_id, "object": "file", "deleted": True}
 
     async def download_file(self, http: Request, file_id: str) -> Response:
         with _as_api_errors("file_id"):
-            file = await self._files.describe(caller_of(http).id, file_id)
+            file = await self._files.describe(caller_of(http), file_id)
             pieces = self._files.content(file.upload.owner, file_id)
             return _Download(file, await anext(pieces, b""), pieces)
 

@@ -8,7 +8,7 @@ import logging
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton_agent.api.caller import ADMIN, Caller, identified
+from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.errors import ApiError
 from baton_agent.errors import COMPUTE_ONLY
 from baton_agent.keys.ledger import Key, digest_of
@@ -41,7 +41,7 @@ class RequireKey:
             key, peers = await self._admit(Headers(scope=scope).get("authorization", ""))
         except ApiError as refusal:
             return await refusal.response()(scope, receive, send)
-        caller = Caller(key.id, key.name, is_admin=False) if key.name else ADMIN
+        caller = key.id if key.name else ADMIN
         return await _Flight(peers, receive, send).run(identified(self._app, caller), scope)
 
     async def _admit(self, authorization: str) -> tuple[Key, set["_Flight"]]:

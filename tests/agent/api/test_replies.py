@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
 from baton_agent.api import prompting
-from baton_agent.api.caller import Caller, identified
+from baton_agent.api.caller import identified
 from baton_agent.api.openai import create_app
 from baton_agent.api.serving import Unavailable
 from baton_contract import worker_pb2 as pb
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALLS = [("f", '{"a": "é"}'), ("g", "{}")]
-CALLER = Caller("key-7", "seven", is_admin=False)
+CALLER = "key-7"
 
 
 class Script:
@@ -40,7 +40,7 @@ class Script:
         return APIRouter()
 
     async def text(self, attachment, caller):
-        return f"<{attachment.file_id or attachment.data.decode()} for {caller.name}>"
+        return f"<{attachment.file_id or attachment.data.decode()} for {caller}>"
 
     def client(self):
         self.web = TestClient(identified(create_app(self, self), CALLER), raise_server_exceptions=False)
@@ -163,8 +163,8 @@ def test_files_become_text_in_their_places_for_their_caller(monkeypatch):
     parts.append({"type": "input_file", "file_data": "ZGF0YQ=="})
     client.responses.create(model="m", input=[{"role": "user", "content": parts}])
     ((_, request),) = script.requests
-    assert request.conversation.messages[0].content == "<id for seven>\nand\n<data for seven>"
-    assert request.cache_scope == CALLER.id
+    assert request.conversation.messages[0].content == "<id for key-7>\nand\n<data for key-7>"
+    assert request.cache_scope == CALLER
 
     with pytest.raises(openai.BadRequestError, match=f"{prompting.MAX_FILES} files"):
         client.responses.create(model="m", input=[{"role": "user", "content": parts[:1] * (prompting.MAX_FILES + 1)}])

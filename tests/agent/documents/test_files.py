@@ -18,7 +18,7 @@ import pytest
 import uvicorn
 from reportlab.lib.pdfencrypt import StandardEncryption
 
-from baton_agent.api.caller import Caller, identified
+from baton_agent.api.caller import identified
 from baton_agent.api.files import FileApi
 from baton_agent.api.openai import create_app
 from baton_agent.api.server import listen, url_of
@@ -74,7 +74,7 @@ class Rig:
 
         async def keyed(scope, receive, send):
             key = dict(scope["headers"])[b"authorization"].decode().split()[1]
-            await identified(app, Caller(key, key, is_admin=False))(scope, receive, send)
+            await identified(app, key)(scope, receive, send)
 
         server = uvicorn.Server(uvicorn.Config(keyed, lifespan="off", log_config=None, interface="asgi3"))
         life, serving = asyncio.create_task(cluster.run()), asyncio.create_task(server.serve([listener]))
