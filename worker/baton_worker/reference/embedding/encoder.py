@@ -48,7 +48,7 @@ class Encoder:
 
         self._outline = outline
         self._first_norm = fill(outline.first_norm)
-        self._layers = [LayerParts._make(map(fill, layer)) for layer in outline.layers]
+        self._layers: list[LayerParts[_Part]] = [LayerParts._make(map(fill, layer)) for layer in outline.layers]
         self._dense = {path: fill(part) for path, part in outline.dense.items()}
         self._tables = {name: tensors[stored] for name, stored in outline.tables.items()}
         self._unpooled_tokens = unpooled_tokens

@@ -72,7 +72,7 @@ def read_outline(folder: Path, chosen: str | None = None) -> Outline:
         tables["distance"], padding = find.tensor(name, DISTANCE_BUCKETS, config.num_attention_heads), _MPNET_PADDING
     square, norm = (hidden, hidden), (hidden,)
     shapes = LayerParts(square, square, square, square, norm, (inner, hidden), (hidden, inner), norm)
-    layers = [
+    layers: list[LayerParts[Affine]] = [
         LayerParts._make(
             find.affine(f"{family.layers}.{index}.{part}", *shape)
             for part, shape in zip(family.parts, shapes, strict=True)
