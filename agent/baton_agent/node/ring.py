@@ -69,7 +69,7 @@ class Link:
     async def send(self, frame: Frame) -> None:
         if frame.epoch == self._epoch:
             # Whatever fails a write fails the next read too, and is explained there.
-            with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                 await self._call.write(frame)
 
     async def carry(self, neighbour: Neighbour) -> None:

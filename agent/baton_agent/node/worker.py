@@ -21,6 +21,8 @@ from baton_contract.worker_pb2_grpc import WorkerStub
 
 # A dying worker's socket closes before its exit status is known. This long, a failed call waits to hear it.
 EXIT_NEWS_S = 3.0
+# gRPC calls a write that was cut off an internal error.
+_SIGNS_OF_DEATH = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 _OPTIONS = (
     *CHANNEL_OPTIONS,
@@ -119,7 +121,7 @@ class Worker:
             try:
                 return result.result()
             except grpc.aio.AioRpcError as error:
-                if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                if error.code() in _SIGNS_OF_DEATH:
                     await asyncio.wait([self.ended], timeout=EXIT_NEWS_S)
                 hopeless = error.code() is grpc.StatusCode.INVALID_ARGUMENT
                 self.end(f"could not {task}: {error.details()}", hopeless=hopeless)

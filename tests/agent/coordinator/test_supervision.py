@@ -59,6 +59,18 @@ async def test_workers_that_are_killed_together_all_come_back(rig):
     assert all("killed by SIGKILL (another program or a person" in each for each in await rig.column("last_exit"))
 
 
+async def test_a_worker_that_dies_while_a_frame_is_written_to_it_takes_no_other_with_it(rig):
+    await rig.deploy(slices=2)
+    first, second = await rig.column("pid")
+    os.kill(second, signal.SIGSTOP)
+    answer = asyncio.create_task(rig.answer("once " + "x" * 3_000_000))  # more than a socket holds
+    await asyncio.sleep(1)
+    os.kill(second, signal.SIGKILL)
+    assert await answer == "0 3"
+    assert (await rig.column("pid"))[0] == first
+    assert "killed by SIGKILL" in (await rig.column("last_exit"))[1]
+
+
 async def test_a_worker_that_dies_while_another_loads_is_replaced_before_the_ring_forms(rig):
     rig.script({"load 3": "advance slowly"})
     rollout = rig.begin(slices=2)
