@@ -67,6 +67,21 @@ def test_a_draft_may_take_long_over_a_prompt_if_the_answer_pays_for_it():
     assert gain(novel, "bound by memory", rounds=2, draft=novel, draft_token_s=0.3, prompt_tokens=780) > 1.5
 
 
+def test_what_a_draft_lost_over_a_long_prompt_does_not_stop_lookups():
+    def successor(tokens):
+        return novel(tokens) if len(tokens) > 900 else copying(tokens)
+
+    slices, draft = [toy(LOAD, successor)], toy(LOAD, novel)
+    ring = Ring(slices, LOAD, speculates=True, draft=draft, cost_s=COSTS["bound by memory"])
+    ring.draft_token_s = 0.5
+
+    async def scene():
+        await ring.text(request(text(1, 1000), 8))
+        return await ring.answer(request(text(2, 100), 200))
+
+    assert ring.play(scene)[1].accepted_guesses > 150
+
+
 @pytest.mark.parametrize("cost", COSTS)
 @pytest.mark.parametrize("successor", [novel, treacherous])
 @pytest.mark.parametrize("clients", [1, 4])

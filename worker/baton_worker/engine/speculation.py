@@ -72,9 +72,14 @@ class Speculator:
         self._account = _OPENING_STEPS
         self._draft_record = Record(_ASSUMED_DRAFT_CHANCE)
         self._draft_step_s = 0.0
+        # Loans that answers ended without repaying. They stop only the draft, since lookups did not run them up.
+        self._draft_debt = 0.0
 
     def forget(self, sequence: Sequence) -> None:
-        self._streams.pop(sequence.id, None)
+        if stream := self._streams.pop(sequence.id, None):
+            unpaid = min(stream.lent_steps, max(0.0, _OPENING_STEPS - self._account))
+            self._account += unpaid
+            self._draft_debt += unpaid
 
     async def guess(self, sequences: list[Sequence]) -> dict[int, list[int]]:
         """Tokens to follow each of the next step's streams, by sequence id."""
@@ -84,7 +89,7 @@ class Speculator:
         streams = {sequence: self._streams.setdefault(sequence.id, _Stream()) for sequence in sequences}
         for sequence, stream in streams.items():
             stream.looked_up, stream.drafted = stream.lookup.guess(sequence.tokens, _room(sequence)), []
-        if self._drafter:
+        if self._drafter and not self._draft_debt:
             await self._draft(self._drafter, streams, seconds)
         chains = {
             sequence: max(stream.drafted, stream.looked_up, key=lambda chain: sum(chances(chain)))
@@ -110,7 +115,9 @@ class Speculator:
         if has_only_streams:
             unaided_s = elapsed_s * seconds[streams] / seconds[checked] * sum(map(len, drawn.values())) / streams
             won_s += unaided_s - elapsed_s
-        self._account = min(_MOST_STEPS, self._account + won_s / seconds[1])
+        self._account += won_s / seconds[1]
+        repaid = min(self._draft_debt, max(0.0, self._account - _OPENING_STEPS))
+        self._account, self._draft_debt = min(_MOST_STEPS, self._account - repaid), self._draft_debt - repaid
 
     async def _draft(self, drafter: Drafter, streams: Mapping[Sequence, _Stream], seconds: Seconds) -> None:
         """Adds a guess to each chain, again and again, while that promises to raise the rate."""
