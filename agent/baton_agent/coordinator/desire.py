@@ -29,8 +29,9 @@ class Desire(Record):
         _add(manifest.cpu, draft.cpu, parallel)
         if manifest.HasField("cuda") and draft.HasField("cuda"):
             _add(manifest.cuda, draft.cuda, parallel)
-            # A card's logits and masks are on the host too.
+            # Beside a card, the host has logits and masks too, and llama.cpp's embedding.
             manifest.cuda.tokenizer_bytes += draft.cpu.scratch_bytes + draft.cpu.logits_bytes_per_sequence * parallel
+            manifest.cuda.tokenizer_bytes += draft.cpu.embedding_bytes
         else:
             manifest.ClearField("cuda")
         return self.model.but(serialised_manifest=manifest.SerializeToString())

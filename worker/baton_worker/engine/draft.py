@@ -20,7 +20,9 @@ def shared_tokens(model: Loaded, draft: Loaded) -> int:
     """How many ids both have. Raises ModelError if the draft cannot guess for the model."""
     assert model.tokenizer and draft.tokenizer
     if not (model.keeps_history and draft.keeps_history):
-        raise ModelError("A model with a recurrent state can neither have a draft nor be one. Leave out --draft.")
+        raise ModelError(
+            "A model whose cache cannot be rewound can neither have a draft nor be one. Leave out --draft."
+        )
     size = min(model.tokenizer.vocabulary.size, draft.tokenizer.vocabulary.size)
     tokens = range(0, size, 1 + size // _COMPARED_TOKENS)
     differing = sum(model.tokenizer.spelling(token) != draft.tokenizer.spelling(token) for token in tokens)

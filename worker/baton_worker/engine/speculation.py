@@ -89,7 +89,7 @@ class Speculator:
         streams = {sequence: self._streams.setdefault(sequence.id, _Stream()) for sequence in sequences}
         for sequence, stream in streams.items():
             stream.looked_up, stream.drafted = stream.lookup.guess(sequence.tokens, _room(sequence)), []
-        if self._drafter and not self._draft_debt:
+        if self._drafter and self._draft_debt < _OPENING_STEPS:
             await self._draft(self._drafter, streams, seconds)
         chains = {
             sequence: max(stream.drafted, stream.looked_up, key=lambda chain: sum(chances(chain)))
