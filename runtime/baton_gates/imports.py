@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from baton_worker.conversion.job import add_converter
+
 OUR_PACKAGES = ("baton_contract", "baton_worker")
 
 
@@ -39,6 +41,7 @@ def missing_requirements(distributions: Iterable[importlib.metadata.Distribution
 
 
 def main() -> None:
+    add_converter()
     modules = [*sys.argv[1:], *(module for package in OUR_PACKAGES for module in modules_of(package))]
     if problems := [*failed_imports(modules), *missing_requirements(importlib.metadata.distributions())]:
         sys.exit("\n".join(problems))
