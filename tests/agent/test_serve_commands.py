@@ -114,7 +114,7 @@ def test_state_from_a_newer_release_is_refused_untouched(node):
 
 def test_a_damaged_database_is_named_with_the_remedy(tmp_path):
     StateFolder(tmp_path).database.write_text("not a database" * 100)
-    with pytest.raises(BatonError, match=r"deployments\.sqlite is damaged.*Delete it"):
+    with pytest.raises(BatonError, match=r"deployments\.sqlite is damaged.*Restore a backup, or delete it"):
         is_deployed(StateFolder(tmp_path), "alpha")
 
 

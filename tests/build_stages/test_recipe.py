@@ -90,7 +90,7 @@ def test_a_lock_reads_back_as_it_was_written(checkout):
     ("file", "old", "new"),
     [
         ("pyproject.toml", '"transformers==', '"transformers>='),
-        ("recipe.yaml", "&runtime [gguf, ", "&runtime ["),
+        ("recipe.yaml", "[gguf, grpcio", "[grpcio"),
         ("recipe.yaml", 'glibc: "2.28"', 'glibc: "2.34"'),
         ("runtime/locks/cpu.yaml", "format: 1", "format: 2"),
         ("runtime/locks/cpu.yaml", "format: 1", "<<<<<<< HEAD\nformat: 1"),
@@ -105,7 +105,7 @@ def test_a_lock_that_no_longer_matches_is_refused_with_the_remedy(checkout, file
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("&runtime [gguf, ", "&runtime [gguff, ", "gguff, which pyproject.toml does not declare"),
+        ("[gguf, grpcio", "[gguff, grpcio", "gguff, which pyproject.toml does not declare"),
         ("    llama_libraries:", "    llama_library:", "llama_library"),
         ("    groups: [package]", "    group: [package]", "group"),
         ('glibc: "2.28"', "glibc: [", "malformed"),

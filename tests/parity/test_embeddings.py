@@ -41,7 +41,7 @@ def compare(record_property):
     def compare(name, found, expected, tolerance=TOLERANCE, check="embeddings"):
         assert (found.shape, found.dtype) == (np.shape(expected), np.float32)
         assert np.std(expected, axis=0).mean() > 10 * tolerance, "the vectors are too alike to tell inputs apart"
-        error = np.abs(found - expected).max()
+        error = float(np.abs(found - expected).max())
         record_property("error", {"name": name, "check": check, "error": error, "tolerance": tolerance})
         assert error <= tolerance
 

@@ -26,7 +26,7 @@ def test_greedy_generation_equals_the_bindings_own(tmp_path, card_layers, record
     assert len(set(tokens)) > 4
     assert tokens == expected_tokens
     device, tolerance = ("cuda", 1e-2) if card_layers else ("cpu", 1e-4)
-    error = np.abs(logits - expected_logits).max()
+    error = float(np.abs(logits - expected_logits).max())
     measure = {"name": "llama", "check": "GGUF whole", "device": device, "error": error, "tolerance": tolerance}
     record_property("error", measure)
     assert error <= tolerance

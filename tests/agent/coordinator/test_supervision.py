@@ -161,7 +161,7 @@ async def test_a_live_worker_that_drops_its_link_is_replaced(rig):
 @pytest.mark.parametrize(
     ("acts", "words"),
     [
-        ({"hello": 99}, "speaks version 99 of the worker contract, and this agent speaks version 1. Install"),
+        ({"hello": 99}, "speaks version 99 of the worker contract, and this agent speaks version 2. Install"),
         ({"load": "refuse"}, "could not load: The tensor lm_head.weight is missing."),
     ],
 )
