@@ -230,7 +230,7 @@ async def test_a_node_with_another_contract_version_is_left_out_and_told_so(clus
 
     reports.SURVEY.serve(mesh, newer_survey)
     reports.REPORT.serve(mesh, newer_report)
-    words = "b has version 9 of the worker contract, and the coordinator has version 1"
+    words = "b has version 9 of the worker contract, and the coordinator has version 2"
     assert words in await a.try_deploy()
     assert words in (await b.nodes())["b"]["problems"][0]
 
