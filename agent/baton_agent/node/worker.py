@@ -125,6 +125,9 @@ class Worker:
                     await asyncio.wait([self.ended], timeout=EXIT_NEWS_S)
                 hopeless = error.code() is grpc.StatusCode.INVALID_ARGUMENT
                 self.end(f"could not {task}: {error.details()}", hopeless=hopeless)
+        if not self.ended.done():
+            # gRPC cancels both a write and its call when either is cancelled, as when a neighbour leaves the ring.
+            raise WorkerEnded(f"{self.title} could not {task}, because a frame was cut off.")
         raise self.obituary()
 
     async def pulse(self, timeout_s: float) -> PulseReply | None:
