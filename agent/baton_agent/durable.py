@@ -1,8 +1,11 @@
-"""Writes that survive a power cut."""
+"""Stored files: writes that survive a power cut, and reads that check the format."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
+
+from baton_agent.errors import BatonError
 
 # Marks a file that is on its way to another name, and so means nothing once its writer has gone.
 DRAFT_PREFIX = ".baton-draft-"
@@ -28,3 +31,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_versioned(path: Path, readable_format: int) -> str:
+    """The text of a stored JSON object. A damaged one raises ValueError, KeyError or TypeError."""
+    text = path.read_text("utf-8-sig")
+    if (found := json.loads(text)["format"]) != readable_format:
+        raise BatonError(
+            f"{path} is in format {found}, and this Baton reads format {readable_format}. "
+            "Run the release that wrote it."
+        )
+    return text

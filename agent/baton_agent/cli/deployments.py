@@ -26,14 +26,7 @@ def plan(
 ) -> None:
     """Show how a model would be sliced, and the most memory that each slice would use. Nothing is changed."""
     state = StateFolder.locate()
-    order = _order(
-        name,
-        slices=slices,
-        context=context,
-        parallel=parallel,
-        draft=draft and printable(draft),
-        speculation=speculation,
-    )
+    order = _order(name, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation)
     try:
         report = client.order(state, "plan", order)
     except client.NoNode:
@@ -63,14 +56,7 @@ def deploy(
     speculation: Speculation = True,
 ) -> None:
     """Serve a stored model in the cluster, now and after a restart. Returns when the model answers."""
-    order = _order(
-        name,
-        slices=slices,
-        context=context,
-        parallel=parallel,
-        draft=draft and printable(draft),
-        speculation=speculation,
-    )
+    order = _order(name, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation)
     try:
         with (
             client.connect(StateFolder.locate()) as node,
@@ -107,7 +93,8 @@ def undeploy(name: Name) -> None:
 
 
 def _order(name: str, **wishes: int | str | None) -> dict[str, Any]:
-    return {"name": printable(name), "wishes": wishes}
+    shown = {key: printable(wish) if isinstance(wish, str) else wish for key, wish in wishes.items()}
+    return {"name": printable(name), "wishes": shown}
 
 
 def _plan_without_node(state: StateFolder, name: str, wishes: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A member's copy of the ledger and of the cluster's own key, in memory and on disk."""
 
 import contextlib
-import json
 import logging
 import threading
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from baton_agent.durable import replace_file
+from baton_agent.durable import read_versioned, replace_file
 from baton_agent.errors import BatonError
 from baton_agent.keys.ledger import Confidential, Ledger, digest_of
 from baton_agent.node.folder import StateFolder, new_secret
@@ -111,12 +110,7 @@ def _stored_ledger(path: Path, node: str) -> Ledger:
     if not path.exists():
         return Ledger()
     try:
-        text = path.read_text("utf-8-sig")
-        if (found := json.loads(text)["format"]) != FORMAT:
-            raise BatonError(
-                f"{path} is in format {found}, and this Baton reads format {FORMAT}. Run the release that wrote it."
-            )
-        stored = _Stored.model_validate_json(text)
+        stored = _Stored.model_validate_json(read_versioned(path, FORMAT))
     except (ValueError, KeyError, TypeError):
         raise BatonError(
             f"{path} is damaged. Restore a backup with `baton restore --replace`, or delete that file: "

@@ -1,10 +1,9 @@
 """What a node keeps on disk. It is one file, so that a crash leaves all of a change or none."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 
-from baton_agent.durable import replace_file
+from baton_agent.durable import read_versioned, replace_file
 from baton_agent.errors import BatonError
 from baton_agent.mesh import certificates
 from baton_agent.mesh.addresses import Address
@@ -85,12 +84,7 @@ def load(folder: Path) -> Credentials | None:
     if not path.exists():
         return None
     try:
-        text = path.read_text("utf-8-sig")
-        if (found := json.loads(text)["format"]) != FORMAT:
-            raise BatonError(
-                f"{path} is in format {found}, and this Baton reads format {FORMAT}. Run the release that wrote it."
-            )
-        credentials = Credentials.model_validate_json(text)
+        credentials = Credentials.model_validate_json(read_versioned(path, FORMAT))
         _ = credentials.node
     except (ValueError, KeyError, TypeError):
         raise BatonError(
