@@ -12,7 +12,19 @@ environments:
   # The runtime of the cpu flavour: what workers run in.
   cpu:
     libraries: &runtime
-      [gguf, grpcio, jinja2, llama-cpp-python, llguidance, numba, protobuf, pypdfium2, sentencepiece, torch, transformers]
+      - gguf
+      - grpcio
+      - jinja2
+      - llama-cpp-python
+      - llguidance
+      - numba
+      - peft
+      - protobuf
+      - pydantic
+      - pypdfium2
+      - sentencepiece
+      - torch
+      - transformers
     groups: [gates]
     from_conda:
       torch: pytorch {version} cpu_mkl*
@@ -39,6 +51,7 @@ environments:
       - huggingface-hub
       - nvidia-ml-py
       - platformdirs
+      - prometheus-client
       - protobuf
       - psutil
       - pydantic
@@ -189,6 +202,8 @@ imports:
   - llguidance
   - numba
   - numpy
+  - peft
+  - pydantic
   - pypdfium2
   - safetensors
   - sentencepiece

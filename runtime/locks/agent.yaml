@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [libstdcxx, python 3.12.*]
-  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, eclipse-zenoh==1.10.2, fastapi>=0.170, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, nvidia-ml-py>=13, platformdirs>=4, protobuf>=7.37, psutil>=7, pydantic>=2.14, pyinstaller>=6.22, pynacl>=1.6, python-multipart>=0.0.20, rich>=15, typer>=0.36, uvicorn>=0.58]
+  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, eclipse-zenoh==1.10.2, fastapi>=0.170, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, nvidia-ml-py>=13, platformdirs>=4, prometheus-client>=0.22, protobuf>=7.37, psutil>=7, pydantic>=2.14, pyinstaller>=6.22, pynacl>=1.6, python-multipart>=0.0.20, rich>=15, typer>=0.36, uvicorn>=0.58]
   sources: []
 conda:
 - [_openmp_mutex, '4.5', 20_gnu, linux-64/_openmp_mutex-4.5-20_gnu.conda, 1dd3fffd892081df9726d7eb7e0dea6198962ba775bd88842135a4ddb4deb3c9]
@@ -62,6 +62,7 @@ wheels:
 - [pathspec, 1.1.1, py3-none-any, pathspec-1.1.1-py3-none-any.whl, a00ce642f577bf7f473932318056212bc4f8bfdf53128c78bbd5af0b9b20b189]
 - [platformdirs, 4.16.0, py3-none-any, platformdirs-4.16.0-py3-none-any.whl, b1e850499b77dd0c1d949a34c72f54efa964c59e66eb94bcc9ea05ceeb33dc18]
 - [pluggy, 1.7.0, py3-none-any, pluggy-1.7.0-py3-none-any.whl, 7dd7b0d8832ba3cb632c306926ded123429211b83641b35dc5c41ad2d34f9bec]
+- [prometheus-client, 0.27.0, py3-none-any, prometheus_client-0.27.0-py3-none-any.whl, 1698cdc725dec6256cc9e7080217907ac8dd6cc7fa580eefd11af72c9db10b78]
 - [protobuf, 7.37.1, cp310-abi3-manylinux2014_x86_64, protobuf-7.37.1-cp310-abi3-manylinux2014_x86_64.whl, bd78ca54d30a0569dafd4230d20891906145c06a98343e83bf71b186fca81417]
 - [psutil, 7.2.2, cp36-abi3-manylinux2010_x86_64.manylinux_2_12_x86_64.manylinux_2_28_x86_64, psutil-7.2.2-cp36-abi3-manylinux2010_x86_64.manylinux_2_12_x86_64.manylinux_2_28_x86_64.whl, 076a2d2f923fd4821644f5ba89f059523da90dc9014e85f8e45a5774ca5bc6f9]
 - [pycparser, '3.13', py3-none-any, pycparser-3.13-py3-none-any.whl, 45f3f62c019d9db141bffdf06f487b8c9407ba655e03e2718ef4e7f9b53b71d0]

@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [numba 0.68.*, python 3.12.*, pytorch ==2.13.0 cpu_mkl*]
-  wheels: [gguf>=0.19, grpcio==1.86.*, jinja2>=3.1.6, llguidance==1.6.1, protobuf>=7.37, pypdfium2>=5, pytest>=9, sentencepiece>=0.2, transformers==5.27.1]
+  wheels: [gguf>=0.19, grpcio==1.86.*, jinja2>=3.1.6, llguidance==1.6.1, peft>=0.18, protobuf>=7.37, pydantic>=2.14, pypdfium2>=5, pytest>=9, sentencepiece>=0.2, transformers==5.27.1]
   sources: [llama-cpp-python==0.3.38]
 conda:
 - [_openmp_mutex, '4.5', 8_kmp_llvm, linux-64/_openmp_mutex-4.5-8_kmp_llvm.conda, b8de006376660eb12c7fc40803c97e1480bf4bc1253f0d59694b12f81b52fe14]
@@ -70,6 +70,7 @@ conda:
 - [tzdata, 2026c, h151e31d_0, noarch/tzdata-2026c-h151e31d_0.conda, b928c30ddcb0e3f544c6eade8352737e6e610e263276b90232db6a578ef899d8]
 - [zstd, 1.5.7, hb78ec9c_7, linux-64/zstd-1.5.7-hb78ec9c_7.conda, 47d682b9f6d6ec9eb1a6e6c3e75ea6273e899e78fb7fc59f81d39745009fbc60]
 wheels:
+- [accelerate, 1.16.0, py3-none-any, accelerate-1.16.0-py3-none-any.whl, 180885b6d7b05a19dc2dd6f722c5ce930f615e81e9e5f79d3ca910ddb9e6859e]
 - [annotated-doc, 0.0.7, py3-none-any, annotated_doc-0.0.7-py3-none-any.whl, 6bc31bbbec6dfaaedc1676dbc11dbda96fe22a2b5c400e9ebad113fec44a9dc6]
 - [annotated-types, 0.9.0, py3-none-any, annotated_types-0.9.0-py3-none-any.whl, aaec44242fa1ca64010f6ee8b9f5c19108ad9d0ffed1bdf51a6676c639261ed0]
 - [anyio, 4.17.0, py3-none-any, anyio-4.17.0-py3-none-any.whl, 211f4001d0faeb9c51acbb0555f063aa074a1b19f93ae577af258c1a4b6db765]
@@ -91,8 +92,10 @@ wheels:
 - [markdown-it-py, 4.4.0, py3-none-any, markdown_it_py-4.4.0-py3-none-any.whl, 54aabf22be5c222fb6267aa11bed4c616658c7cee1ba0dc9bd87a1e3258395ad]
 - [mdurl, 0.1.2, py3-none-any, mdurl-0.1.2-py3-none-any.whl, 84008a41e51615a49fc9966191ff91509e3c40b939176e643fd50a5c2196b8f8]
 - [packaging, '26.4', py3-none-any, packaging-26.4-py3-none-any.whl, 81383611a09c1bc0b08b76e0fd5829d7c6824c65b27a6aee339da133f4233ea2]
+- [peft, 0.22.0, py3-none-any, peft-0.22.0-py3-none-any.whl, 397f09710e3e1b6ad730211468839aa271732b51a50e99d4f44f2a6e8d9a9f0b]
 - [pluggy, 1.7.0, py3-none-any, pluggy-1.7.0-py3-none-any.whl, 7dd7b0d8832ba3cb632c306926ded123429211b83641b35dc5c41ad2d34f9bec]
 - [protobuf, 7.37.1, cp310-abi3-manylinux2014_x86_64, protobuf-7.37.1-cp310-abi3-manylinux2014_x86_64.whl, bd78ca54d30a0569dafd4230d20891906145c06a98343e83bf71b186fca81417]
+- [psutil, 7.2.2, cp36-abi3-manylinux2010_x86_64.manylinux_2_12_x86_64.manylinux_2_28_x86_64, psutil-7.2.2-cp36-abi3-manylinux2010_x86_64.manylinux_2_12_x86_64.manylinux_2_28_x86_64.whl, 076a2d2f923fd4821644f5ba89f059523da90dc9014e85f8e45a5774ca5bc6f9]
 - [pydantic, 2.14.4, py3-none-any, pydantic-2.14.4-py3-none-any.whl, 653a2ad9f6d8858529c77c72717d0ea991d6c6837fe683246b2f4b2bbfc3fadc]
 - [pydantic-core, 2.50.5, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, pydantic_core-2.50.5-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 470bbc2495367f60d3ca849a8039e4c164701d10637e7743f4427d92651bdb6d]
 - [pygments, 2.21.1, py3-none-any, pygments-2.21.1-py3-none-any.whl, 25abec17e464ad42ce80606a0f2f9d9097c59868e168ec41f28620c1d74f15e6]

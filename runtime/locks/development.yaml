@@ -3,7 +3,7 @@ format: 1
 request:
   glibc: '2.28'
   conda: [libstdcxx, numba 0.68.*, python 3.12.*, pytorch ==2.13.0 cpu_mkl*]
-  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, cyclonedx-python-lib, eclipse-zenoh==1.10.2, editables, fastapi>=0.170, gguf>=0.19, grpcio-tools, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, hypothesis, import-linter, jinja2>=3.1.6, jsonschema, llguidance==1.6.1, matplotlib, mypy, mypy-protobuf, nvidia-ml-py>=13, openai, packaging>=26, platformdirs>=4, protobuf>=7.37, psutil>=7, py-rattler==0.30.*, pydantic-settings, pydantic>=2.14, pyelftools>=0.32, pyinstaller>=6.22, pynacl>=1.6, pypdfium2>=5, pytest-timeout, pytest-xdist, pytest>=9, python-multipart>=0.0.20, pyyaml>=6, reportlab, rich>=15, ruff, sentencepiece>=0.2, sse-starlette, starlette-context, tomli; python_version < "3.11", transformers==5.27.1, typer>=0.36, types-grpcio, types-protobuf, types-psutil, types-pyyaml, uvicorn>=0.58]
+  wheels: [backports.zstd>=1.9, conda-pack>=0.9, cryptography>=51, cyclonedx-python-lib, eclipse-zenoh==1.10.2, editables, fastapi>=0.170, gguf>=0.19, grpcio-tools, grpcio==1.86.*, hatchling, httpx>=0.29, huggingface-hub>=2.9, hypothesis, import-linter, jinja2>=3.1.6, jsonschema, llguidance==1.6.1, matplotlib, mypy, mypy-protobuf, nvidia-ml-py>=13, openai, packaging>=26, peft>=0.18, platformdirs>=4, playwright, prometheus-client>=0.22, protobuf>=7.37, psutil>=7, py-rattler==0.30.*, pydantic-settings, pydantic>=2.14, pyelftools>=0.32, pyinstaller>=6.22, pynacl>=1.6, pypdfium2>=5, pytest-timeout, pytest-xdist, pytest>=9, python-multipart>=0.0.20, pyyaml>=6, reportlab, rich>=15, ruff, sentencepiece>=0.2, sse-starlette, starlette-context, tomli; python_version < "3.11", transformers==5.27.1, typer>=0.36, types-grpcio, types-protobuf, types-psutil, types-pyyaml, uvicorn>=0.58]
   sources: [llama-cpp-python==0.3.38]
 conda:
 - [_openmp_mutex, '4.5', 8_kmp_llvm, linux-64/_openmp_mutex-4.5-8_kmp_llvm.conda, b8de006376660eb12c7fc40803c97e1480bf4bc1253f0d59694b12f81b52fe14]
@@ -70,6 +70,7 @@ conda:
 - [tzdata, 2026c, h151e31d_0, noarch/tzdata-2026c-h151e31d_0.conda, b928c30ddcb0e3f544c6eade8352737e6e610e263276b90232db6a578ef899d8]
 - [zstd, 1.5.7, hb78ec9c_7, linux-64/zstd-1.5.7-hb78ec9c_7.conda, 47d682b9f6d6ec9eb1a6e6c3e75ea6273e899e78fb7fc59f81d39745009fbc60]
 wheels:
+- [accelerate, 1.16.0, py3-none-any, accelerate-1.16.0-py3-none-any.whl, 180885b6d7b05a19dc2dd6f722c5ce930f615e81e9e5f79d3ca910ddb9e6859e]
 - [altgraph, 0.17.5, py2.py3-none-any, altgraph-0.17.5-py2.py3-none-any.whl, f3a22400bce1b0c701683820ac4f3b159cd301acab067c51c653e06961600597]
 - [annotated-doc, 0.0.7, py3-none-any, annotated_doc-0.0.7-py3-none-any.whl, 6bc31bbbec6dfaaedc1676dbc11dbda96fe22a2b5c400e9ebad113fec44a9dc6]
 - [annotated-types, 0.9.0, py3-none-any, annotated_types-0.9.0-py3-none-any.whl, aaec44242fa1ca64010f6ee8b9f5c19108ad9d0ffed1bdf51a6676c639261ed0]
@@ -95,6 +96,7 @@ wheels:
 - [fastapi, 0.170.12, py3-none-any, fastapi-0.170.12-py3-none-any.whl, 6b37f6cc40b22f14098119a8320c586443e38dc346e0e605c6286d7c55480811]
 - [fonttools, 4.69.1, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, fonttools-4.69.1-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, b5d90b9fac1989a85661c3e4b2a9d482f98b62b7fdc817178f117a26e7329118]
 - [gguf, 0.19.0, py3-none-any, gguf-0.19.0-py3-none-any.whl, 70bcd10edfe697fb2dad6e40af2234b9d8ece9a41a99761405121ebda1c3c1cd]
+- [greenlet, 3.5.6, cp312-cp312-manylinux_2_24_x86_64.manylinux_2_28_x86_64, greenlet-3.5.6-cp312-cp312-manylinux_2_24_x86_64.manylinux_2_28_x86_64.whl, 975736b002ed080d124cf81a79cb7e05cb26d6b3f5c7a7b651c0fcce70353aa1]
 - [grimp, '3.21', cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, grimp-3.21-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 05e46747bd9616d917c64ce364eb67a230c9094e14a1e1ded1382e0fe196ad4b]
 - [grpcio, 1.86.1, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, grpcio-1.86.1-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 9c0c24336610a4a02607336b73ddd12d8751cbff6fb1d6e3ba937ef30a3bffb5]
 - [grpcio-tools, 1.86.1, cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64, grpcio_tools-1.86.1-cp312-cp312-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, c126390f7a5fce825870eccecb34aa8ab8c09f20d7263e24da43e4ceafc3b66d]
@@ -130,9 +132,12 @@ wheels:
 - [packageurl-python, 0.17.6, py3-none-any, packageurl_python-0.17.6-py3-none-any.whl, 31a85c2717bc41dd818f3c62908685ff9eebcb68588213745b14a6ee9e7df7c9]
 - [packaging, '26.4', py3-none-any, packaging-26.4-py3-none-any.whl, 81383611a09c1bc0b08b76e0fd5829d7c6824c65b27a6aee339da133f4233ea2]
 - [pathspec, 1.1.1, py3-none-any, pathspec-1.1.1-py3-none-any.whl, a00ce642f577bf7f473932318056212bc4f8bfdf53128c78bbd5af0b9b20b189]
+- [peft, 0.22.0, py3-none-any, peft-0.22.0-py3-none-any.whl, 397f09710e3e1b6ad730211468839aa271732b51a50e99d4f44f2a6e8d9a9f0b]
 - [pillow, 13.1.0, cp312-cp312-manylinux_2_27_x86_64.manylinux_2_28_x86_64, pillow-13.1.0-cp312-cp312-manylinux_2_27_x86_64.manylinux_2_28_x86_64.whl, 0bbe68f2344519f47dcadbe0e607936d6c0ff17296520e9538a0846bb61df7c2]
 - [platformdirs, 4.16.0, py3-none-any, platformdirs-4.16.0-py3-none-any.whl, b1e850499b77dd0c1d949a34c72f54efa964c59e66eb94bcc9ea05ceeb33dc18]
+- [playwright, 1.66.1, py3-none-manylinux1_x86_64, playwright-1.66.1-py3-none-manylinux1_x86_64.whl, e7914239af3b60589b8f6c19ee6fb04a9d65ee094d1be30e7e839f5e71440aa7]
 - [pluggy, 1.7.0, py3-none-any, pluggy-1.7.0-py3-none-any.whl, 7dd7b0d8832ba3cb632c306926ded123429211b83641b35dc5c41ad2d34f9bec]
+- [prometheus-client, 0.27.0, py3-none-any, prometheus_client-0.27.0-py3-none-any.whl, 1698cdc725dec6256cc9e7080217907ac8dd6cc7fa580eefd11af72c9db10b78]
 - [protobuf, 7.37.1, cp310-abi3-manylinux2014_x86_64, protobuf-7.37.1-cp310-abi3-manylinux2014_x86_64.whl, bd78ca54d30a0569dafd4230d20891906145c06a98343e83bf71b186fca81417]
 - [psutil, 7.2.2, cp36-abi3-manylinux2010_x86_64.manylinux_2_12_x86_64.manylinux_2_28_x86_64, psutil-7.2.2-cp36-abi3-manylinux2010_x86_64.manylinux_2_12_x86_64.manylinux_2_28_x86_64.whl, 076a2d2f923fd4821644f5ba89f059523da90dc9014e85f8e45a5774ca5bc6f9]
 - [py-rattler, 0.30.2, cp310-abi3-manylinux2014_x86_64.manylinux_2_17_x86_64, py_rattler-0.30.2-cp310-abi3-manylinux2014_x86_64.manylinux_2_17_x86_64.whl, 6dfcae2273c57529c87c8a54c3a6cf3c4c0dcb152ce5ad1d912837acbaab40ba]

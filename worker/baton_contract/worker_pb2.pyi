@@ -165,6 +165,8 @@ class Manifest(_message.Message):
     COMMON_PART_FIELD_NUMBER: _builtins.int
     LAYER_PARTS_FIELD_NUMBER: _builtins.int
     EMBEDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    TRAINING_FIELD_NUMBER: _builtins.int
     format: Global___Format.ValueType
     architecture: _builtins.str
     max_context_tokens: _builtins.int
@@ -184,7 +186,7 @@ class Manifest(_message.Message):
     def cpu(self) -> Global___Footprint: ...
     @_builtins.property
     def cuda(self) -> Global___Footprint:
-        """Absent if this runtime cannot run the model on a CUDA card."""
+        """On a CUDA card. Each node says which of its cards a backend can use. Absent for a model that runs only on a CPU."""
 
     @_builtins.property
     def common_part(self) -> Global___Part:
@@ -195,6 +197,14 @@ class Manifest(_message.Message):
 
     @_builtins.property
     def layer_parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """Present if this is a LoRA adapter and no model. Then only `format` and `files` are set besides."""
+
+    @_builtins.property
+    def training(self) -> Global___TrainingSizes:
+        """Present if it can be trained. `baton_contract.training.footprint` makes a Footprint of it."""
+
     def __init__(
         self,
         *,
@@ -210,14 +220,87 @@ class Manifest(_message.Message):
         common_part: Global___Part | None = ...,
         layer_parts: _abc.Iterable[Global___Part] | None = ...,
         embeds: _builtins.bool = ...,
+        adapter: Global___Adapter | None = ...,
+        training: Global___TrainingSizes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "embeds", b"embeds", "files", b"files", "format", b"format", "has_chat_template", b"has_chat_template", "layer_parts", b"layer_parts", "max_context_tokens", b"max_context_tokens", "max_parallel", b"max_parallel", "why_not_sliceable", b"why_not_sliceable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "architecture", b"architecture", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "embeds", b"embeds", "files", b"files", "format", b"format", "has_chat_template", b"has_chat_template", "layer_parts", b"layer_parts", "max_context_tokens", b"max_context_tokens", "max_parallel", b"max_parallel", "training", b"training", "why_not_sliceable", b"why_not_sliceable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_HINT_FIELD_NUMBER: _builtins.int
+    LAYER_BYTES_FIELD_NUMBER: _builtins.int
+    base_hint: _builtins.str
+    """What its own files call its base model. May be empty."""
+    @_builtins.property
+    def layer_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a slice's memory, for each layer up to the last that it changes."""
+
+    def __init__(
+        self,
+        *,
+        base_hint: _builtins.str = ...,
+        layer_bytes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_hint", b"base_hint", "layer_bytes", b"layer_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class TrainingSizes(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_VALUES_PER_RANK_FIELD_NUMBER: _builtins.int
+    LAYER_VALUES_FIELD_NUMBER: _builtins.int
+    EMBEDDING_VALUES_FIELD_NUMBER: _builtins.int
+    HEAD_VALUES_FIELD_NUMBER: _builtins.int
+    KEPT_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    SCRATCH_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    LOSS_BYTES_FIELD_NUMBER: _builtins.int
+    embedding_values: _builtins.int
+    head_values: _builtins.int
+    kept_bytes_per_token: _builtins.int
+    """Activations, for each token of a micro-batch: what a layer keeps until its gradient returns, and what the one layer
+    that is computing needs besides.
+    """
+    scratch_bytes_per_token: _builtins.int
+    loss_bytes: _builtins.int
+    """Last slice: for the loss."""
+    @_builtins.property
+    def layer_values_per_rank(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Trainable values, with an entry for each layer: of an adapter of rank 1, and of all weights."""
+
+    @_builtins.property
+    def layer_values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        layer_values_per_rank: _abc.Iterable[_builtins.int] | None = ...,
+        layer_values: _abc.Iterable[_builtins.int] | None = ...,
+        embedding_values: _builtins.int = ...,
+        head_values: _builtins.int = ...,
+        kept_bytes_per_token: _builtins.int = ...,
+        scratch_bytes_per_token: _builtins.int = ...,
+        loss_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_values", b"embedding_values", "head_values", b"head_values", "kept_bytes_per_token", b"kept_bytes_per_token", "layer_values", b"layer_values", "layer_values_per_rank", b"layer_values_per_rank", "loss_bytes", b"loss_bytes", "scratch_bytes_per_token", b"scratch_bytes_per_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainingSizes: _TypeAlias = TrainingSizes  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):
@@ -356,6 +439,7 @@ class LoadRequest(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
+    TRAINING_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder that holds exactly the manifest's files. In a copy from another node they are sparse, and beside them is
     `.holes`, a serialised Part: those bytes are not the model's, and a load that would read any of them must fail.
@@ -384,6 +468,10 @@ class LoadRequest(_message.Message):
 
     @_builtins.property
     def draft(self) -> Global___LoadRequest: ...
+    @_builtins.property
+    def training(self) -> Global___Training:
+        """If present, the slice trains and keeps no cache. context_tokens is then the length of the longest example."""
+
     def __init__(
         self,
         *,
@@ -399,14 +487,132 @@ class LoadRequest(_message.Message):
         threads: _builtins.int = ...,
         speculation: _builtins.bool = ...,
         draft: Global___LoadRequest | None = ...,
+        training: Global___Training | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "card_layers", b"card_layers", "context_tokens", b"context_tokens", "draft", b"draft", "end_layer", b"end_layer", "first_layer", b"first_layer", "format", b"format", "layer_count", b"layer_count", "parallel", b"parallel", "path", b"path", "speculation", b"speculation", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "card_layers", b"card_layers", "context_tokens", b"context_tokens", "draft", b"draft", "end_layer", b"end_layer", "first_layer", b"first_layer", "format", b"format", "layer_count", b"layer_count", "parallel", b"parallel", "path", b"path", "speculation", b"speculation", "threads", b"threads", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
+
+@_typing.final
+class Training(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    """Of the LoRA adapter. Zero trains all weights."""
+    seed: _builtins.int
+    """With the rank, it alone decides the first weights, however the model is sliced."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        seed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Training: _TypeAlias = Training  # noqa: Y015
+
+@_typing.final
+class AdaptRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PathsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PATHS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Folders that hold peft adapters, by an id that changes whenever their content does."""
+
+    def __init__(
+        self,
+        *,
+        paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["paths", b"paths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdaptRequest: _TypeAlias = AdaptRequest  # noqa: Y015
+
+@_typing.final
+class AdaptReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdaptReply: _TypeAlias = AdaptReply  # noqa: Y015
+
+@_typing.final
+class Checkpoint(_message.Message):
+    """A folder with a file for each layer, named by `baton_contract.training.checkpoint_files`, so any split can read it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
+
+@_typing.final
+class CheckpointReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointReply: _TypeAlias = CheckpointReply  # noqa: Y015
 
 @_typing.final
 class LoadReply(_message.Message):
@@ -452,6 +658,7 @@ class PulseReply(_message.Message):
     LOADED_FRACTION_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    STEPS_S_FIELD_NUMBER: _builtins.int
     busy: _builtins.bool
     """Whether a load or a step is under way."""
     progress: _builtins.int
@@ -461,6 +668,8 @@ class PulseReply(_message.Message):
     """Requests that hold cache on this slice. What is kept only for its prefix does not count."""
     steps: _builtins.int
     """Steps run so far."""
+    steps_s: _builtins.float
+    """The time that they took."""
     def __init__(
         self,
         *,
@@ -469,10 +678,11 @@ class PulseReply(_message.Message):
         loaded_fraction: _builtins.float = ...,
         sequences: _builtins.int = ...,
         steps: _builtins.int = ...,
+        steps_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "loaded_fraction", b"loaded_fraction", "progress", b"progress", "sequences", b"sequences", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "loaded_fraction", b"loaded_fraction", "progress", b"progress", "sequences", b"sequences", "steps", b"steps", "steps_s", b"steps_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,6 +697,7 @@ class Frame(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     LANES_FIELD_NUMBER: _builtins.int
+    BACKWARD_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     payload: _builtins.bytes
     """Opaque to agents: a serialised Step forwards, and a StepResult from the last slice."""
@@ -494,16 +705,19 @@ class Frame(_message.Message):
     """In the frame that opens the first slice's epoch: how many of the ring's slices can compute at the same time,
     because they share no cores and no card. That many steps are kept in flight. Zero means one.
     """
+    backward: _builtins.bool
+    """In training: it is carried to the slice before, and not to the next. The first slice never sends one."""
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         payload: _builtins.bytes = ...,
         lanes: _builtins.int = ...,
+        backward: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "lanes", b"lanes", "payload", b"payload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "epoch", b"epoch", "lanes", b"lanes", "payload", b"payload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -641,6 +855,7 @@ class Row(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     start: _builtins.int
     """The position of the first token. One that is behind the cache rewinds it."""
@@ -649,6 +864,8 @@ class Row(_message.Message):
     prompt_tokens: _builtins.int
     grammar: _builtins.str
     """What the answer must follow, in llguidance's dialect of Lark."""
+    adapter: _builtins.str
+    """In every row: the id of its sequence's adapter, or empty for the model itself."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -670,10 +887,11 @@ class Row(_message.Message):
         prompt_tokens: _builtins.int = ...,
         grammar: _builtins.str = ...,
         scored: _abc.Iterable[_builtins.int] | None = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "scored", b"scored", "sequence", b"sequence", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "grammar", b"grammar", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "scored", b"scored", "sequence", b"sequence", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -839,6 +1057,7 @@ class GenerateRequest(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     ECHO_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     max_tokens: _builtins.int
     """Absent: until the context is full."""
@@ -850,6 +1069,8 @@ class GenerateRequest(_message.Message):
     """Whether to send an Echo. Then max_tokens may be 0."""
     cache_scope: _builtins.str
     """Requests share cached prefixes only within one scope, so that nobody can probe for another's prompts."""
+    adapter: _builtins.str
+    """An id that Adapt has given to every slice. Empty for the model itself. Prefixes are never shared across adapters."""
     @_builtins.property
     def conversation(self) -> Global___Conversation: ...
     @_builtins.property
@@ -883,10 +1104,11 @@ class GenerateRequest(_message.Message):
         json_schema: _builtins.str = ...,
         echo: _builtins.bool = ...,
         cache_scope: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "conversation", b"conversation", "max_tokens", b"max_tokens", "prompt", b"prompt", "question", b"question", "replay", b"replay", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "cache_scope", b"cache_scope", "conversation", b"conversation", "echo", b"echo", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "prompt", b"prompt", "question", b"question", "replay", b"replay", "sampling", b"sampling", "stop", b"stop", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "adapter", b"adapter", "cache_scope", b"cache_scope", "conversation", b"conversation", "echo", b"echo", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "prompt", b"prompt", "question", b"question", "replay", b"replay", "sampling", b"sampling", "stop", b"stop", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -1374,6 +1596,7 @@ class Question(_message.Message):
     DETOKENIZE_FIELD_NUMBER: _builtins.int
     TOKENIZER_INFO_FIELD_NUMBER: _builtins.int
     EMBED_FIELD_NUMBER: _builtins.int
+    TRAIN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokenize(self) -> Global___Tokenize: ...
     @_builtins.property
@@ -1382,6 +1605,8 @@ class Question(_message.Message):
     def tokenizer_info(self) -> Global___TokenizerInfoRequest: ...
     @_builtins.property
     def embed(self) -> Global___Embed: ...
+    @_builtins.property
+    def train(self) -> Global___Train: ...
     def __init__(
         self,
         *,
@@ -1389,12 +1614,13 @@ class Question(_message.Message):
         detokenize: Global___TokenIds | None = ...,
         tokenizer_info: Global___TokenizerInfoRequest | None = ...,
         embed: Global___Embed | None = ...,
+        train: Global___Train | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["detokenize", b"detokenize", "embed", b"embed", "question", b"question", "tokenize", b"tokenize", "tokenizer_info", b"tokenizer_info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["detokenize", b"detokenize", "embed", b"embed", "question", b"question", "tokenize", b"tokenize", "tokenizer_info", b"tokenizer_info", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detokenize", b"detokenize", "embed", b"embed", "question", b"question", "tokenize", b"tokenize", "tokenizer_info", b"tokenizer_info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detokenize", b"detokenize", "embed", b"embed", "question", b"question", "tokenize", b"tokenize", "tokenizer_info", b"tokenizer_info", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_question: _TypeAlias = _typing.Literal["tokenize", "detokenize", "tokenizer_info", "embed"]  # noqa: Y015
+    _WhichOneofReturnType_question: _TypeAlias = _typing.Literal["tokenize", "detokenize", "tokenizer_info", "embed", "train"]  # noqa: Y015
     _WhichOneofArgType_question: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_question) -> _WhichOneofReturnType_question | None: ...
 
@@ -1408,6 +1634,7 @@ class Response(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKENIZER_INFO_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    TRAINED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """What the ids spell, control tokens too."""
     @_builtins.property
@@ -1416,6 +1643,8 @@ class Response(_message.Message):
     def tokenizer_info(self) -> Global___TokenizerInfo: ...
     @_builtins.property
     def embeddings(self) -> Global___Embeddings: ...
+    @_builtins.property
+    def trained(self) -> Global___Trained: ...
     def __init__(
         self,
         *,
@@ -1423,12 +1652,13 @@ class Response(_message.Message):
         text: _builtins.str = ...,
         tokenizer_info: Global___TokenizerInfo | None = ...,
         embeddings: Global___Embeddings | None = ...,
+        trained: Global___Trained | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "response", b"response", "text", b"text", "token_ids", b"token_ids", "tokenizer_info", b"tokenizer_info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "response", b"response", "text", b"text", "token_ids", b"token_ids", "tokenizer_info", b"tokenizer_info", "trained", b"trained"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "response", b"response", "text", b"text", "token_ids", b"token_ids", "tokenizer_info", b"tokenizer_info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "response", b"response", "text", b"text", "token_ids", b"token_ids", "tokenizer_info", b"tokenizer_info", "trained", b"trained"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["token_ids", "text", "tokenizer_info", "embeddings"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["token_ids", "text", "tokenizer_info", "embeddings", "trained"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 
@@ -1602,3 +1832,87 @@ class Embeddings(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Embeddings: _TypeAlias = Embeddings  # noqa: Y015
+
+@_typing.final
+class Example(_message.Message):
+    """---- Training ----"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    COUNTED_FIELD_NUMBER: _builtins.int
+    counted: _builtins.bytes
+    """For each token, 1 if predicting it counts towards the loss, and else 0. The first never does."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        counted: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counted", b"counted", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Example: _TypeAlias = Example  # noqa: Y015
+
+@_typing.final
+class Train(_message.Message):
+    """One step of the optimiser on every slice. Only one is under way at a time. If it is interrupted, some slices may
+    have taken the step and others not, so all must be restored.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    EVALUATE_FIELD_NUMBER: _builtins.int
+    learning_rate: _builtins.float
+    evaluate: _builtins.bool
+    """Only measure the loss, and change nothing."""
+    @_builtins.property
+    def examples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Example]: ...
+    def __init__(
+        self,
+        *,
+        examples: _abc.Iterable[Global___Example] | None = ...,
+        learning_rate: _builtins.float = ...,
+        evaluate: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evaluate", b"evaluate", "examples", b"examples", "learning_rate", b"learning_rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Train: _TypeAlias = Train  # noqa: Y015
+
+@_typing.final
+class Trained(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOSS_FIELD_NUMBER: _builtins.int
+    COUNTED_TOKENS_FIELD_NUMBER: _builtins.int
+    GRADIENT_NORM_FIELD_NUMBER: _builtins.int
+    loss: _builtins.float
+    """The mean over the counted tokens, before the step. If it or the norm is not finite, no weight has changed."""
+    counted_tokens: _builtins.int
+    gradient_norm: _builtins.float
+    """Over all slices, before clipping."""
+    def __init__(
+        self,
+        *,
+        loss: _builtins.float = ...,
+        counted_tokens: _builtins.int = ...,
+        gradient_norm: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counted_tokens", b"counted_tokens", "gradient_norm", b"gradient_norm", "loss", b"loss"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Trained: _TypeAlias = Trained  # noqa: Y015

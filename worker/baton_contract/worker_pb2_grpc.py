@@ -59,6 +59,21 @@ class WorkerStub:
                 request_serializer=baton__contract_dot_worker__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=baton__contract_dot_worker__pb2.GenerateEvent.FromString,
                 _registered_method=True)
+        self.Adapt = channel.unary_unary(
+                '/baton.worker.Worker/Adapt',
+                request_serializer=baton__contract_dot_worker__pb2.AdaptRequest.SerializeToString,
+                response_deserializer=baton__contract_dot_worker__pb2.AdaptReply.FromString,
+                _registered_method=True)
+        self.Save = channel.unary_unary(
+                '/baton.worker.Worker/Save',
+                request_serializer=baton__contract_dot_worker__pb2.Checkpoint.SerializeToString,
+                response_deserializer=baton__contract_dot_worker__pb2.CheckpointReply.FromString,
+                _registered_method=True)
+        self.Restore = channel.unary_unary(
+                '/baton.worker.Worker/Restore',
+                request_serializer=baton__contract_dot_worker__pb2.Checkpoint.SerializeToString,
+                response_deserializer=baton__contract_dot_worker__pb2.CheckpointReply.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -101,6 +116,28 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Adapt(self, request, context):
+        """A loaded safetensors slice that serves: sets which adapters it holds, between two steps. It keeps those that it
+        has, and drops one that is left out once no sequence uses it. INVALID_ARGUMENT names one that does not fit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Save(self, request, context):
+        """A slice that trains, with no Train under way: writes its weights and its optimiser's state into an empty folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request, context):
+        """Reads them back, and drops any gradients. With no path, returns to the state before the first Train.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +165,21 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=baton__contract_dot_worker__pb2.GenerateRequest.FromString,
                     response_serializer=baton__contract_dot_worker__pb2.GenerateEvent.SerializeToString,
+            ),
+            'Adapt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Adapt,
+                    request_deserializer=baton__contract_dot_worker__pb2.AdaptRequest.FromString,
+                    response_serializer=baton__contract_dot_worker__pb2.AdaptReply.SerializeToString,
+            ),
+            'Save': grpc.unary_unary_rpc_method_handler(
+                    servicer.Save,
+                    request_deserializer=baton__contract_dot_worker__pb2.Checkpoint.FromString,
+                    response_serializer=baton__contract_dot_worker__pb2.CheckpointReply.SerializeToString,
+            ),
+            'Restore': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=baton__contract_dot_worker__pb2.Checkpoint.FromString,
+                    response_serializer=baton__contract_dot_worker__pb2.CheckpointReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -265,6 +317,87 @@ class Worker:
             '/baton.worker.Worker/Generate',
             baton__contract_dot_worker__pb2.GenerateRequest.SerializeToString,
             baton__contract_dot_worker__pb2.GenerateEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Adapt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.worker.Worker/Adapt',
+            baton__contract_dot_worker__pb2.AdaptRequest.SerializeToString,
+            baton__contract_dot_worker__pb2.AdaptReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Save(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.worker.Worker/Save',
+            baton__contract_dot_worker__pb2.Checkpoint.SerializeToString,
+            baton__contract_dot_worker__pb2.CheckpointReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.worker.Worker/Restore',
+            baton__contract_dot_worker__pb2.Checkpoint.SerializeToString,
+            baton__contract_dot_worker__pb2.CheckpointReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,14 @@ class WorkerStub:
     """
     Generate: _grpc.UnaryStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateEvent]
     """First slice only, while linked. Cancelling the call frees the request on every slice."""
+    Adapt: _grpc.UnaryUnaryMultiCallable[_worker_pb2.AdaptRequest, _worker_pb2.AdaptReply]
+    """A loaded safetensors slice that serves: sets which adapters it holds, between two steps. It keeps those that it
+    has, and drops one that is left out once no sequence uses it. INVALID_ARGUMENT names one that does not fit.
+    """
+    Save: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Checkpoint, _worker_pb2.CheckpointReply]
+    """A slice that trains, with no Train under way: writes its weights and its optimiser's state into an empty folder."""
+    Restore: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Checkpoint, _worker_pb2.CheckpointReply]
+    """Reads them back, and drops any gradients. With no path, returns to the state before the first Train."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -68,6 +76,14 @@ class WorkerAsyncStub(WorkerStub):
     """
     Generate: _aio.UnaryStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateEvent]  # type: ignore[assignment]
     """First slice only, while linked. Cancelling the call frees the request on every slice."""
+    Adapt: _aio.UnaryUnaryMultiCallable[_worker_pb2.AdaptRequest, _worker_pb2.AdaptReply]  # type: ignore[assignment]
+    """A loaded safetensors slice that serves: sets which adapters it holds, between two steps. It keeps those that it
+    has, and drops one that is left out once no sequence uses it. INVALID_ARGUMENT names one that does not fit.
+    """
+    Save: _aio.UnaryUnaryMultiCallable[_worker_pb2.Checkpoint, _worker_pb2.CheckpointReply]  # type: ignore[assignment]
+    """A slice that trains, with no Train under way: writes its weights and its optimiser's state into an empty folder."""
+    Restore: _aio.UnaryUnaryMultiCallable[_worker_pb2.Checkpoint, _worker_pb2.CheckpointReply]  # type: ignore[assignment]
+    """Reads them back, and drops any gradients. With no path, returns to the state before the first Train."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -112,5 +128,31 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.GenerateEvent], _abc.AsyncIterator[_worker_pb2.GenerateEvent]]:
         """First slice only, while linked. Cancelling the call frees the request on every slice."""
+
+    @_abc_1.abstractmethod
+    def Adapt(
+        self,
+        request: _worker_pb2.AdaptRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.AdaptReply, _abc.Awaitable[_worker_pb2.AdaptReply]]:
+        """A loaded safetensors slice that serves: sets which adapters it holds, between two steps. It keeps those that it
+        has, and drops one that is left out once no sequence uses it. INVALID_ARGUMENT names one that does not fit.
+        """
+
+    @_abc_1.abstractmethod
+    def Save(
+        self,
+        request: _worker_pb2.Checkpoint,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CheckpointReply, _abc.Awaitable[_worker_pb2.CheckpointReply]]:
+        """A slice that trains, with no Train under way: writes its weights and its optimiser's state into an empty folder."""
+
+    @_abc_1.abstractmethod
+    def Restore(
+        self,
+        request: _worker_pb2.Checkpoint,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CheckpointReply, _abc.Awaitable[_worker_pb2.CheckpointReply]]:
+        """Reads them back, and drops any gradients. With no path, returns to the state before the first Train."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

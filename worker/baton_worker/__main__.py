@@ -30,6 +30,9 @@ JOBS: dict[str, Job] = {
     "convert": _from("baton_worker.conversion.job"),
     "cards": _from("baton_worker.cards"),
     "compare": _from("baton_worker.comparison.job"),
+    "prepare": _from("baton_worker.examples.job"),
+    "finish": _from("baton_worker.training.finishing"),
+    "merge": _from("baton_worker.adapters.merging"),
 }
 
 

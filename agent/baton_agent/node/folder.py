@@ -105,6 +105,26 @@ class StateFolder:
         return self.root / "logs"
 
     @property
+    def journal(self) -> Path:
+        """This node's events."""
+        return self.root / "journal"
+
+    @property
+    def collected(self) -> Path:
+        """The events that nodes have sent to this one."""
+        return self.root / "collected"
+
+    @property
+    def training(self) -> Path:
+        """A folder for each fine-tuning job: its record, its examples and its checkpoint."""
+        return self.root / "training"
+
+    @property
+    def rentals(self) -> Path:
+        """The record of rented machines, and the logs that were saved from them."""
+        return self.root / "rentals"
+
+    @property
     def workers(self) -> Path:
         """Holds a private folder for each running worker."""
         return self.root / "workers"
