@@ -22,6 +22,8 @@ PIECE_BYTES = 16 << 20
 """Part of the format: a catalogue lists spans, and each node cuts them into pieces for itself."""
 EVERY_SLICE = -1
 """Stands among layers for what a slice needs whatever its layers are."""
+ADAPTER_LAYERS = range(1)
+"""The one slice of an adapter, which is copied whole."""
 _CHECKSUM_DIGITS = 64
 
 # A run of a file's bytes, from where the last one ended: its end, and the layers that need it, which may be none.
@@ -44,6 +46,10 @@ class Catalogue(pydantic.BaseModel, frozen=True):
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.serialise()).hexdigest()
+
+
+def count_layers(manifest: Manifest) -> int:
+    return len(ADAPTER_LAYERS if manifest.HasField("adapter") else manifest.cpu.layer_bytes)
 
 
 def divide(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, tuple[Span, ...]]:

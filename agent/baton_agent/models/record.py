@@ -26,6 +26,13 @@ class FileRecord(pydantic.BaseModel, frozen=True):
     sha256: str
 
 
+class Base(pydantic.BaseModel, frozen=True):
+    """The model that an adapter changes. Its content identifies it, and its name is for the operator."""
+
+    name: str
+    content: str
+
+
 class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
     version: int = VERSION
     created: int
@@ -38,6 +45,7 @@ class Record(pydantic.BaseModel, frozen=True, ser_json_bytes="base64", val_json_
     # The build whose runtime made the manifest. Its estimates hold for no other, older or newer.
     release: str
     serialised_manifest: bytes
+    base: Base | None = None  # An adapter's.
 
     @property
     def manifest(self) -> Manifest:

@@ -20,11 +20,11 @@ from pathlib import Path
 
 from baton_agent.durable import sync
 from baton_agent.errors import BatonError
-from baton_agent.models.catalogue import Catalogue, Hasher, divide
+from baton_agent.models.catalogue import Catalogue, Hasher, count_layers, divide
 from baton_agent.models.files import Meter, Progress, quietly, scan, sha256_of, writing_to
 from baton_agent.models.inspection import inspect_model
 from baton_agent.models.names import is_valid
-from baton_agent.models.record import Record, UnreadableRecord, read_record, without_parts, write_record
+from baton_agent.models.record import Base, Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.node.folder import StateFolder
 from baton_agent.release import build_name
 from baton_contract.worker_pb2 import Manifest
@@ -42,6 +42,7 @@ class StoredModel:
     size_bytes: int
     digest: str  # Names the content and its pieces. It is equal on every node that imported the same files.
     content: str  # Names the files alone, so it stays the same when another build cuts them into other pieces.
+    base: Base | None = None  # An adapter's.
 
 
 class Store:
@@ -71,9 +72,8 @@ class Store:
             with contextlib.suppress(OSError), self._lock(name, fcntl.LOCK_NB):
                 if read_record(folder) == before:
                     write_record(folder, record)
-        return StoredModel(
-            name, folder / FILES, record.manifest, record.created, record.size_bytes, record.digest, record.content
-        )
+        facts = record.created, record.size_bytes, record.digest, record.content, record.base
+        return StoredModel(name, folder / FILES, record.manifest, *facts)
 
     async def get_in_thread(self, name: str, progress: Progress = quietly) -> StoredModel:
         """`get` for a node. It calls `progress` in the loop, and stops hashing once it is cancelled."""
@@ -167,7 +167,7 @@ class Store:
             if hasher.whole.hexdigest() != record.files[file].sha256:
                 raise BatonError(self._in_words(name, {file: _CHANGED}))
             listings[file] = hasher.listing
-        catalogue = Catalogue(layer_count=len(manifest.cpu.layer_bytes), files=listings)
+        catalogue = Catalogue(layer_count=count_layers(manifest), files=listings)
         return record.model_copy(
             update={"release": build_name(), "serialised_manifest": without_parts(manifest), "catalogue": catalogue}
         )

@@ -7,6 +7,7 @@ from baton_agent.mesh.calls import Call
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Record
 from baton_agent.models.library import Library
+from baton_agent.models.record import Base
 from baton_agent.models.store import Store, StoredModel
 from baton_agent.models.summary import summarise
 from baton_agent.node.runtime import has_cuda_torch
@@ -23,6 +24,7 @@ class Model(Record):
     created: int
     serialised_manifest: bytes
     counts_cuda_torch: bool = False  # whether the node that made the manifest had one
+    base: Base | None = None  # an adapter's
 
     @classmethod
     def of(cls, stored: StoredModel) -> Self:
@@ -33,6 +35,7 @@ class Model(Record):
             created=stored.created,
             serialised_manifest=stored.manifest.SerializeToString(),
             counts_cuda_torch=has_cuda_torch(),
+            base=stored.base,
         )
 
     def under_cuda_torch(self) -> Self:

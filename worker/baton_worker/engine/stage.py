@@ -1,5 +1,7 @@
 """A slice as a member of the ring: a step comes in, and the next slice's step or the sampled tokens go out."""
 
+import time
+
 import numpy as np
 
 from baton_contract.worker_pb2 import Step, StepResult
@@ -15,6 +17,7 @@ class Stage:
         self._lengths: dict[int, int] = {}  # cached tokens, by sequence
         self._kept: set[int] = set()
         self.steps = 0
+        self.steps_s = 0.0
 
     @property
     def sequences(self) -> int:
@@ -25,6 +28,14 @@ class Stage:
             self._free(sequence)
 
     def run(self, step: Step) -> Step | StepResult:
+        started_s = time.perf_counter()
+        output = self._run(step)
+        if step.rows:
+            self.steps += 1
+            self.steps_s += time.perf_counter() - started_s
+        return output
+
+    def _run(self, step: Step) -> Step | StepResult:
         for order in step.orders:
             if order.HasField("fork"):
                 self._fork(order.fork.source, order.sequence, order.fork.tokens)
@@ -44,7 +55,6 @@ class Stage:
         tokens = sum(len(row.tokens) for row in rows)
         hidden = np.frombuffer(bytearray(step.hidden), "<f4").reshape(tokens, -1) if step.hidden else None
         output = self._layers.forward(rows, hidden)
-        self.steps += 1
         if self._sampler:
             if step.spellings:
                 self._sampler.alphabet = unpack_spellings(step.spellings)
