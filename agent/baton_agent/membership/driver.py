@@ -43,6 +43,7 @@ class Cluster:
 
     def __init__(self, mesh: Mesh, names_file: Path) -> None:
         self.mesh = mesh
+        self.journal = mesh.journal
         self.id = mesh.node.id
         self.changes = Changes()
         # The one that membership has been given. The mesh adopts a newer one a moment before it tells us.

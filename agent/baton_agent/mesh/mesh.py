@@ -20,6 +20,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NoReturn, Self
 
+from baton_agent.diagnostics.journal import Journal
 from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, certificates, joining
 from baton_agent.mesh import settings as local
@@ -50,7 +51,10 @@ class Route(StrEnum):
 
 
 class Mesh:
-    def __init__(self, folder: Path, state: Credentials, settings: Settings, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, folder: Path, state: Credentials, settings: Settings, clock: Callable[[], float], journal: Journal
+    ) -> None:
+        self.journal = journal
         self._settings = settings
         self._clock = clock
         self._board = Switchboard(folder, state, clock, self._deliver, self._dispatch)
@@ -64,9 +68,11 @@ class Mesh:
         self.serve(RENEW, self._upkeep.certify, tuple(Role))
 
     @classmethod
-    async def load(cls, folder: Path, settings: Settings, clock: Callable[[], float] = time.time) -> Self:
+    async def load(
+        cls, folder: Path, settings: Settings, clock: Callable[[], float] = time.time, journal: Journal | None = None
+    ) -> Self:
         """Joins by the invite if there is one to use, reopens what the folder holds, or else founds a cluster."""
-        mesh = cls(folder, await joining.enrol(folder, settings, clock), settings, clock)
+        mesh = cls(folder, await joining.enrol(folder, settings, clock), settings, clock, journal or Journal())
         if mesh.is_coordinator:
             await mesh._upkeep.renew()
         return mesh

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from baton_agent.diagnostics.journal import Journal
 from baton_agent.errors import BatonError
 from baton_agent.node import runtime
 from baton_agent.node.assignment import Assignment
@@ -42,7 +43,10 @@ def sweep(state: StateFolder) -> None:
 
 
 class Supervisor:
-    def __init__(self, assignment: Assignment, state: StateFolder, policy: Policy) -> None:
+    def __init__(
+        self, assignment: Assignment, state: StateFolder, policy: Policy, journal: Journal | None = None
+    ) -> None:
+        self._journal = journal or Journal()
         self.worker: Worker | None = None
         self.restarts = 0
         self.last_exit: str | None = None

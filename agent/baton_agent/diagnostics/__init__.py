@@ -1,0 +1,1 @@
+"""What a cluster records about itself, and the tools that read it."""
