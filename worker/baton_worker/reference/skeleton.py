@@ -52,6 +52,7 @@ class Skeleton:
     embedding_places: list[Place]
     layer_places: list[list[Place]]
     head_places: list[Place]
+    module_names: dict[nn.Module, str]  # as transformers and peft know them: "model.layers.0.mlp.up_proj"
 
 
 def build_skeleton(settings: Settings, checkpoint: Checkpoint) -> Skeleton:
@@ -78,6 +79,7 @@ def build_skeleton(settings: Settings, checkpoint: Checkpoint) -> Skeleton:
         embedding_places=[*matcher.places(embedding), *(matcher.places(body.wpe) if learned else ())],
         layer_places=[list(matcher.places(layer)) for layer in layers],
         head_places=[*matcher.places(final_norm), *matcher.places(model.lm_head)],
+        module_names=matcher.module_names,
     )
     _refuse_unused(skeleton, checkpoint)
     return skeleton
@@ -96,7 +98,7 @@ def _empty_model(settings: Settings, checkpoint: Checkpoint) -> Any:
 
 class _Matcher:
     def __init__(self, model: Any, settings: Settings, checkpoint: Checkpoint) -> None:
-        self._module_names = {module: name for name, module in model.named_modules()}
+        self.module_names = {module: name for name, module in model.named_modules()}
         self._tensors = checkpoint.tensors
         self._published_names = settings.architecture.published_names
         self._prefix = f"{model.base_model_prefix}."
@@ -109,7 +111,7 @@ class _Matcher:
             held = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
             for attribute, empty in held:
                 if attribute not in module._non_persistent_buffers_set:
-                    stored = self._find(f"{self._module_names[module]}.{attribute}")
+                    stored = self._find(f"{self.module_names[module]}.{attribute}")
                     _check(stored, tuple(empty.shape))
                     yield Place(module, attribute, stored, stays_as_stored(module, attribute))
 

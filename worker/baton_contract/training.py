@@ -1,0 +1,89 @@
+"""What an agent and a worker both know of training: a slice's memory, a checkpoint's files, and the `finish` job.
+
+The job's request is a `Finishing` as JSON, and its result is a `Finished` as JSON.
+"""
+
+from dataclasses import dataclass
+
+from baton_contract.worker_pb2 import Footprint, Manifest, Training
+
+LORA_LEARNING_RATE = 3e-4
+FULL_LEARNING_RATE = 2e-5
+
+# Short examples are packed into a micro-batch up to this many tokens. A longer one is a micro-batch by itself.
+MICRO_BATCH_TOKENS = 256
+# For each of its layers, a slice keeps this much of what the backward pass needs. The rest is computed again.
+GRAPH_BYTES_PER_LAYER = 64 << 20
+
+_FLOAT_BYTES = 4
+# A weight, its gradient, and AdamW's two moments.
+_TRAINED_BYTES = 4 * _FLOAT_BYTES
+# peft, autograd, and what they import.
+_LIBRARY_BYTES = 96 << 20
+# A frame's floats are copied as it is received, parsed, made and sent.
+_FRAME_COPIES = 8
+
+
+@dataclass(frozen=True)
+class Finishing:
+    checkpoint: str  # a folder with the file of every layer
+    layer_count: int
+    base: str  # the base model's folder. It is read only if all weights were trained, and must then be whole
+    base_files: list[str]  # its manifest's
+    base_name: str  # what an adapter's config calls it
+    output: str  # an empty folder, for a peft adapter or a whole model
+
+
+@dataclass(frozen=True)
+class Finished:
+    files: list[str]  # in the output
+
+
+def default_learning_rate(training: Training) -> float:
+    return LORA_LEARNING_RATE if training.rank else FULL_LEARNING_RATE
+
+
+def checkpoint_files(layers: range, layer_count: int) -> list[str]:
+    """One for each layer. The first layer's also has the embedding, and the last layer's the head."""
+    return [f"layer-{layer:04}-of-{layer_count:04}.safetensors" for layer in layers]
+
+
+def tokens_in_flight(longest_tokens: int) -> int:
+    """The most that have gone forwards from the first slice, and whose gradients have not come back."""
+    return 4 * max(longest_tokens, MICRO_BATCH_TOKENS)
+
+
+def footprint(manifest: Manifest, training: Training, longest_tokens: int, *, on_card: bool) -> Footprint:
+    """In place of `manifest.cuda` or `manifest.cpu`. No term depends on a context, a cache or a count of sequences."""
+    serving, sizes = manifest.cuda if on_card else manifest.cpu, manifest.training
+    batch_tokens, flying_tokens = max(longest_tokens, MICRO_BATCH_TOKENS), tokens_in_flight(longest_tokens)
+    graph_bytes = min(GRAPH_BYTES_PER_LAYER, flying_tokens * sizes.scratch_bytes_per_token)
+    # The allocator leaves gaps between what is kept.
+    kept_bytes = (flying_tokens * sizes.kept_bytes_per_token + graph_bytes) * 3 // 2
+    frame_bytes = (flying_tokens + _FRAME_COPIES * batch_tokens) * sizes.kept_bytes_per_token
+    result = Footprint(
+        cache_bytes_per_token=[0] * len(serving.layer_bytes),
+        scratch_bytes=serving.scratch_bytes + batch_tokens * sizes.scratch_bytes_per_token,
+        runtime_bytes=serving.runtime_bytes + _LIBRARY_BYTES + frame_bytes,
+    )
+    if training.rank:
+        values = [training.rank * each for each in sizes.layer_values_per_rank]
+        result.layer_bytes.extend(each + kept_bytes for each in serving.layer_bytes)
+        result.embedding_bytes, result.head_bytes = serving.embedding_bytes, serving.head_bytes + sizes.loss_bytes
+        result.tied_bytes = serving.tied_bytes
+        written_values = max(values)
+    else:
+        values = list(sizes.layer_values)
+        result.layer_bytes.extend([kept_bytes] * len(values))
+        # A micro-batch's gradient of a matrix is made whole before it is added to the step's.
+        result.embedding_bytes = (_TRAINED_BYTES + _FLOAT_BYTES) * sizes.embedding_values
+        result.head_bytes = (_TRAINED_BYTES + _FLOAT_BYTES) * sizes.head_values + sizes.loss_bytes
+        result.scratch_bytes += _FLOAT_BYTES * max(values)
+        if serving.tied_bytes:
+            result.tied_bytes = _TRAINED_BYTES * min(sizes.embedding_values, sizes.head_values)
+        written_values = max(values) + sizes.embedding_values + sizes.head_values
+    for layer, count in enumerate(values):
+        result.layer_bytes[layer] += _TRAINED_BYTES * count
+    # A checkpoint's file passes through the host: from a card all of it, and otherwise one tensor at a time.
+    result.runtime_bytes += _TRAINED_BYTES * written_values if on_card else 0
+    return result
