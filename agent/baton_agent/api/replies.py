@@ -135,9 +135,14 @@ class ChatReply(_Completion):
 
     def __init__(self, request: ChatRequest) -> None:
         super().__init__(request, scored=request.logprobs)
+        self._opened = 0
 
     def _first_chunks(self, choice: int) -> list[Json]:
-        return [self._chunk([self._choice(choice, {"delta": {"role": "assistant", "content": ""}}, None, None)])]
+        """Choices are accepted in any order, but the SDK's stream helper numbers them as they first appear."""
+        opening = range(self._opened, choice + 1)
+        self._opened += len(opening)
+        delta = {"delta": {"role": "assistant", "content": ""}}
+        return [self._chunk([self._choice(each, delta, None, None)]) for each in opening]
 
     def _in_whole(self, answer: Delta) -> Json:
         message = {"role": "assistant", "content": None if answer.tool_calls else "", "refusal": None}

@@ -1,15 +1,21 @@
 """What the SDK makes of answers that no random model would give. The SDK checks each object against its own types."""
 
+from itertools import permutations
+
 import openai
 import pytest
 from fastapi import APIRouter
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
 from starlette.testclient import TestClient
 
 from baton_agent.api import prompting
 from baton_agent.api.caller import identified
 from baton_agent.api.openai import create_app
+from baton_agent.api.replies import ChatReply
+from baton_agent.api.requests import ChatRequest
 from baton_agent.api.serving import Unavailable
 from baton_contract import worker_pb2 as pb
 
@@ -179,3 +185,14 @@ def test_among_several_models_the_tokenizer_is_never_guessed():
     assert script.web.post("/models/org/other/detokenize", json={"tokens": [1]}).json() == {"prompt": "a"}
     assert script.web.post("/models/org/other/v1/completions", json={"model": "m", "prompt": [1]}).status_code == 400
     assert [name for name, _ in script.requests] == ["org/other"]
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+def test_the_stream_helper_keeps_choices_apart_in_whatever_order_they_are_accepted(order):
+    reply, helper = ChatReply(ChatRequest(model="m", messages=HELLO, n=3, stream=True)), ChatCompletionStreamState()
+    for choice in order:
+        for event in (ACCEPTED, delta(text=f"answer {choice}"), finished()):
+            for chunk in reply.take(choice, event):
+                helper.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    found = [(each.index, each.message.role, each.message.content) for each in helper.get_final_completion().choices]
+    assert found == [(choice, "assistant", f"answer {choice}") for choice in range(3)]
