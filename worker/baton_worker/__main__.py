@@ -18,7 +18,7 @@ type Job = Callable[[list[str], bytes, Progress], bytes]
 def _inspect(arguments: list[str], request: bytes, progress: Progress) -> bytes:
     from baton_worker.backends import inspect
 
-    return inspect(Path(*arguments)).SerializeToString()
+    return inspect(*map(Path, arguments)).SerializeToString()
 
 
 def _from(module: str) -> Job:

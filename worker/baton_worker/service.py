@@ -53,6 +53,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             loaded_fraction=self._progress.loaded_fraction,
             sequences=counts.sequences if counts else 0,
             steps=counts.steps if counts else 0,
+            steps_s=self._stage.steps_s if self._stage else 0,
         )
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadReply:

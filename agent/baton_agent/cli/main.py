@@ -26,6 +26,7 @@ COMMANDS = {
     "chat": ("chat", "chat", "Talk to a deployed model."),
     "extract": ("extract", "extract", "Print the text of a PDF or a text file, as a model would read it."),
     "train": ("train", "train", "Fine-tune a stored model on a file of examples."),
+    "jobs": ("train", "jobs", "List, follow, pause, resume and cancel fine-tuning jobs."),
     "status": ("status", "status", "Show the nodes, the deployments and their workers."),
     "doctor": ("doctor", "doctor", "Check this host, its links, and a pipeline of stub workers."),
     "events": ("events", "events", "Print the cluster's journal."),

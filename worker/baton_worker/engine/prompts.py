@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from baton_contract.worker_pb2 import Conversation, GenerateRequest, Tokenize
 from baton_worker.engine.backend import Tokenizer
@@ -19,6 +19,7 @@ from baton_worker.engine.echo import spell
 from baton_worker.engine.grammar.building import grammar_for
 from baton_worker.engine.grammar.guide import pack_spellings
 from baton_worker.engine.refusal import Refused
+from baton_worker.engine.template import ChatTemplate, Span
 
 # A tokenizer needs some hundred bytes of memory for each character, so a long text is first counted in pieces.
 _PIECE_CHARACTERS = 16_384
@@ -39,6 +40,15 @@ class Prepared:
     tokens: list[int]
     shape: Shape
     grammar: str  # empty if the answer is free
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """A conversation as its template writes it."""
+
+    template: ChatTemplate
+    spans: list[Span]
+    tokens: list[int]
 
 
 @contextmanager
@@ -91,10 +101,14 @@ class Prompts:
             return self._encode(request)
 
     def tokenize(self, request: Tokenize) -> list[int]:
+        if request.HasField("conversation"):
+            return self.lay_out(request.conversation).tokens
         with _refusing(request):
-            if request.HasField("conversation"):
-                return self._encode_conversation(request.conversation, self._most_tokenised)
             return self._encode_text(request.text, self._most_tokenised, bare=request.bare)
+
+    def lay_out(self, conversation: Conversation, *, is_complete: bool = False) -> LaidOut:
+        with _refusing(Tokenize(conversation=Conversation())):
+            return self._lay_out(conversation, self._most_tokenised, is_complete=is_complete)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         # One token can spell hundreds of bytes.
@@ -114,7 +128,7 @@ class Prompts:
         if request.HasField("replay"):
             param, tokens = "prompt", list(request.replay.prompt)
         elif request.HasField("conversation"):
-            param, tokens = "messages", self._encode_conversation(request.conversation, most)
+            param, tokens = "messages", self._lay_out(request.conversation, most).tokens
         elif request.HasField("token_ids"):
             param, tokens = "prompt", list(request.token_ids.ids)
         else:
@@ -134,7 +148,7 @@ class Prompts:
         has_beginning = bool(beginning and text.startswith(beginning))
         return self.tokenizer.encode(text, parse_special=True, add_special=not (bare or has_beginning))
 
-    def _encode_conversation(self, conversation: Conversation, most_tokens: int) -> list[int]:
+    def _lay_out(self, conversation: Conversation, most_tokens: int, *, is_complete: bool = False) -> LaidOut:
         written = "".join(_texts(conversation))
         self._refuse_if_huge(written, most_tokens, "messages")
         # A bracket may have to be disguised, which takes hundreds of bytes, even where the template will not show it.
@@ -144,7 +158,7 @@ class Prompts:
                 "Leave out earlier thinking, or send fewer messages.",
                 param="messages",
             )
-        template, spans = self._dialect.render(conversation)
+        template, spans = self._dialect.render(conversation, is_complete=is_complete)
         if len(rendered := "".join(span.text for span in spans)) > 2 * len(written):
             self._refuse_if_huge(rendered, most_tokens, "messages")
 
@@ -153,7 +167,7 @@ class Prompts:
         first, *others = template.cut_typed_controls(spans)
         tokens = self.tokenizer.encode(first, parse_special=True, add_special=False)
         for piece in others:
-            tokens += self._encode_continuation(piece)
+            tokens += self.encode_continuation(piece)
         # The unknown token is also what a tokenizer gives for a character that it lacks.
         unknown = self.tokenizer.vocabulary.special.get(self.tokenizer.vocabulary.named.get("unk_token", ""))
         controls = Counter(token for token in tokens if token in template.control_ids and token != unknown)
@@ -164,14 +178,15 @@ class Prompts:
                 param="messages",
             )
         beginning = self.tokenizer.vocabulary.chat_beginning
-        return tokens if beginning is None or beginning in tokens else [beginning, *tokens]
+        return LaidOut(template, spans, tokens if beginning is None or beginning in tokens else [beginning, *tokens])
 
-    def _encode_continuation(self, text: str) -> list[int]:
-        """SentencePiece puts a space in front of a text, so a word goes first to take it, and is then dropped."""
-        word, both = (self.tokenizer.encode(each, parse_special=True, add_special=False) for each in ("a", f"a{text}"))
-        if both[: len(word)] == word:
-            return both[len(word) :]
-        return self.tokenizer.encode(text, parse_special=True, add_special=False)
+    def encode_continuation(self, text: str, *, parse_special: bool = True) -> list[int]:
+        """SentencePiece puts a space in front of a text, so something goes first to take it, and is then dropped."""
+        encode = partial(self.tokenizer.encode, parse_special=parse_special, add_special=False)
+        for lead in "a\n":
+            if (both := encode(lead + text))[: len(alone := encode(lead))] == alone:
+                return both[len(alone) :]
+        return encode(text)
 
     @cached_property
     def _dialect(self) -> Dialect:

@@ -50,11 +50,13 @@ class ChatTemplate:
         self._mark = f"~{secrets.randbits(64)}~"  # no letters, so that no filter can change it
         self._disguised = re.compile(f"{self._mark}([0-9]+)~")
 
-    def render(self, variables: Mapping[str, Any]) -> list[Span]:
-        """What a client wrote must be disguised. Raises `confined.child.Failed`."""
-        text = ask(
-            "rendering", self._source, {"documents": None, **variables, **self._named, "add_generation_prompt": True}
-        )
+    def render(self, variables: Mapping[str, Any], *, is_complete: bool = False) -> list[Span]:
+        """What a client wrote must be disguised. Raises `confined.child.Failed`.
+
+        A conversation that is complete gets no prompt for a further answer.
+        """
+        variables = {"documents": None, **variables, **self._named, "add_generation_prompt": not is_complete}
+        text = ask("rendering", self._source, variables)
         return [
             Span(piece, self._special[piece]) if index % 2 else Span(self._reveal(piece))
             for index, piece in enumerate(self._control.split(text))

@@ -35,12 +35,12 @@ class Dialect:
         self._thinking = next((tags for tags in THINKING_TAGS if any(t in source or t in known for t in tags)), None)
         self._has_channels = f"{CHANNEL}final" in source
 
-    def render(self, conversation: Conversation) -> tuple[ChatTemplate, list[Span]]:
+    def render(self, conversation: Conversation, *, is_complete: bool = False) -> tuple[ChatTemplate, list[Span]]:
         template, support = (self._for_tools, self._support) if involves_tools(conversation) else (self._plain, None)
         variables = template_variables(conversation, template, support)
         if template is not self._plain:
             variables["tools"] = variables["tools"] or []  # a template that is only for tools counts on a list
-        return template, template.render(variables)
+        return template, template.render(variables, is_complete=is_complete)
 
     def shape(self, conversation: Conversation, prompt: Sequence[int], *, is_json: bool) -> Shape:
         """From the prompt's tokens and not from its rendering, which a replay does not repeat."""

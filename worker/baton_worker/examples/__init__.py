@@ -1,0 +1,1 @@
+"""Training data as people have it, checked and turned into tokens."""
