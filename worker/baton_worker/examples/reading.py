@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, TextIO
 
 from baton_worker.examples.records import Fault, has_example, plain_name
@@ -29,6 +29,8 @@ def read(file: TextIO) -> tuple[str, Records]:
         raise Fault("it is UTF-16, or no text at all. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).", 1)
     if re.match(r"\s*(\{|\[\s*(\W|$))", start):
         return "JSON", _Json(file).records()
+    if re.match(r"\s*(```|#|//).*\n\s*[{\[]", start):
+        raise Fault("it is a comment or a Markdown fence, which JSON does not allow. Delete it.", 1)
     return "CSV", _rows(file)
 
 
@@ -122,7 +124,8 @@ def _record(names: list[str], cells: list[str], separator: str) -> dict[str, str
         return Fault(f"it has more cells than there are columns. Put a text that holds {separator!r} in quotes.")
     if error := next(filter(_SPREADSHEET_ERROR.fullmatch, cells), None):
         return Fault(f"a cell holds {error}, since the spreadsheet took its text for a formula. Type it again.")
-    return {name or f"column {number}": cell for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1)}
+    columns = enumerate(zip_longest(names, cells, fillvalue=""), 1)
+    return {name or f"column {number}": cell for number, (name, cell) in columns}
 
 
 def _find_header(file: TextIO) -> tuple[str, int, list[str]]:

@@ -105,8 +105,6 @@ def _add_pair(record: Record, fields: _Fields) -> None:
         _add_turns(record, answer)
         return
     prompt = "\n\n".join(filter(None, [_text(prompt, "the prompt"), fields.text(*_CONTEXTS)]))
-    if not prompt.strip():
-        raise Fault("its prompt is empty. Fill it in, or delete the example.")
     record.is_pair = not record.conversation.messages
     _add_turns(record, [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
 
@@ -118,6 +116,8 @@ def _add_turns(record: Record, turns: list[Any]) -> None:
         message = _message(fields)
         if (weight := fields.take("weight")) not in (None, 0, 1):
             raise Fault("a message's weight must be 0 or 1.")
+        if message.role == "user" and not message.content.strip():
+            raise Fault("its prompt is empty. Fill it in, or delete the example.")
         if message.role == "assistant" and weight != 0:
             if not (message.content.strip() or message.tool_calls):
                 raise Fault("its answer is empty. Fill it in, or delete the example.")
