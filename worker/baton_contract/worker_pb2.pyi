@@ -8,6 +8,7 @@ All that an agent and a worker share. Any program that follows this file can be 
 A worker is started in a private folder as `PROGRAM serve --parent PID`, and listens there on `worker.sock`.
 The same program runs a short-lived job as `PROGRAM inspect --parent PID PATH`, which writes one serialised
 Inspection to standard output. Either way it denies itself the network and dies with the process PID.
+As `PROGRAM stub --parent PID` it serves only Hello and Link, and appends each frame's SHA-256 to it.
 """
 
 from collections import abc as _abc
@@ -1916,3 +1917,160 @@ class Trained(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Trained: _TypeAlias = Trained  # noqa: Y015
+
+@_typing.final
+class TrainingStep(_message.Message):
+    """The payload of every frame in a ring that trains. The first slice starts each, and all but a MicroBatch with a
+    loss_weight come back to it forwards. For that one the last slice sends a gradient backwards.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEGIN_FIELD_NUMBER: _builtins.int
+    MICRO_BATCH_FIELD_NUMBER: _builtins.int
+    GRADIENT_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    TIED_GRADIENT_FIELD_NUMBER: _builtins.int
+    TIED_WEIGHTS_FIELD_NUMBER: _builtins.int
+    begin: _builtins.bool
+    """A Train starts: each slice drops its gradients and its loss."""
+    gradient: _builtins.bytes
+    """Of the loss by the hidden states of the oldest micro-batch that has had none, and laid out like them."""
+    @_builtins.property
+    def micro_batch(self) -> Global___MicroBatch: ...
+    @_builtins.property
+    def tally(self) -> Global___Tally: ...
+    @_builtins.property
+    def update(self) -> Global___Update: ...
+    @_builtins.property
+    def tied_gradient(self) -> Global___TiedValues:
+        """A head that is tied to another slice's embedding takes no step. It hands in its gradient, and is sent weights."""
+
+    @_builtins.property
+    def tied_weights(self) -> Global___TiedValues: ...
+    def __init__(
+        self,
+        *,
+        begin: _builtins.bool = ...,
+        micro_batch: Global___MicroBatch | None = ...,
+        gradient: _builtins.bytes = ...,
+        tally: Global___Tally | None = ...,
+        update: Global___Update | None = ...,
+        tied_gradient: Global___TiedValues | None = ...,
+        tied_weights: Global___TiedValues | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "gradient", b"gradient", "kind", b"kind", "micro_batch", b"micro_batch", "tally", b"tally", "tied_gradient", b"tied_gradient", "tied_weights", b"tied_weights", "update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "gradient", b"gradient", "kind", b"kind", "micro_batch", b"micro_batch", "tally", b"tally", "tied_gradient", b"tied_gradient", "tied_weights", b"tied_weights", "update", b"update"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["begin", "micro_batch", "gradient", "tally", "update", "tied_gradient", "tied_weights"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___TrainingStep: _TypeAlias = TrainingStep  # noqa: Y015
+
+@_typing.final
+class MicroBatch(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    HIDDEN_FIELD_NUMBER: _builtins.int
+    LOSS_WEIGHT_FIELD_NUMBER: _builtins.int
+    hidden: _builtins.bytes
+    """As in a Step."""
+    loss_weight: _builtins.float
+    """Each counted token's share of the step's loss. Zero to take no gradient."""
+    @_builtins.property
+    def examples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Example]: ...
+    def __init__(
+        self,
+        *,
+        examples: _abc.Iterable[Global___Example] | None = ...,
+        hidden: _builtins.bytes = ...,
+        loss_weight: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "hidden", b"hidden", "loss_weight", b"loss_weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MicroBatch: _TypeAlias = MicroBatch  # noqa: Y015
+
+@_typing.final
+class Tally(_message.Message):
+    """Each slice adds its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOSS_SUM_FIELD_NUMBER: _builtins.int
+    SQUARED_GRADIENT_SUM_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    loss_sum: _builtins.float
+    squared_gradient_sum: _builtins.float
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many steps its optimiser has taken."""
+
+    def __init__(
+        self,
+        *,
+        loss_sum: _builtins.float = ...,
+        squared_gradient_sum: _builtins.float = ...,
+        steps: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loss_sum", b"loss_sum", "squared_gradient_sum", b"squared_gradient_sum", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tally: _TypeAlias = Tally  # noqa: Y015
+
+@_typing.final
+class Update(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    learning_rate: _builtins.float
+    scale: _builtins.float
+    """For the gradients, to clip them."""
+    def __init__(
+        self,
+        *,
+        learning_rate: _builtins.float = ...,
+        scale: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["learning_rate", b"learning_rate", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Update: _TypeAlias = Update  # noqa: Y015
+
+@_typing.final
+class TiedValues(_message.Message):
+    """A run of the flattened matrix, as little-endian float32."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    values: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        values: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TiedValues: _TypeAlias = TiedValues  # noqa: Y015

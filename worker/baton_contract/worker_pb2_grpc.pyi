@@ -8,6 +8,7 @@ All that an agent and a worker share. Any program that follows this file can be 
 A worker is started in a private folder as `PROGRAM serve --parent PID`, and listens there on `worker.sock`.
 The same program runs a short-lived job as `PROGRAM inspect --parent PID PATH`, which writes one serialised
 Inspection to standard output. Either way it denies itself the network and dies with the process PID.
+As `PROGRAM stub --parent PID` it serves only Hello and Link, and appends each frame's SHA-256 to it.
 """
 
 from baton_contract import worker_pb2 as _worker_pb2

@@ -38,7 +38,7 @@ JOBS: dict[str, Job] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="baton_worker")
-    parser.add_argument("job", choices=["serve", "extract", *JOBS])
+    parser.add_argument("job", choices=["serve", "stub", "extract", *JOBS])
     parser.add_argument("--parent", type=int, required=True)
     parser.add_argument("arguments", nargs="*")
     options = parser.parse_intermixed_args()
@@ -53,6 +53,10 @@ def main() -> None:
         from baton_worker.service import serve
 
         serve()
+    elif options.job == "stub":
+        from baton_worker import stub
+
+        stub.serve()
     elif options.job == "extract":  # it confines itself further before it reads its request
         from baton_worker.documents.job import extract
 

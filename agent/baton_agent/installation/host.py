@@ -30,12 +30,15 @@ def check_host(prefix: Path) -> None:
     _check_place(prefix)
 
 
-def check_processor(cpuid_ecx: Callable[[int], int]) -> None:
+def missing_features(cpuid_ecx: Callable[[int], int] | None = None) -> list[str]:
     try:
-        missing = [name for name, (leaf, bit) in _FEATURES.items() if not cpuid_ecx(leaf) >> bit & 1]
+        return [name for name, (leaf, bit) in _FEATURES.items() if not (cpuid_ecx or _cpuid_ecx)(leaf) >> bit & 1]
     except PermissionError:
-        return  # A policy that forbids new code says nothing about the processor.
-    if missing:
+        return []  # A policy that forbids new code says nothing about the processor.
+
+
+def check_processor(cpuid_ecx: Callable[[int], int]) -> None:
+    if missing := missing_features(cpuid_ecx):
         raise BatonError(
             f"Baton needs an x86-64-v2 processor, and this one lacks {', '.join(missing)}. Nothing was installed. "
             'Use a newer machine or, in a virtual machine, set its CPU type to "host".'
