@@ -64,9 +64,13 @@ class Layer:
 
 
 def tree_bytes(folder: Path) -> int:
-    """About what a folder takes on disk, where a file fills whole blocks."""
+    """About what a folder takes on disk, where a file fills whole blocks.
+
+    A folder counts as one block: its own size depends on the order in which it was filled, and so on the builder.
+    """
     block = 4096
-    return sum(-(-path.lstat().st_size // block) * block for path in folder.rglob("*"))
+    sizes = (block if path.is_dir() else path.lstat().st_size for path in folder.rglob("*"))
+    return sum(-(-size // block) * block for size in sizes)
 
 
 def extract(toolchain: Path, archive: Path, destination: Path) -> None:

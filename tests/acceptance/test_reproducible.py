@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import tarfile
+from hashlib import file_digest
 
 import pytest
 
@@ -16,6 +18,14 @@ from tests.acceptance.checkouts import copy_checkout
 FLAVOUR = os.environ.get("FLAVOUR", "cpu")
 # What was downloaded, and llama.cpp. Every environment and layer, and the frozen agent, is made again.
 REUSED = ("bootstrap", "conda", "downloads", "llama")
+
+
+def members(tar):
+    with tarfile.open(tar) as archive:
+        return {
+            member.name: file_digest(archive.extractfile(member), "sha256").hexdigest() if member.isfile() else None
+            for member in archive
+        }
 
 
 @pytest.mark.timeout(7200)
@@ -38,6 +48,7 @@ def test_a_second_build_from_another_path_with_no_network_gives_the_same_files()
             differences(*(read_manifest(artifact_path(root, FLAVOUR, "manifest.json")) for root in (CHECKOUT, copy)))
             == []
         )
+        assert members(artifact_path(CHECKOUT, FLAVOUR)) == members(artifact_path(copy, FLAVOUR))
         # The gates' report holds times, and the builder's processor.
         for kind in sorted(set(KINDS) - {"gates.json"}):
             first, second = (file_sha256(artifact_path(root, FLAVOUR, kind)) for root in (CHECKOUT, copy))
