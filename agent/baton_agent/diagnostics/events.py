@@ -103,6 +103,12 @@ class Heartbeat(Event, kind="heartbeat"):
     round_trip_s: float | None = None
 
 
+class Paused(Event, kind="paused"):
+    """On waking, if the process was kept from a heartbeat for a second or more."""
+
+    late_s: float
+
+
 class DiskChanged(Event, kind="disk_changed"):
     """The state folder's disk, whenever its condition changes."""
 
@@ -227,6 +233,15 @@ class Dialed(Event, kind="dialed"):
     outcome: Literal["dialing", "answered", "failed", "unresolved"]  # the last: its name could not be looked up
     is_relay: bool
     reason: str = ""
+    peer: str | None = None  # whose address it is, if that is known
+
+
+class Knocked(Event, kind="knocked"):
+    """One datagram to the port of a peer that was just lost."""
+
+    peer: str
+    address: str
+    refused: bool  # its machine answered that nothing listens there, so the process is gone and the link is not
 
 
 class PathChanged(Event, kind="path_changed"):
