@@ -5,14 +5,17 @@ No field may hold a prompt, an answer, a document, a key or an invite. Other nod
 """
 
 import functools
+import json
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 from pydantic import TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 KINDS: dict[str, type["Event"]] = {}
 STANDALONE = "collector"  # stands for `baton collector` where a node's id would
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=vars)
 
 type Route = Literal["direct", "relayed", "none"]
 
@@ -30,8 +33,8 @@ class Event:
 class Record:
     """An event in its envelope. `process` and `sequence` identify it."""
 
-    run: str  # as the operator gave it, or else the cluster's id
-    node: str  # the id. It is empty in a node's own journal until it has joined; readers fill it in
+    run: str  # as the operator gave it, or else the id of the cluster's first node
+    node: str  # the id, which a node has before it joins
     name: str
     process: str  # random, for one life of one agent
     sequence: int  # from 1, within the process. A gap means that events were dropped
@@ -41,7 +44,7 @@ class Record:
 
     def line(self) -> bytes:
         envelope = {"kind": self.event.kind} | {name: getattr(self, name) for name in self.__slots__}
-        return to_json(envelope, inf_nan_mode="null") + b"\n"
+        return _ENCODER.encode(envelope).encode(errors="replace") + b"\n"  # a path may hold a lone surrogate
 
     @staticmethod
     def parse(line: bytes) -> "Record":
@@ -242,6 +245,13 @@ class Knocked(Event, kind="knocked"):
     peer: str
     address: str
     refused: bool  # its machine answered that nothing listens there, so the process is gone and the link is not
+
+
+class EchoTried(Event, kind="echo_tried"):
+    """Whether UDP, which the mesh needs, passes between this node and a standalone collector."""
+
+    address: str
+    round_trip_s: float | None
 
 
 class PathChanged(Event, kind="path_changed"):

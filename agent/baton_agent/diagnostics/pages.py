@@ -1,0 +1,61 @@
+"""How records travel to a reader: a page at a time, on the mesh and over HTTP alike."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
+
+from baton_agent.diagnostics.query import Marks, Query, advance
+
+PAGE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Question:
+    query: Query
+    after: dict[str, Marks] = field(default_factory=dict)  # by node: what the reader has already
+
+
+@dataclass(frozen=True)
+class Page:
+    """Some of one node's lines, or else a gap."""
+
+    node: str = ""
+    lines: bytes = b""
+    marks: Marks = field(default_factory=dict)  # on the last page from a source: how far it has been read
+    gap: str = ""  # in a sentence, what could not be read
+
+    def line(self) -> bytes:
+        return PAGE.dump_json(self) + b"\n"
+
+    def note(self, after: dict[str, Marks]) -> None:
+        for process, sequence in self.marks.items():
+            advance(after.setdefault(self.node, {}), process, sequence)
+
+
+PAGE = TypeAdapter(Page)
+QUESTION = TypeAdapter(Question)
+
+
+def paginate(node: str, marks: Marks, lines: Iterable[bytes]) -> Generator[Page]:
+    for batch in batches(lines):
+        yield Page(node, batch.decode(errors="replace").encode())  # a damaged disk may hold any bytes
+    yield Page(node, marks=marks)
+
+
+def batches(lines: Iterable[bytes]) -> Iterator[bytes]:
+    batch = bytearray()
+    for line in lines:
+        batch += line
+        if len(batch) >= PAGE_BYTES:
+            yield bytes(batch)
+            batch.clear()
+    if batch:
+        yield bytes(batch)
+
+
+async def in_thread[T](items: Iterator[T]) -> AsyncGenerator[T]:
+    """So that a slow disk never holds the event loop."""
+    while (item := await asyncio.to_thread(next, items, None)) is not None:
+        yield item

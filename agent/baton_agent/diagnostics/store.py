@@ -1,0 +1,140 @@
+"""The records of many nodes: what a collector keeps, and what a reader gathers."""
+
+import contextlib
+import errno
+import math
+import re
+import shutil
+import threading
+import time
+from collections.abc import Collection, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import batched
+from pathlib import Path
+
+from baton_agent.diagnostics.events import Record
+from baton_agent.diagnostics.pages import Page, paginate
+from baton_agent.diagnostics.query import Marks, Query
+from baton_agent.diagnostics.shelf import Limits, Shelf
+from baton_agent.mesh.roster import NAME
+
+OWN_LIMITS = Limits(4 << 20, 16)
+LONGEST_LINE_BYTES = 1 << 18
+_ID = "[0-9a-f]" * 16
+_LEAST_SHELF_BYTES = 1 << 18  # what a node counts for, which bounds their number
+_FORGOTTEN_S = 7 * 86400.0
+
+
+@dataclass(frozen=True)
+class Source:
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Room:
+    each: Limits = Limits(4 << 20, 64)  # noqa: RUF009 (it is frozen)
+    total_bytes: float = 1 << 30
+
+
+UNBOUNDED = Room(Limits(64 << 20, 1 << 30), math.inf)
+
+
+class Store:
+    """Any thread may call it."""
+
+    def __init__(self, folder: Path, room: Room = UNBOUNDED) -> None:
+        self.folder = folder
+        self._room = room
+        self._shelves: dict[str, Shelf] = {}
+        self._lock = threading.Lock()
+        self._spare_bytes = 0.0  # what may be added before the files are counted again
+
+    def nodes(self) -> list[Source]:
+        """Each under its latest name."""
+        return [
+            Source(folder.name, record.name)
+            for folder in sorted(self.folder.glob(_ID))
+            for record in parsed(self.shelf(folder.name).read({}, Query(latest=1))[1])
+        ]
+
+    def lines(self, node: str, kinds: Collection[str] = ()) -> Iterator[bytes]:
+        return self.shelf(node).read({}, Query(kinds=tuple(kinds)))[1]
+
+    def records(self, node: str, kinds: Collection[str] = ()) -> Iterator[Record]:
+        return parsed(self.lines(node, kinds))
+
+    def pages(self, query: Query, after: dict[str, Marks]) -> Generator[Page]:
+        for source in self.nodes():
+            if query.wants_node(source.id, source.name):
+                yield from paginate(source.id, *self.shelf(source.id).read(after.get(source.id, {}), query))
+
+    def add(self, source: Source, records: Iterable[Record]) -> None:
+        for batch in batched(records, 1000):
+            self.append(source.id, [record.line() for record in batch])
+
+    def append(self, node: str, lines: Collection[bytes]) -> None:
+        """Lines that it already holds are dropped. Raises `OSError` if there is no room."""
+        shelf = self.shelf(node)
+        with self._lock:
+            size_bytes = sum(map(len, lines)) + (0 if shelf.folder.exists() else _LEAST_SHELF_BYTES)
+            if self._spare_bytes < size_bytes:
+                self._make_room(size_bytes)
+            self._spare_bytes -= size_bytes
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            shelf.append(lines)
+
+    def shelf(self, node: str) -> Shelf:
+        return self._shelves.get(node) or self._shelves.setdefault(node, Shelf(self.folder / node, self._room.each))
+
+    def _make_room(self, size_bytes: int) -> None:
+        """At the cost of whoever has the most, so that a node that floods the store pushes out only its own past."""
+        while True:
+            files = {folder.name: self.shelf(folder.name).files() for folder in self.folder.glob(_ID)}
+            sizes = {node: sum(path.stat().st_size for path in paths) for node, paths in files.items()}
+            self._spare_bytes = self._room.total_bytes - sum(max(size, _LEAST_SHELF_BYTES) for size in sizes.values())
+            if self._spare_bytes >= size_bytes:
+                return
+            if several := [node for node, paths in files.items() if len(paths) > 1]:
+                files[max(several, key=sizes.__getitem__)][0].unlink()
+                continue
+            heard_s, node = min(((paths[0].stat().st_mtime, n) for n, paths in files.items() if paths), default=(0, ""))
+            if not node or time.time() - heard_s < _FORGOTTEN_S:
+                raise OSError(errno.EDQUOT, "The collector holds as many nodes as it may")
+            shutil.rmtree(self._shelves.pop(node).folder)
+
+
+def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
+    """A line that the disk has damaged is skipped."""
+    for line in lines:
+        try:
+            record = Record.parse(line)
+        except ValueError:
+            continue
+        yield record
+
+
+def own_records(folder: Path) -> Iterator[Record]:
+    """What a node's own journal holds."""
+    return parsed(Shelf(folder, OWN_LIMITS).read({}, Query())[1])
+
+
+def admitted(data: bytes, node: str, name: str | None = None) -> list[bytes]:
+    """Those of a sender's lines that are sound records of its own, written afresh, under `name` if that is known."""
+    lines = []
+    for record in parsed(line for line in data.split(b"\n") if len(line) <= LONGEST_LINE_BYTES):
+        with contextlib.suppress(TypeError, OverflowError):
+            if record.node == node and _is_sound(record):
+                lines.append((replace(record, name=name) if name else record).line())
+    return lines
+
+
+def _is_sound(record: Record) -> bool:
+    return bool(
+        re.fullmatch(NAME, record.run)
+        and re.fullmatch(NAME, record.name)
+        and re.fullmatch(_ID, record.process)
+        and type(record.sequence) is int
+        and 0 < record.sequence < 1 << 53
+        and all(type(time_s) is float and 0 <= time_s < 2e11 for time_s in (record.wall_s, record.monotonic_s))
+    )
