@@ -376,3 +376,17 @@ class RequestFinished(Event, kind="request_finished"):
     rejected_guesses: int = 0
     recoveries: int = 0
     reason: str = ""  # only Baton's own words for "unavailable": a refusal may quote the request
+
+
+# Fine-tuning
+
+
+class TrainingChanged(Event, kind="training_changed"):
+    """At the coordinator."""
+
+    job: str
+    name: str  # of the model that it makes
+    base: str
+    state: str  # "started", "interrupted", or the status in which it stopped
+    step: int
+    reason: str = ""  # for a fault in the data only its code, since the words may quote an example
