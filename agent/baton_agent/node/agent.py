@@ -44,7 +44,7 @@ class Agent:
         self._key_file = state.key_file
         self._slices = Slices(cluster, state, policy, cap_bytes)
         self._entries = Entries(cluster, self._slices)
-        Ring(cluster, self._slices)
+        self.ring = Ring(cluster, self._slices)
         Reporter(cluster, self._slices, self._entries, state)
         serve_inventory(mesh, Store(state.models), self._slices.library)
         self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
