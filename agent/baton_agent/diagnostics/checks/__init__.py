@@ -1,0 +1,1 @@
+"""What `baton doctor` checks: hosts, links, and a pipeline of stub workers."""
