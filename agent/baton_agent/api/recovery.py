@@ -45,7 +45,7 @@ class Router:
             stream.abort(STOPPING)
 
     def deployed(self) -> list["Route"]:
-        return [Route(self, listing) for listing in self.listings.all().values()]
+        return [Route(self, listing) for listing in self.listings.all().values() if not listing.job]
 
 
 class Route:

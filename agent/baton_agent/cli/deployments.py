@@ -79,12 +79,14 @@ def undeploy(name: Name) -> None:
         client.order(state, "undeploy", order)
     except client.NoNode:
         from baton_agent.coordinator import offline
+        from baton_agent.coordinator.listings import refuse_if_job
         from baton_agent.coordinator.state import DesiredState
 
         if not offline.is_coordinator(state):
             raise
         with state.claim():
             desired = DesiredState(state)
+            refuse_if_job(order["name"])
             desired.require(order["name"])
             desired.forget(order["name"])
         if not offline.is_alone(state):

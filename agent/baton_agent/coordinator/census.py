@@ -1,13 +1,15 @@
 """Asks the nodes what they have, and puts that to the planner."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from baton_agent.coordinator import balance
 from baton_agent.coordinator import placement as planner
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import SlicePlan
-from baton_agent.coordinator.listings import Placement
+from baton_agent.coordinator.listings import Placement, stop_job
 from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -35,13 +37,13 @@ async def stores(cluster: Cluster) -> dict[str, list[dict[str, Any]]]:
 
 async def find_models(cluster: Cluster, name: str, wishes: Wishes, known: Desire | None) -> Desire:
     """`known` is what is deployed under that name, which can go on from copies when its store is out of reach."""
-    model = await _find_model(cluster, name, known.model if known else None)
+    model = await find_model(cluster, name, known.model if known else None)
     known_draft = known.draft if known and known.wishes.draft == wishes.draft else None
-    draft = await _find_model(cluster, wishes.draft, known_draft) if wishes.draft else None
+    draft = await find_model(cluster, wishes.draft, known_draft) if wishes.draft else None
     return Desire(wishes=wishes, model=model, draft=draft)
 
 
-async def _find_model(cluster: Cluster, name: str, known: Model | None) -> Model:
+async def find_model(cluster: Cluster, name: str, known: Model | None = None) -> Model:
     held = await stores(cluster)
     holders = {node: each for node, models in held.items() for each in models if each["name"].lower() == name.lower()}
     if known:
@@ -101,10 +103,17 @@ class Census:
         return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
 
     def place(self, desire: Desire, beside: Sequence[Placement]) -> Plan:
-        model = self._for_planning(desire)
-        return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, desire.wishes))
+        model, wishes = self._for_planning(desire), desire.wishes
+        if training := desire.training:
+            return self._solve(model, beside, (), lambda hosts: balance.place(model.manifest, hosts, wishes, training))
+        return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, wishes))
 
     def mend(self, desire: Desire, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
+        if desire.training:
+            # Every slice goes back to a checkpoint anyway, and a patched ring would run at the pace of its patch.
+            with contextlib.suppress(DoesNotFit):
+                return self.place(desire, beside)
+            return self.place(desire.but(wishes=replace(desire.wishes, slices=None)), beside)
         kept = [part for index, part in enumerate(old.plan.slices) if index not in lost]
         model, wishes = self._for_planning(desire), old.cargo.wishes
         return self._solve(
@@ -202,5 +211,8 @@ class Census:
                 words.append(f"--memory limits {subject} to {format_bytes(survey.cap_bytes)}.")
         for other in beside:
             promised = format_bytes(other.plan.total.estimated_bytes)
-            words.append(f"`baton undeploy {other.cargo.name}` would free {promised}.")
+            if training := other.cargo.training:
+                words.append(f"The job {training.job} has {promised}. {stop_job(training.job)}")
+            else:
+                words.append(f"`baton undeploy {other.cargo.name}` would free {promised}.")
         return DoesNotFit(" ".join(words), error.needed_bytes, error.alternatives)

@@ -9,21 +9,22 @@ from dataclasses import dataclass, field
 from baton_agent.coordinator import health
 from baton_agent.coordinator.census import Census, find_models
 from baton_agent.coordinator.desire import Desire
-from baton_agent.coordinator.listings import Listing, Listings, Placement
+from baton_agent.coordinator.listings import Listing, Listings, Placement, refuse_if_job
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.coordinator.tending import Tending, is_unplaced, new_placement
+from baton_agent.coordinator.training import TrainingRings
+from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.node.pipeline import Phase
-from baton_agent.node.reports import ANSWER_S, RELEASED, REPORT, SliceReport
+from baton_agent.node.reports import SliceReport, reports_on, wait_until_released
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
 PROGRESS_EVERY_S = 0.25
 _STOPPING = "The coordinator is stopping."
-_RELEASE_S = 15.0
 
 
 @dataclass(eq=False)
@@ -47,10 +48,9 @@ class Coordinator:
         self._desired = desired
         self._rollouts: set[Rollout] = set()
         self._turn = asyncio.Lock()
-        # A plan is made in a thread, and published before the next await, so no two are given the same memory.
-        self._planning = asyncio.Lock()
-        self._tending = Tending(cluster, desired, self._planning)
+        self._tending = Tending(cluster, desired)
         self._tending.prepare()
+        self.training = TrainingRings(cluster, desired, self._tending, self._turn)
 
     async def run(self) -> None:
         try:
@@ -79,13 +79,15 @@ class Coordinator:
 
     async def undeploy(self, name: str) -> None:
         """Returns when its memory is free."""
+        refuse_if_job(name)
         if not self.holds(name):
             self._desired.require(name)
         self._desired.forget(name)
         listing = self._listings.get(name)
         self._withdraw(self._rollouts_of(name), f"{listing.name if listing else name} was undeployed.")
         self._listings.delete(name)
-        await self._wait_until_released(listing.placements if listing else [])
+        self._cluster.journal.record(DeploymentChanged(listing.name if listing else name, "undeployed"))
+        await wait_until_released(listing.placements if listing else [], self._cluster)
 
     async def _sweep(self) -> None:
         """Withdraws what nobody is deploying or has deployed.
@@ -104,9 +106,9 @@ class Coordinator:
                     elif listing.next:
                         self._listings.put(listing.but(next=None, has_answered=True))
                 # After a restore, they bring back the undeploys since the backup too.
-                for name in self._desired.all() if at_rest != swept else ():
+                for name, desire in self._desired.all().items() if at_rest != swept else ():
                     if not self._listings.get(name) and not self._rollouts_of(name):
-                        self._listings.put(Listing(name=name, has_answered=True))
+                        self._listings.put(desire.unplaced())
             except BatonError as error:
                 log.warning("%s", error)
             swept = {name: listing for name, listing in at_rest.items() if listing == self._listings.get(name)}
@@ -121,6 +123,7 @@ class Coordinator:
 
     def _running_as(self, name: str, wishes: Wishes) -> Placement | None:
         """One that was rebuilt and answers is planned afresh, which is how its slices spread back."""
+        refuse_if_job(name)
         listing = self._listings.get(name)
         if listing and listing.current and listing.current.cargo.wishes == wishes:
             return listing.current if listing.trouble or not listing.current.rebuilt else None
@@ -129,9 +132,7 @@ class Coordinator:
     async def _plan(self, name: str, wishes: Wishes) -> tuple[Desire, Census, Placement]:
         desire = await find_models(self._cluster, name, wishes, self._desired.get(name))
         census = await Census.take(self._cluster, desire.model.digest)
-        async with self._planning:
-            plan = await asyncio.to_thread(census.place, desire, self._listings.others(name))
-        return desire, census, new_placement(desire, plan)
+        return desire, census, new_placement(desire, await self._tending.plan(census, desire))
 
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
@@ -147,7 +148,10 @@ class Coordinator:
                 else:
                     await self._replace(rollout, *planned)
         except (BatonError, OSError) as error:
+            self._cluster.journal.record(DeploymentChanged(rollout.name, "failed", str(error)))
             return str(error)
+        name = listing.name if (listing := self._listings.get(rollout.name)) else rollout.name
+        self._cluster.journal.record(DeploymentChanged(name, "ready"))
         return None
 
     async def _replace(self, rollout: Rollout, desire: Desire, census: Census, new: Placement) -> None:
@@ -166,7 +170,7 @@ class Coordinator:
             raise
         old = (self._listings.get(name) or before).current
         self._listings.put(Listing(name=name, current=new, has_answered=True))
-        await self._wait_until_released([old] if old else [])
+        await wait_until_released([old] if old else [], self._cluster)
 
     async def _roll_back(self, before: Listing, failed: Placement, *, was_stopped: bool) -> None:
         if not before.has_answered:
@@ -174,7 +178,7 @@ class Coordinator:
             self._desired.forget_unconfirmed()
         else:
             self._listings.put(before if was_stopped else (self._listings.get(before.name) or before).but(next=None))
-        await self._wait_until_released([failed])
+        await wait_until_released([failed], self._cluster)
         if was_stopped and before.current:
             with contextlib.suppress(BatonError):
                 await self._wait_until_ready(Rollout(before.name, Wishes()), lambda listing: listing.current)
@@ -187,7 +191,7 @@ class Coordinator:
             if placement is None or (listing.trouble and placement is listing.current):
                 raise BatonError(listing.trouble.reason if listing.trouble else f"{rollout.name} was undeployed.")
             rollout.placement = placement
-            reports = await REPORT.poll(cluster.mesh, {*placement.plan.nodes} & {*cluster.present()}, False, ANSWER_S)
+            reports = await reports_on(placement, cluster)
             rollout.slices = parts = health.slice_reports(placement, reports)
             if health.pipeline_state(placement, reports)[0] is Phase.READY:
                 return
@@ -202,7 +206,3 @@ class Coordinator:
                 census = await Census.take(cluster, placement.cargo.digest)
                 if not census.silent:
                     census.require_weights(placement.plan)
-
-    async def _wait_until_released(self, placements: list[Placement]) -> None:
-        nodes = {node for placement in placements for node in placement.plan.nodes} & {*self._cluster.present()}
-        await RELEASED.poll(self._cluster.mesh, nodes, [placement.id for placement in placements], _RELEASE_S)

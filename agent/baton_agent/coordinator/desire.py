@@ -1,5 +1,6 @@
 """A deployment as the operator asked for it: the wishes, and the models that they name."""
 
+from baton_agent.coordinator.listings import TRAINING, Listing, Training
 from baton_agent.coordinator.placement import DEFAULT_PARALLEL
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
@@ -14,6 +15,15 @@ class Desire(Record):
     wishes: Wishes
     model: Model
     draft: Model | None = None
+    training: Training | None = None  # then the context is the length of the longest example
+
+    @property
+    def name(self) -> str:
+        return TRAINING + self.training.job if self.training else self.model.name
+
+    def unplaced(self) -> Listing:
+        """Its listing, for tending to place."""
+        return Listing(name=self.name, has_answered=True, base=self.model.name if self.training else None)
 
     def for_planning(self) -> Model:
         """The model, with the draft's memory added to its first layer's, since the two run on one device."""

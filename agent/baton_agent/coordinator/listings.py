@@ -3,15 +3,19 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 from baton_agent.coordinator.estimate import Capacity, SlicePlan
 from baton_agent.coordinator.plan import Plan, Wishes
+from baton_agent.diagnostics import events
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.names import Entry
 from baton_agent.mesh.roster import Record
 
 _PREFIX = "deployment/1/"  # with the version of these records
+# Begins the name of a job's listing. No model's name can.
+TRAINING = "training@"
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,20 @@ class Draft:
 
 
 @dataclass(frozen=True)
+class Training:
+    """What makes a ring's workers train for a job, and not serve."""
+
+    job: str
+    rank: int  # zero trains all weights
+    seed: int
+    on_compute_nodes: bool
+
+
+@dataclass(frozen=True)
 class Cargo:
     """The model that a deploy chose. It stays the same when the slices are placed again."""
 
-    name: str
+    name: str  # the listing's
     deploy: str  # tells one deploy from the next, so that they share no worker
     wishes: Wishes
     digest: str
@@ -37,6 +51,7 @@ class Cargo:
     contract_version: int
     created: int
     draft: Draft | None = None
+    training: Training | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,15 @@ class Listing(Record):
     next: Placement | None = None  # is being deployed
     trouble: Trouble | None = None
     has_answered: bool = False
+    base: str | None = None  # the model that a job trains
+
+    @property
+    def job(self) -> str | None:
+        return self.name.removeprefix(TRAINING) if self.name.startswith(TRAINING) else None
+
+    @property
+    def kind(self) -> Literal["model", "adapter", "training"]:
+        return "training" if self.job else "model"
 
     @property
     def placements(self) -> list[Placement]:
@@ -107,6 +131,13 @@ class Listings:
         return [each for each in self.placements().values() if each.cargo.name.lower() != name.lower()]
 
     def put(self, listing: Listing) -> None:
+        known = {each.id for each in before.placements} if (before := self.get(listing.name)) else set()
+        for placement in (each for each in listing.placements if each.id not in known):
+            slices = tuple(
+                events.PlacedSlice(part.node, part.first_layer, part.end_layer, part.estimated_bytes)
+                for part in placement.plan.slices
+            )
+            self._cluster.journal.record(events.Placed(listing.name, placement.id, slices, placement.rebuilt))
         self._cluster.publish(_PREFIX + listing.name.lower(), listing.encode())
 
     def delete(self, name: str) -> None:
@@ -118,10 +149,22 @@ def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:
     return {listing.name: listing for listing in listings}
 
 
-def refuse_if_drafting(name: str, listings: Mapping[str, Listing]) -> None:
+def refuse_if_relied_on(name: str, listings: Mapping[str, Listing]) -> None:
+    """For a model that is about to be removed."""
     for listing in listings.values():
+        if listing.job and (listing.base or "").lower() == name.lower():
+            raise BatonError(f"The job {listing.job} is training {name}. {stop_job(listing.job)}")
         if any(each.cargo.draft and each.cargo.draft.name.lower() == name.lower() for each in listing.placements):
             raise BatonError(f"{name} is the draft of {listing.name}. Deploy that without --draft, or undeploy it.")
+
+
+def refuse_if_job(name: str) -> None:
+    if name.lower().startswith(TRAINING):
+        raise BatonError(f"{name} is a fine-tuning job, and not a deployment. {stop_job(name[len(TRAINING) :])}")
+
+
+def stop_job(job: str) -> str:
+    return f"Wait for it to end, or run `baton jobs cancel {job}`."
 
 
 @lru_cache(maxsize=256)

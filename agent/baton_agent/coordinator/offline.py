@@ -3,7 +3,7 @@
 from baton_agent.coordinator import views
 from baton_agent.coordinator.census import Census
 from baton_agent.coordinator.desire import Desire
-from baton_agent.coordinator.listings import Listing, read_listings, refuse_if_drafting
+from baton_agent.coordinator.listings import Listing, read_listings, refuse_if_relied_on
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
@@ -41,7 +41,7 @@ def is_deployed(state: StateFolder, name: str) -> bool:
 def refuse_if_in_use(state: StateFolder, name: str) -> None:
     if is_deployed(state, name):
         raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
-    refuse_if_drafting(name, _deployed(state))
+    refuse_if_relied_on(name, _deployed(state))
 
 
 def _deployed(state: StateFolder) -> dict[str, Listing]:

@@ -8,7 +8,7 @@ from typing import Any
 from baton_agent.coordinator import views
 from baton_agent.coordinator.census import no_such_model, stores
 from baton_agent.coordinator.coordinator import Coordinator
-from baton_agent.coordinator.listings import Listings, refuse_if_drafting
+from baton_agent.coordinator.listings import Listings, refuse_if_relied_on
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -74,7 +74,7 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator) -> None:
         held, name = await stores(cluster), order.name
         if coordinator.holds(name):
             raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
-        refuse_if_drafting(name, Listings(cluster).all())
+        refuse_if_relied_on(name, Listings(cluster).all())
         models = [each for store in held.values() for each in store if "digest" in each]
         named = {each["digest"] for each in models if each["name"].lower() == name.lower()}
         # The same weights may be stored under another name too, and running from those copies.

@@ -31,7 +31,8 @@ class DesiredState:
 
     def require(self, name: str) -> None:
         if not self.holds(name):
-            raise BatonError(f"{name} is not deployed. Deployed: {', '.join(self.all()) or 'nothing'}.")
+            names = (held for held, desire in self.all().items() if not desire.training)
+            raise BatonError(f"{name} is not deployed. Deployed: {', '.join(names) or 'nothing'}.")
 
     def all(self) -> dict[str, Desire]:
         """Every deployment that has answered once, oldest first."""

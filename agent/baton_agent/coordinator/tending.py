@@ -12,17 +12,17 @@ from baton_agent.coordinator.estimate import layer_count
 from baton_agent.coordinator.listings import Cargo, Draft, Listing, Listings, Placement, Trouble
 from baton_agent.coordinator.plan import DoesNotFit, Plan
 from baton_agent.coordinator.state import DesiredState
+from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import StreamError
-from baton_agent.node.reports import REPORT, SliceReport
+from baton_agent.node.reports import SliceReport, reports_on
 from baton_agent.node.worker import timestamp
 from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 log = logging.getLogger(__name__)
 
 _EVERY_S = 2.0
-_RETURNS = "The model returns by itself when it can."
 
 
 def new_placement(desire: Desire, plan: Plan) -> Placement:
@@ -30,7 +30,7 @@ def new_placement(desire: Desire, plan: Plan) -> Placement:
     if small := desire.draft:
         draft = Draft(small.name, small.digest, layer_count(small.manifest), small.manifest.max_context_tokens)
     cargo = Cargo(
-        model.name,
+        desire.name,
         identifier,
         desire.wishes,
         model.digest,
@@ -39,6 +39,7 @@ def new_placement(desire: Desire, plan: Plan) -> Placement:
         CONTRACT_VERSION,
         model.created,
         draft,
+        desire.training,
     )
     return Placement(id=identifier, cargo=cargo, plan=plan)
 
@@ -56,9 +57,10 @@ def _gist(listing: Listing) -> str:
 class Tending:
     """The listings are its only memory, so a coordinator that returns adopts whatever is running."""
 
-    def __init__(self, cluster: Cluster, desired: DesiredState, planning: asyncio.Lock) -> None:
+    def __init__(self, cluster: Cluster, desired: DesiredState) -> None:
         self._cluster = cluster
-        self._planning = planning
+        # A plan is made in a thread, and published before the next await, so no two are given the same memory.
+        self._planning = asyncio.Lock()
         self._listings = Listings(cluster)
         self._desired = desired
         self._logged_exits: dict[str, set[tuple[str, str | None]]] = {}
@@ -69,10 +71,10 @@ class Tending:
         desires = self._desired.all()
         for name in self._listings.all().keys() - desires.keys():
             self._listings.delete(name)
-        for name in desires:
+        for name, desire in desires.items():
             current = listing.current if (listing := self._listings.get(name)) else None
             survives = current and current.plan.nodes != (self._cluster.id,)
-            self._listings.put(Listing(name=name, current=current if survives else None, has_answered=True))
+            self._listings.put(desire.unplaced().but(current=current if survives else None))
 
     async def run(self) -> None:
         """Each deployment has a task of its own, since checking one's files can take minutes."""
@@ -87,6 +89,22 @@ class Tending:
         finally:
             for task in tasks.values():
                 task.cancel()
+
+    async def plan(self, census: Census, desire: Desire) -> Plan:
+        """It may have the memory of the listing that it would replace."""
+        async with self._planning:
+            return await asyncio.to_thread(census.place, desire, self._listings.others(desire.name))
+
+    async def serve_first(self) -> None:
+        """Gives deployments that lack a pipeline their choice of the memory, before a job is given any."""
+
+        def in_need() -> list[Listing]:
+            models = (each for each in self._listings.all().values() if each.kind == "model" and each.has_answered)
+            return [each for each in models if not each.current or health.absences(each.current, self._cluster)]
+
+        for listing in in_need():
+            await self._tend(listing)
+        await self._cluster.changes.until(lambda: all(each.trouble or each.next for each in in_need()))
 
     async def _keep(self, name: str) -> None:
         async for _ in self._cluster.changes.watch(_EVERY_S):
@@ -109,29 +127,35 @@ class Tending:
             return
         except (DoesNotFit, OutOfReach) as error:
             lost = health.absences(listing.current, self._cluster) if listing.current else ""
-            changed = listing.but(trouble=Trouble(reason=f"{lost} {error} {_RETURNS}".lstrip(), temporary=True))
+            outlook = f"The {'job goes on' if listing.job else 'model returns'} by itself when it can."
+            changed = listing.but(trouble=Trouble(reason=f"{lost} {error} {outlook}".lstrip(), temporary=True))
         except BatonError as error:
-            reason = f"{error}\n`baton deploy {listing.name}` tries it again."
+            reason = str(error) if listing.job else f"{error}\n`baton deploy {listing.name}` tries it again."
             changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False))
         if self._listings.get(listing.name) != listing or _gist(changed) == _gist(listing):
             return
-        if changed.trouble:
-            log.error("%s cannot answer. %s", listing.name, changed.trouble.reason)
+        if trouble := changed.trouble:
+            log.error("%s cannot %s. %s", listing.name, "go on" if listing.job else "answer", trouble.reason)
+            change = DeploymentChanged(listing.name, "troubled" if trouble.temporary else "failed", trouble.reason)
+            self._cluster.journal.record(change)
         elif changed.current and changed.current != listing.current:
             nodes = ", ".join(map(self._cluster.name, changed.current.plan.nodes))
             log.info("%s is placed on %s. %s", listing.name, nodes, changed.current.rebuilt or "")
         self._listings.put(changed)
 
     async def _place(self, listing: Listing) -> Listing:
-        known, names = self._desire(listing), list(self._desired.all())
-        # If memory is short, the deployments that were made first have it.
+        known, desires = self._desire(listing), self._desired.all()
+        # If memory is short, the deployments that were made first have it, and jobs come after them all.
+        names = sorted(desires, key=lambda name: desires[name].training is not None)
         older = names[: names.index(listing.name)]
         await self._cluster.changes.until(lambda: not any(is_unplaced(self._listings.get(name)) for name in older))
-        desire = await find_models(self._cluster, listing.name, known.wishes, known)
+        if known.training:
+            await self.serve_first()
+        desire = await find_models(self._cluster, known.model.name, known.wishes, known)
+        desire = desire.but(training=known.training)
         census = await Census.take(self._cluster, desire.model.digest)
         try:
-            async with self._planning:
-                plan = await asyncio.to_thread(census.place, desire, self._listings.others(listing.name))
+            plan = await self.plan(census, desire)
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
@@ -140,7 +164,7 @@ class Tending:
 
     async def _check(self, listing: Listing, placement: Placement) -> Listing:
         cluster = self._cluster
-        reports = await REPORT.poll(cluster.mesh, set(placement.plan.nodes) & {*cluster.present()}, False, _EVERY_S)
+        reports = await reports_on(placement, cluster, _EVERY_S)
         parts = health.slice_reports(placement, reports)
         self._log_exits(placement, parts)
         if failure := health.failure(placement, reports):
@@ -157,6 +181,8 @@ class Tending:
         ):
             # Replacing this pipeline would throw away, when the link heals, one that has been serving all along.
             raise OutOfReach("The coordinator hears no other node, so it is probably the one that is cut off.")
+        if lost and listing.job:
+            await self.serve_first()
         census = await Census.take(cluster, placement.cargo.digest)
         if set(census.silent) & set(placement.plan.nodes):
             return listing  # membership's verdict on that node comes first

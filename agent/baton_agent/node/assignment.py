@@ -7,7 +7,7 @@ from pathlib import Path
 
 from baton_agent.coordinator.listings import SliceTask
 from baton_agent.node import resources
-from baton_contract.worker_pb2 import Format, LoadRequest
+from baton_contract.worker_pb2 import Format, LoadRequest, Training
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ def assignment(task: SliceTask, path: Path, draft_path: Path | None, node: str |
 
     load = request(path, part.layers, task.layer_count, part.card_layers, task.capacity.context_tokens)
     load.speculation = task.cargo.wishes.speculation
+    if training := task.cargo.training:
+        load.training.CopyFrom(Training(rank=training.rank, seed=training.seed))
     if draft_path and (draft := task.cargo.draft):
         # Its memory was planned on the device of the first layer.
         card_layers = [] if part.cpu_layers else [draft.layer_count]

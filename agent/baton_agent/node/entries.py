@@ -13,13 +13,14 @@ from baton_agent.node.slices import Slices
 from baton_agent.waiting import race
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
 
-# The asker sends a placement's id and then a request. Each message back starts with one of these.
+# The asker sends a placement's id, perhaps with an epoch, and then a request.
 _GENERATE = "generate"
+# Each message back starts with one of these.
 _EVENT, _INTERRUPTION, _FAILURE = b"+", b"-", b"!"
 
 
 async def generate_at(
-    mesh: Mesh, placement: Placement, request: GenerateRequest, streams: set[Stream]
+    mesh: Mesh, placement: Placement, request: GenerateRequest, streams: set[Stream], epoch: int | None = None
 ) -> AsyncGenerator[GenerateEvent]:
     """The events of one try, through to the last; or `SliceFailed`; or `Interrupted`, perhaps with no words.
 
@@ -28,7 +29,7 @@ async def generate_at(
     stream = None
     try:
         streams.add(stream := mesh.open(placement.entry, _GENERATE, Priority.INTERACTIVE))
-        await stream.send(placement.id.encode())
+        await stream.send(f"{placement.id} {'' if epoch is None else epoch}".encode())
         await stream.send(request.SerializeToString())
         while (message := await stream.receive() or b"").startswith(_EVENT):
             yield (event := GenerateEvent.FromString(message[1:]))
@@ -68,12 +69,12 @@ class Entries:
             await asyncio.gather(*tasks.values(), return_exceptions=True)
 
     async def _serve(self, stream: Stream) -> None:
-        placement = (await stream.receive() or b"").decode()
+        placement, _, epoch = (await stream.receive() or b"").decode().partition(" ")
         request = GenerateRequest.FromString(await stream.receive() or b"")
         try:
             if placement not in self.pipelines:
                 raise Interrupted
-            async with aclosing(self.pipelines[placement].generate(request)) as events:
+            async with aclosing(self.pipelines[placement].generate(request, int(epoch) if epoch else None)) as events:
                 async for event in events:
                     await stream.send(_EVENT + event.SerializeToString())
         except (Interrupted, SliceFailed) as error:

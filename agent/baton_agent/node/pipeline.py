@@ -6,18 +6,22 @@ import enum
 import logging
 import secrets
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 import grpc
 
 from baton_agent.coordinator.listings import Placement
+from baton_agent.diagnostics.events import RingChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import Priority, Stream
-from baton_agent.node.ring import LINK, LinkNews, Seat
+from baton_agent.node.ring import LINK, Interrupted, LinkNews, Seat
 from baton_agent.node.slices import Slices
 from baton_agent.node.worker import EXIT_NEWS_S, Worker
 from baton_agent.waiting import race
-from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, TokenIds
+from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, TokenIds, Train
+
+__all__ = ["LAST_EVENTS", "Interrupted", "Phase", "Pipeline", "SliceFailed"]
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,7 @@ type _Call = grpc.aio.UnaryStreamCall[GenerateRequest, GenerateEvent]
 
 LAST_EVENTS = ("refusal", "finished", "failure", "response")
 _PROBE = GenerateRequest(token_ids=TokenIds(ids=[0]), max_tokens=1)
+_TRAINING_PROBE = GenerateRequest(question=Question(train=Train(evaluate=True)))
 _RELINK_PAUSE_S = 0.1
 _FAILED_PAUSE_S = 2.0
 
@@ -37,10 +42,6 @@ class Phase(enum.StrEnum):
     FAILED = "failed"
 
 
-class Interrupted(BatonError):
-    """A pipeline cannot answer now. The request may go on in a later one."""
-
-
 class SliceFailed(BatonError):
     """A slice's node has given up on it."""
 
@@ -48,7 +49,8 @@ class SliceFailed(BatonError):
 class Epoch:
     """The requests on one ring of workers."""
 
-    def __init__(self, entry: Worker) -> None:
+    def __init__(self, number: int, entry: Worker) -> None:
+        self.number = number
         self.entry = entry
         self._calls: set[_Call] = set()
         self._closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -59,6 +61,29 @@ class Epoch:
             self._closed.set_result(reason)
             for call in self._calls:
                 call.cancel()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed.done()
+
+    @property
+    def requests(self) -> int:
+        return len(self._calls)
+
+    async def ending(self) -> None:
+        raise Interrupted(await asyncio.shield(self._closed))
+
+    async def train(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+        """A step that is given up may still be going round, so it takes the epoch with it."""
+        is_settled = False
+        try:
+            async with aclosing(self.generate(request)) as events:
+                async for event in events:
+                    is_settled = event.WhichOneof("event") in LAST_EVENTS
+                    yield event
+        finally:
+            if not is_settled:
+                self.close("A training step was given up.")
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         symptom, call = "it stopped before the end", None
@@ -95,13 +120,29 @@ class Pipeline:
         self._cluster = cluster
         self._slices = slices
         self._epoch: Epoch | None = None
+        self._last_break = "The ring was linked anew."
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
+    @property
+    def epoch(self) -> Epoch | None:
+        """The one that takes requests."""
+        return self._epoch if self.phase is Phase.READY and self._epoch and self._epoch.is_open else None
+
+    @property
+    def requests(self) -> int:
+        """Those at the first slice now, running or waiting."""
+        return self._epoch.requests if self._epoch else 0
+
+    def generate(self, request: GenerateRequest, in_epoch: int | None) -> AsyncGenerator[GenerateEvent]:
+        """A ring that trains has state, so its asker must name the epoch whose state it knows."""
         if self.phase is Phase.FAILED:
             raise SliceFailed(self.reason)
-        if self._epoch is None or self.phase is not Phase.READY:
+        if (epoch := self.epoch) is None:
             raise Interrupted(self.reason or "")
-        return self._epoch.generate(request)
+        if not self._placement.cargo.training:
+            return epoch.generate(request)
+        if in_epoch != epoch.number:
+            raise Interrupted(self._last_break)
+        return epoch.train(request)
 
     async def run(self) -> None:
         """Runs until it is cancelled, since even a slice that has failed starts afresh when its node restarts."""
@@ -127,6 +168,8 @@ class Pipeline:
         if self._epoch and reason:
             self._epoch.close(reason)
         if (phase, reason) != (self.phase, self.reason):
+            name, self._last_break = self._placement.cargo.name, reason or self._last_break
+            self._cluster.journal.record(RingChanged(name, self._placement.id, phase is Phase.READY, reason or ""))
             self.phase, self.reason = phase, reason
             self._cluster.changes.notify()
 
@@ -142,7 +185,7 @@ class Pipeline:
                 stack.callback(stream.abort, "the epoch is over")
             seats = [Seat(placement=self._placement.id, index=index, epoch=epoch) for index in range(len(nodes))]
             holders = [self._hold(stream, seat, linked) for stream, seat in zip(streams, seats, strict=True)]
-            await race(*holders, self._open(streams, linked))
+            await race(*holders, self._open(epoch, streams, linked))
 
     async def _hold(self, stream: Stream, seat: Seat, linked: asyncio.Semaphore) -> None:
         await stream.send(seat.encode())
@@ -153,24 +196,25 @@ class Pipeline:
             linked.release()
         raise Interrupted(f"{stream.peer.name} left the ring.")
 
-    async def _open(self, streams: list[Stream], linked: asyncio.Semaphore) -> None:
+    async def _open(self, number: int, streams: list[Stream], linked: asyncio.Semaphore) -> None:
         for _ in streams:
             await linked.acquire()
         first = self._slices.get(self._placement.tasks[0])
         if first and first.worker:  # or else it has just ended, and its link is about to say why
-            self._epoch = Epoch(first.worker)
+            self._epoch = Epoch(number, first.worker)
             if await self._answers(self._epoch):
                 for stream in streams:
                     await stream.send(b"")
                 if self.phase is not Phase.LOADING:
                     log.info("%s answers again.", self._placement.cargo.name)
                 self._enter(Phase.READY, None)
+                await self._epoch.ending()
         await asyncio.Future()
 
     async def _answers(self, epoch: Epoch) -> bool:
         """Some faults, such as an instruction that the processor lacks, show only in the first step."""
         try:
-            async for _ in epoch.generate(_PROBE):
+            async for _ in epoch.generate(_TRAINING_PROBE if self._placement.cargo.training else _PROBE):
                 pass
         except Interrupted as error:
             epoch.entry.end(f"failed its first request. {error}")

@@ -1,10 +1,13 @@
 """What a node tells any member that asks: how its slices are doing, and what it has room and weights for."""
 
 import asyncio
+import contextlib
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from baton_agent.coordinator.listings import Listings
+import psutil
+
+from baton_agent.coordinator.listings import Listings, Placement
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.models.library import Holding
@@ -21,17 +24,20 @@ from baton_contract.worker_pb2 import CONTRACT_VERSION
 ANSWER_S = 4.0
 # A worker that takes longer is shown with the figures that it last gave.
 _FRESH_PULSE_S = 0.5
+_RELEASE_S = 15.0
 
 
 @dataclass(frozen=True)
 class SliceReport:
     pid: int | None = None
     compute: str | None = None
+    resident_bytes: int | None = None  # on the host, with the weights that it has mapped
     restarts: int = 0
     last_exit: str | None = None
     last_exit_at: str | None = None
     sequences: int = 0
     steps: int = 0
+    steps_s: float = 0.0
     copied_bytes: int = 0
     copy_bytes: int = 0
     loaded_fraction: float = 0.0
@@ -48,6 +54,8 @@ class NodeReport:
     pipelines: dict[str, tuple[Phase, str | None]]  # by placement
     problems: list[str] = field(default_factory=list)
     counters: dict[str, Any] = field(default_factory=dict)
+    links: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # by peer: the path, and a round trip's s
+    epochs: dict[str, int] = field(default_factory=dict)  # of the pipelines that are ready
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,15 @@ SURVEY: Call[str, Survey] = Call("survey", str, Survey)
 
 # Answered once the workers of these placements are gone.
 RELEASED: Call[list[str], None] = Call("released", list[str], None)
+
+
+async def reports_on(placement: Placement, cluster: Cluster, timeout_s: float = ANSWER_S) -> dict[str, NodeReport]:
+    return await REPORT.poll(cluster.mesh, {*placement.plan.nodes} & {*cluster.present()}, False, timeout_s)
+
+
+async def wait_until_released(placements: list[Placement], cluster: Cluster) -> None:
+    nodes = {node for placement in placements for node in placement.plan.nodes} & {*cluster.present()}
+    await RELEASED.poll(cluster.mesh, nodes, [placement.id for placement in placements], _RELEASE_S)
 
 
 class Reporter:
@@ -100,7 +117,11 @@ class Reporter:
         pipelines = {key: (each.phase, each.reason) for key, each in self._entries.pipelines.items()}
         counters = asdict(self._cluster.membership.counters)
         problems = [*self._cluster.mesh.problems(), *(obstacle.words for obstacle in self._obstacles)]
-        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters)
+        cluster = self._cluster
+        peers = (node for node in cluster.present() if node != cluster.id)
+        links = {peer: (cluster.mesh.path(peer).value, cluster.membership.member(peer).round_trip_s) for peer in peers}
+        epochs = {key: each.epoch.number for key, each in self._entries.pipelines.items() if each.epoch}
+        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters, links, epochs)
 
     def _describe(self, part: LocalSlice) -> SliceReport:
         report = SliceReport(
@@ -114,11 +135,14 @@ class Reporter:
         if by := part.supervisor:
             report = replace(report, restarts=by.restarts, last_exit=by.last_exit, last_exit_at=by.last_exit_at)
         if worker := part.worker:
+            with contextlib.suppress(psutil.Error):
+                report = replace(report, resident_bytes=psutil.Process(worker.pid).memory_info().rss)
             pulse = worker.last_pulse
             report = replace(
                 report, pid=worker.pid, compute=worker.compute, sequences=pulse.sequences, steps=pulse.steps
             )
-            report = replace(report, loaded_fraction=pulse.loaded_fraction if worker.compute is None else 1.0)
+            loaded_fraction = pulse.loaded_fraction if worker.compute is None else 1.0
+            report = replace(report, steps_s=pulse.steps_s, loaded_fraction=loaded_fraction)
         return report
 
     async def _survey(self, digest: str) -> Survey:

@@ -1,12 +1,13 @@
 """Carries frames from each slice to the next, on this node or another, without reading them.
 
 The first slice's node opens an epoch by holding a `LINK` stream to every slice. Frames then go straight from each
-slice's node to the next one's, on a `_FRAMES` stream. An epoch is a random number, and a slice is in one at a time, so
-nothing from an earlier pipeline has a way into a later one.
+slice's node to the next one's, and in training to the one before's too, on a stream for each direction. An epoch is a
+random number, and a slice is in one at a time, so nothing from an earlier pipeline has a way into a later one.
 """
 
 import asyncio
 import contextlib
+from functools import partial
 from typing import Literal, Protocol, Self
 
 import grpc
@@ -23,7 +24,13 @@ from baton_agent.waiting import race
 from baton_contract.worker_pb2 import Frame
 
 LINK = "link"
-_FRAMES = "frames"
+_FORWARD, _BACKWARD = "frames", "frames/backward"
+# A long example's frame can outgrow a mesh message. A piece of exactly this size says that another follows.
+_PIECE_BYTES = 16 << 20
+
+
+class Interrupted(BatonError):
+    """A pipeline cannot answer now. The request may go on in a later one."""
 
 
 class Seat(Record):
@@ -42,19 +49,20 @@ class LinkNews(Record):
 
 
 class Neighbour(Protocol):
-    """The next slice of a ring, wherever it runs."""
+    """The next slice of a ring, or the one before, wherever it runs."""
 
     async def send(self, frame: Frame) -> None:
         """Delivers frames in order. A neighbour that has gone drops them: its own supervisor reports that."""
 
 
 class Link:
-    """A local worker's place in the ring, for one epoch. It is the `Neighbour` of the slice before it."""
+    """A local worker's place in the ring, for one epoch. It is the `Neighbour` of the slices beside it."""
 
     def __init__(self, worker: Worker, epoch: int) -> None:
-        self._worker = worker
+        self.worker = worker
         self._epoch = epoch
         self._call = worker.stub.Link()
+        self._writing = asyncio.Lock()  # gRPC takes one write at a time, and there are two neighbours
 
     def __enter__(self) -> Self:
         return self
@@ -64,34 +72,36 @@ class Link:
 
     async def open(self, lanes: int) -> None:
         """Returns once the worker has emptied its cache for this epoch. Raises `WorkerEnded`."""
-        await self._worker.ask("join the ring", self._greet(lanes))
+        await self.worker.ask("join the ring", self._greet(lanes))
 
     async def send(self, frame: Frame) -> None:
         if frame.epoch == self._epoch:
             # Whatever fails a write fails the next read too, and is explained there.
             with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
-                await self._call.write(frame)
+                async with self._writing:
+                    await self._call.write(frame)
 
-    async def carry(self, neighbour: Neighbour) -> None:
+    async def carry(self, following: Neighbour, preceding: Neighbour | None = None) -> None:
         """Passes on all that the worker sends, until it raises `WorkerEnded`."""
-        await self._worker.attend("keep its link", self._forward(neighbour))
+        await self.worker.attend("keep its link", self._pass_on(following, preceding or following))
 
     async def _greet(self, lanes: int) -> None:
         await self.send(Frame(epoch=self._epoch, lanes=lanes))
         await self._read()
 
-    async def _forward(self, neighbour: Neighbour) -> None:
+    async def _pass_on(self, following: Neighbour, preceding: Neighbour) -> None:
         while True:
-            await neighbour.send(await self._read())
+            frame = await self._read()
+            await (preceding if frame.backward else following).send(frame)
 
     async def _read(self) -> Frame:
         """The next frame of this epoch."""
         while isinstance(frame := await self._call.read(), Frame):
             if frame.epoch == self._epoch:
                 return frame
-        await asyncio.wait([self._worker.ended], timeout=EXIT_NEWS_S)
-        self._worker.end("closed its link, and was killed")
-        raise self._worker.obituary()
+        await asyncio.wait([self.worker.ended], timeout=EXIT_NEWS_S)
+        self.worker.end("closed its link, and was killed")
+        raise self.worker.obituary()
 
 
 class _RemoteNeighbour:
@@ -104,7 +114,9 @@ class _RemoteNeighbour:
         if heading := self._heading:
             self._heading = None
             await self._stream.send(heading)
-        await self._stream.send(frame.payload)
+        payload = frame.payload
+        for start in range(0, len(payload) + 1, _PIECE_BYTES):
+            await self._stream.send(payload[start : start + _PIECE_BYTES])
 
 
 class _LocalNeighbour:
@@ -126,7 +138,14 @@ class Ring:
         self._slices = slices
         self._links: dict[Seat, Link] = {}
         cluster.mesh.serve(LINK, self._serve_link)
-        cluster.mesh.serve(_FRAMES, self._serve_frames, WORKING_NODES)
+        for service in (_FORWARD, _BACKWARD):
+            cluster.mesh.serve(service, partial(self._serve_frames, backward=service == _BACKWARD), WORKING_NODES)
+
+    def worker(self, seat: Seat) -> Worker:
+        """The worker that has had this seat since its epoch began. One that was restarted has another epoch's."""
+        if (link := self._links.get(seat)) is None or link.worker.ended.done():
+            raise Interrupted(f"Node {self._cluster.mesh.node.name} has left the ring.")
+        return link.worker
 
     async def _serve_link(self, stream: Stream) -> None:
         seat = Seat.model_validate_json(await stream.receive() or b"")
@@ -162,32 +181,42 @@ class Ring:
             self._links[seat] = link
             try:
                 await stream.send(LinkNews(kind="linked").encode())
-                await self._carry(link, placement, seat.but(index=(seat.index + 1) % len(placement.plan.slices)))
+                await self._carry(link, placement, seat)
             finally:
                 del self._links[seat]
 
-    async def _carry(self, link: Link, placement: Placement, following: Seat) -> None:
-        node = placement.plan.slices[following.index].node
-        if node == self._cluster.id:
-            await link.carry(_LocalNeighbour(self._links, following))
-            return
-        stream = self._cluster.mesh.open(node, _FRAMES, Priority.INTERACTIVE)
+    async def _carry(self, link: Link, placement: Placement, seat: Seat) -> None:
+        slices, trains, streams = placement.plan.slices, placement.cargo.training is not None, []
+
+        def neighbour(index: int, service: str) -> Neighbour:
+            if (node := slices[index].node) == self._cluster.id:
+                return _LocalNeighbour(self._links, seat.but(index=index))
+            # A job's frames give way to the steps of answers.
+            streams.append(self._cluster.mesh.open(node, service, Priority.NORMAL if trains else Priority.INTERACTIVE))
+            return _RemoteNeighbour(streams[-1], seat.but(index=index))
+
         try:
-            await race(link.carry(_RemoteNeighbour(stream, following)), stream.broken())
+            following = neighbour((seat.index + 1) % len(slices), _FORWARD)
+            preceding = neighbour(seat.index - 1, _BACKWARD) if trains and seat.index else None
+            await race(link.carry(following, preceding), *(stream.broken() for stream in streams))
         finally:
-            stream.abort("the epoch is over")
+            for stream in streams:
+                stream.abort("the epoch is over")
 
     async def _hear_of_answers(self, stream: Stream, part: LocalSlice) -> None:
         async for _ in stream:
             if part.supervisor:
                 part.supervisor.note_answer()
 
-    async def _serve_frames(self, stream: Stream) -> None:
+    async def _serve_frames(self, stream: Stream, *, backward: bool) -> None:
         seat = Seat.model_validate_json(await stream.receive() or b"")
         placement = self._listings.placements().get(seat.placement)
-        if placement and placement.plan.slices[seat.index - 1].node != stream.peer.id:
-            raise BatonError(f"{stream.peer.name} does not run the slice before this one")
-        neighbour = _LocalNeighbour(self._links, seat)
-        async for payload in stream:
-            if placement:
-                await neighbour.send(Frame(epoch=seat.epoch, payload=payload))
+        if placement and placement.plan.slices[seat.index + (1 if backward else -1)].node != stream.peer.id:
+            raise BatonError(f"{stream.peer.name} does not run the slice {'after' if backward else 'before'} this one")
+        neighbour, pieces = _LocalNeighbour(self._links, seat), []
+        async for piece in stream:
+            pieces.append(piece)
+            if len(piece) != _PIECE_BYTES:
+                frame, pieces = Frame(epoch=seat.epoch, payload=b"".join(pieces), backward=backward), []
+                if placement:
+                    await neighbour.send(frame)

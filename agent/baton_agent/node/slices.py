@@ -4,9 +4,11 @@ import asyncio
 import logging
 import shutil
 from pathlib import Path
+from typing import Literal
 
 from baton_agent.coordinator.listings import Draft, Listings, SliceTask
 from baton_agent.coordinator.plan import fits, remaining
+from baton_agent.diagnostics.events import SliceFailed, SliceWaiting
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import WORKING_NODES
@@ -129,12 +131,14 @@ class Slices:
             await self._wait_for_room(part)
             path = await self._obtain(part)
             draft = await self._obtain_draft(part, task.cargo.draft) if task.cargo.draft and task.is_first else None
-            part.supervisor = Supervisor(assignment(task, path, draft, self._node_name()), self._state, self._policy)
+            work = assignment(task, path, draft, self._node_name())
+            part.supervisor = Supervisor(work, self._state, self._policy, self._cluster.journal)
             self._cluster.changes.notify()
             await part.supervisor.run()
         except Exception as error:
             log.error("%s has failed. %s", task.cargo.name, error, exc_info=not isinstance(error, BatonError | OSError))
-            part.failure = str(error)
+            part.failure, layers = str(error), task.part.layers
+            self._cluster.journal.record(SliceFailed(task.cargo.name, layers.start, layers.stop, part.failure))
             self._cluster.changes.notify()
 
     async def _wait_for_room(self, part: LocalSlice) -> None:
@@ -146,10 +150,8 @@ class Slices:
             if fits([wanted], room):
                 part.has_room, part.shortage = True, None
                 return
-            part.shortage = (
-                f"{self._cluster.mesh.node.name} no longer has room for {layers_in_words(wanted.layers)} "
-                f"({format_bytes(wanted.estimated_bytes, round_up=True)} of memory)"
-            )
+            size = format_bytes(wanted.estimated_bytes, round_up=True)
+            self._lack(part, "memory", f"no longer has room for {layers_in_words(wanted.layers)} ({size} of memory)")
             await asyncio.sleep(_ROOM_CHECK_S)
 
     async def _obtain(self, part: LocalSlice) -> Path:
@@ -167,13 +169,19 @@ class Slices:
             except BatonError:
                 if not lacks_disk():
                     raise
-            part.shortage = (
-                f"{self._cluster.mesh.node.name} has no disk space for {layers_in_words(layers)} "
-                f"({format_bytes(part.copy_bytes - part.copied_bytes, round_up=True)} in {self._state.copies})"
+            size = format_bytes(part.copy_bytes - part.copied_bytes, round_up=True)
+            self._lack(
+                part, "disk", f"has no disk space for {layers_in_words(layers)} ({size} in {self._state.copies})"
             )
             while lacks_disk():  # noqa: ASYNC110
                 await asyncio.sleep(_ROOM_CHECK_S)
             part.shortage = None
+
+    def _lack(self, part: LocalSlice, what: Literal["memory", "disk"], words: str) -> None:
+        is_news, part.shortage = not part.shortage, f"{self._cluster.mesh.node.name} {words}"
+        if is_news:
+            name, layers = part.task.cargo.name, part.task.part.layers
+            self._cluster.journal.record(SliceWaiting(name, layers.start, layers.stop, what, f"Node {part.shortage}."))
 
     async def _obtain_draft(self, part: LocalSlice, draft: Draft) -> Path | None:
         """A draft only adds speed, so a slice does without one that is out of reach."""

@@ -58,7 +58,15 @@ def _node(cluster: Cluster, node: Node, reports: Mapping[str, NodeReport]) -> vi
         "incarnation": member.incarnation,
         "counters": report.counters if report else None,
         "problems": problems,
+        "links": _links(cluster, report) if report else None,
     }
+
+
+def _links(cluster: Cluster, report: NodeReport) -> list[views.View]:
+    return [
+        {"node": cluster.name(peer), "path": path, "round_trip_ms": round_trip_s and round(1000 * round_trip_s, 1)}
+        for peer, (path, round_trip_s) in report.links.items()
+    ]
 
 
 def _relay(cluster: Cluster, node: Node) -> views.View:
@@ -72,6 +80,9 @@ def _deployment(cluster: Cluster, listing: Listing, reports: Mapping[str, NodeRe
     parts = zip(placement.plan.slices, health.slice_reports(placement, reports), strict=True) if placement else ()
     return {
         "name": listing.name,
+        "kind": listing.kind,
+        "base": listing.base,
+        "job": listing.job,
         "state": phase.value,
         "reason": reason,
         "rebuilt": placement and placement.rebuilt,

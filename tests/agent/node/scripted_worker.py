@@ -1,7 +1,8 @@
 """A worker that speaks the contract, starts in a moment, and misbehaves on request.
 
-Its first argument is a JSON file, read at each start, that maps a moment to an act: "start", "hello", "load", "link"
-or "step", or one of them for a single slice, as in "load 2". A frame gathers the first layer of each slice it passes.
+Its first argument is a JSON file, read at each start, that maps a moment to an act: "start", "hello", "load", "link",
+"adapt" or "step", or one of them for a single slice, as in "load 2". A frame gathers the first layer of each slice it
+passes, and what that slice's copy of the request's adapter says. A training step goes to the last slice and back.
 """
 
 import asyncio
@@ -29,6 +30,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self.layer = None
         self.returned = asyncio.Queue()
         self.turn = asyncio.Lock()
+        self.adapters = {}
+        self.trained = 0
 
     async def act(self, moment, context):
         await self.do(SCRIPT.get(f"{moment} {self.layer}", SCRIPT.get(moment)), context)
@@ -74,10 +77,21 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     async def Load(self, request, context):
         self.layer, self.whole = request.first_layer, request.end_layer - request.first_layer == request.layer_count
+        self.trains, self.is_last = request.HasField("training"), request.end_layer == request.layer_count
         print(f"loading with context {request.context_tokens}")
         await self.act("load", context)
         await self.act(f"load context {request.context_tokens}", context)
         return pb.LoadReply(compute="script")
+
+    async def Adapt(self, request, context):
+        texts = {key: await asyncio.to_thread(Path(path, "weights").read_text) for key, path in request.paths.items()}
+        for key in texts.keys() - self.adapters.keys():
+            await self.act(f"adapt {texts[key]}", context)
+        self.adapters = {key: self.adapters.get(key, text) for key, text in texts.items()}
+        return pb.AdaptReply()
+
+    def mark(self, adapter):
+        return f"{self.layer}{self.adapters.get(adapter, '?') if adapter else ''}"
 
     async def Link(self, frames, context):
         self.epoch, self.link = (await anext(frames)).epoch, context
@@ -89,26 +103,39 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                 self.returned.put_nowait(frame.payload)
                 continue
             # A prompt such as "2:crash" gives one slice an act.
-            layer, _, act = frame.payload.decode().partition("|")[0].partition(":")
+            prompt, adapter, _ = frame.payload.decode().split("|")
+            layer, _, act = prompt.partition(":")
             await (self.do(act, context) if layer == str(self.layer) else self.act("step", context))
             if act == "hang up":
                 return
             await context.write(pb.Frame(epoch=self.epoch - 1, payload=b"|stale"))
-            await context.write(pb.Frame(epoch=self.epoch, payload=frame.payload + b" %d" % self.layer))
+            payload, backward = frame.payload + f" {self.mark(adapter)}".encode(), frame.backward
+            backward |= self.trains and self.is_last
+            await context.write(pb.Frame(epoch=self.epoch, payload=payload, backward=backward))
 
-    async def circulate(self, prompt):
-        payload = f"{prompt}|0".encode()
+    async def circulate(self, prompt, adapter=""):
+        payload = f"{prompt}|{adapter}|{self.mark(adapter)}".encode()
         async with self.turn:
             if not self.whole:
                 await self.link.write(pb.Frame(epoch=self.epoch, payload=payload))
                 payload = await self.returned.get()
         self.pulse.steps += 1
-        return payload.decode().partition("|")[2]
+        return payload.decode().rpartition("|")[2]
+
+    async def train(self, train, context):
+        """The first example's mask is the prompt. The loss spells the frame's way, and the count is of the steps."""
+        way = await self.circulate(train.examples[0].counted.decode() if train.examples else "")
+        self.trained += not train.evaluate
+        trained = pb.Trained(loss=int(way.replace(" ", "")), counted_tokens=self.trained)
+        await context.write(pb.GenerateEvent(response=pb.Response(trained=trained)))
 
     async def Generate(self, request, context):
         self.pulse.sequences += 1
         try:
             await context.write(pb.GenerateEvent(accepted=pb.Accepted(prompt=[1])))
+            if self.trains:
+                assert request.question.HasField("train")
+                return await self.train(request.question.train, context)
             # "once 2:crash" is an ordinary prompt when it is replayed, and "count 5" is answered slowly, in 5 tokens.
             is_spent = request.text.startswith("once ") and request.HasField("replay")
             prompt = "" if is_spent else request.text.removeprefix("once ")
@@ -116,7 +143,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             await self.do(prompt.removeprefix("0:"), context)
             for token in range(len(request.replay.answer), int(prompt.removeprefix("count ")) if counts else 1):
                 await asyncio.sleep(0.05 * counts)
-                ring = await self.circulate(prompt)
+                ring = await self.circulate(prompt, request.adapter)
                 await context.write(pb.GenerateEvent(delta=pb.Delta(token=token, text=f"{token}," if counts else ring)))
             if request.text == "for ever":
                 await asyncio.Event().wait()
