@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.errors import ApiError
+from baton_agent.console.page import is_page, page
 from baton_agent.errors import COMPUTE_ONLY
 from baton_agent.keys.ledger import Key, digest_of
 from baton_agent.keys.service import Keys
@@ -40,7 +41,10 @@ class RequireKey:
         try:
             key, peers = await self._admit(Headers(scope=scope).get("authorization", ""))
         except ApiError as refusal:
-            return await refusal.response()(scope, receive, send)
+            response = refusal.response()
+            if response.status_code == 401 and is_page(scope):
+                response = page(signed_in=False)
+            return await response(scope, receive, send)
         caller = key.id if key.name else ADMIN
         return await _Flight(peers, receive, send).run(identified(self._app, caller), scope)
 

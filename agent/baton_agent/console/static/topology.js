@@ -1,0 +1,90 @@
+// The picture of nodes and links.
+
+import { h } from "console/dom.js";
+import { layers, milliseconds } from "console/format.js";
+import { colour, tone } from "console/parts.js";
+
+const WIDTH = 400;
+const RADIUS = 21;
+// Beyond this many nodes, round trips would cover each other, and only those of this node's own links are written.
+const MOST_LABELLED = 5;
+const PATHS = ["direct", "relayed", "none"];
+
+// One for each pair that either end has spoken of. Where the ends disagree, the worse path is the one that matters.
+export function links(status) {
+  const found = new Map();
+  const isGone = (node) => node.state === "dead" || node.state === "left";
+  for (const node of status.nodes) {
+    const lost = node.name === status.node ? status.nodes.filter((each) => each.state === "dead") : [];
+    for (const link of [...(node.links ?? []), ...lost.map(({ name }) => ({ node: name, path: "none" }))]) {
+      const peer = status.nodes.find((each) => each.name === link.node);
+      if (!peer || (isGone(peer) && link.path !== "none")) continue;
+      const ends = [node.name, peer.name].sort();
+      const other = found.get(ends.join("\n"));
+      const path = PATHS[Math.max(PATHS.indexOf(link.path), PATHS.indexOf(other?.path))];
+      found.set(ends.join("\n"), { ends, path, ms: other?.ms ?? link.round_trip_ms });
+    }
+  }
+  return [...found.values()];
+}
+
+function layOut(names) {
+  const height = names.length <= 2 ? 150 : names.length === 3 ? 250 : names.length <= 6 ? 320 : 420;
+  const start = names.length === 2 ? Math.PI : -Math.PI / 2;
+  const angles = names.map((_, index) => start + (2 * Math.PI * index) / names.length);
+  const spread = (values, low, high) => {
+    const [least, most] = [Math.min(...values), Math.max(...values)];
+    return values.map((value) => low + (high - low) * (most - least < 0.01 ? 0.5 : (value - least) / (most - least)));
+  };
+  const xs = spread(angles.map(Math.cos), 75, WIDTH - 75);
+  const ys = spread(angles.map(Math.sin), 62, height - 62);
+  return { height, places: new Map(names.map((name, index) => [name, { x: xs[index], y: ys[index] }])) };
+}
+
+export function topology(status) {
+  const { height, places } = layOut(status.nodes.map((node) => node.name));
+  const all = links(status);
+  const words = ({ path, ms }) => (path === "none" ? "no link" : `${path === "relayed" ? "relayed " : ""}${milliseconds(ms)}`);
+  const line = (link) => {
+    const [from, to] = link.ends.map((name) => places.get(name));
+    return h("line.link", { class: link.path, x1: from.x, y1: from.y, x2: to.x, y2: to.y }, h("title", {}, `${link.ends.join(" and ")}: ${words(link)}`));
+  };
+  const label = (link) => {
+    const [from, to] = link.ends.map((name) => places.get(name));
+    // Off centre where lines cross, since two of them may share their middle.
+    const along = places.size > 3 ? 0.38 : 0.5;
+    const width = 14 + 6.6 * words(link).length;
+    return h(
+      "g.link-label",
+      { class: link.path, transform: `translate(${from.x + along * (to.x - from.x)} ${from.y + along * (to.y - from.y)})` },
+      h("rect", { x: -width / 2, y: -10, width, height: 20, rx: 10 }),
+      h("text", { y: 4 }, words(link)),
+    );
+  };
+  const labelled = all.filter(({ ends }) => places.size <= MOST_LABELLED || ends.includes(status.node));
+  const spoken = all.map((link) => `${link.ends.join(" to ")}: ${link.path === "direct" ? "direct " : ""}${words(link)}.`);
+  return h(
+    "svg.topology",
+    { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": ["Nodes and links.", ...spoken].join(" ") },
+    all.map(line),
+    labelled.map(label),
+    status.nodes.map((node) => mark(status, node, places.get(node.name), height)),
+  );
+}
+
+function mark(status, node, { x, y }, height) {
+  const held = status.deployments.flatMap(({ slices }) => slices.filter((part) => part.node === node.name));
+  const work = held.length === 1 ? `layers ${layers(held[0].layers)}` : held.length ? `${held.length} slices` : "no slices";
+  const [nameY, noteY] = y < height / 2 - 1 ? [-RADIUS - 24, -RADIUS - 9] : [RADIUS + 18, RADIUS + 33];
+  const isAlive = node.state === "alive";
+  return h(
+    "g.node",
+    { key: node.name, class: tone(node.state), style: colour(status, node.name), transform: `translate(${x} ${y})` },
+    h("title", {}, `${node.name}: ${node.state}`),
+    h("circle.halo", { r: RADIUS + 4 }),
+    h("circle.disc", { r: RADIUS }),
+    h("path", { d: node.state === "dead" ? "M-7-7 7 7M7-7-7 7" : "M-9-8h18v6h-18zM-9 2h18v6h-18zM-5.5-5h.1M-5.5 5h.1" }),
+    h("text.name", { y: nameY }, node.name.length > 17 ? `${node.name.slice(0, 7)}…${node.name.slice(-9)}` : node.name),
+    h("text.note", { y: noteY }, isAlive ? work : node.state),
+  );
+}

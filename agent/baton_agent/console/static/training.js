@@ -1,0 +1,81 @@
+// The tab of fine-tuning jobs, each with its loss curve.
+
+import { poll } from "console/api.js";
+import { curve } from "console/chart.js";
+import { administering, feed } from "console/cluster.js";
+import { h } from "console/dom.js";
+import { moment, number, whole } from "console/format.js";
+import { badge, button, card, empty, problem, progress, prose } from "console/parts.js";
+
+const PAGE = 100;
+const ENDED = ["succeeded", "failed", "cancelled"];
+
+let shownCount = 5;
+const histories = new Map(); // by job: `{newest, metrics, isWhole}`
+
+const jobs = feed(readJobs, 3000, administering("training"));
+
+async function readJobs() {
+  const page = { data: [], has_more: true };
+  while (page.has_more && page.data.length < shownCount) {
+    const next = await poll(`/v1/fine_tuning/jobs?${query(Math.min(PAGE, shownCount - page.data.length), page.data.at(-1))}`);
+    Object.assign(page, { data: [...page.data, ...next.data], has_more: next.has_more });
+  }
+  for (const job of page.data) if (!histories.get(job.id)?.isWhole) await readEvents(job);
+  return page;
+}
+
+const query = (limit, last) => new URLSearchParams({ limit, ...(last && { after: last.id }) });
+
+// Events come newest first, so it reads back only as far as the newest that it has.
+async function readEvents(job) {
+  const known = histories.get(job.id);
+  const news = [];
+  for (let more = true; more; ) {
+    const page = await poll(`/v1/fine_tuning/jobs/${job.id}/events?${query(PAGE, news.at(-1))}`);
+    const end = page.data.findIndex(({ id }) => id === known?.newest);
+    news.push(...(end < 0 ? page.data : page.data.slice(0, end)));
+    more = end < 0 && page.has_more;
+  }
+  // A job that resumes from a checkpoint takes some steps again, and the later figures stand.
+  const metrics = new Map(known?.metrics);
+  for (const { type, data } of news.toReversed()) if (type === "metrics") metrics.set(data.step, { ...metrics.get(data.step), ...data });
+  const words = news.find(({ type }) => type !== "metrics")?.message ?? known?.words;
+  histories.set(job.id, { newest: news[0]?.id ?? known?.newest, metrics, words, isWhole: ENDED.includes(job.status) });
+}
+
+export function training() {
+  if (!jobs.value) return problem(jobs.trouble) || empty("Asking the cluster…");
+  const more = () => {
+    shownCount += 5;
+    jobs.refresh();
+  };
+  return card(
+    "Fine-tuning jobs",
+    h("span.muted", {}, prose("Start one with `baton train`")),
+    problem(jobs.trouble),
+    jobs.value.data.length ? jobs.value.data.map(job) : empty("There are none yet."),
+    jobs.value.has_more && button("Show older jobs", more),
+  );
+}
+
+function job({ id, model, status, created_at: createdS, fine_tuned_model: result, trained_tokens: tokens, error }) {
+  const { metrics, words } = histories.get(id);
+  const steps = [...metrics.values()].sort((one, other) => one.step - other.step);
+  const last = steps.at(-1);
+  const series = [["training", "train_loss"], ["validation", "valid_loss"]]
+    .map(([name, key]) => ({ name, points: steps.filter((each) => Number.isFinite(each[key])).map((each) => [each.step, each[key]]) }))
+    .filter(({ points }) => points.length);
+  const losses = series.map(({ name, points }) => `${name} loss from ${number(points[0][1])} to ${number(points.at(-1)[1])}`).join(", ");
+  const facts = [id, `from ${model}`, `begun ${moment(createdS)}`, tokens && `${whole(tokens)} tokens`, losses];
+  const isLive = !ENDED.includes(status);
+  return h(
+    "article.job",
+    { key: id, "aria-label": id },
+    h("header", {}, h("h3", {}, result ?? model), badge(status)),
+    h("p.muted", {}, facts.filter(Boolean).join(" · ")),
+    error?.message ? h("p.reason", {}, prose(error.message)) : isLive && words && h("p", {}, prose(words)),
+    isLive && last && progress(`Step ${whole(last.step)} of ${whole(last.total_steps)}`, last.step / last.total_steps),
+    series.length > 0 && curve(`Loss curve: ${losses}`, series, last.total_steps),
+  );
+}
