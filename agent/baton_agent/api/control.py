@@ -20,11 +20,12 @@ from baton_agent.errors import BatonError
 from baton_agent.keys.ledger import Key
 from baton_agent.keys.service import Change, Keys
 from baton_agent.node import status
+from baton_agent.node.agent import Agent
 from baton_contract.worker_pb2 import GenerateRequest
 
 
-def create_control_app(router: Router, keys: Keys, openai: ASGIApp, url: str) -> FastAPI:
-    app, cluster = FastAPI(openapi_url=None), router.cluster
+def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> FastAPI:
+    app, router, cluster = FastAPI(openapi_url=None), agent.router, agent.cluster
     for failure in (BatonError, OSError):
         app.add_exception_handler(failure, _refusal)
 
@@ -69,6 +70,10 @@ def create_control_app(router: Router, keys: Keys, openai: ASGIApp, url: str) ->
     @app.post("/control/generate")
     async def generate(name: str, request: Request) -> Response:
         return _as_lines(_events(router, name, GenerateRequest.FromString(await request.body())))
+
+    @app.post("/control/doctor")
+    async def examine() -> Response:
+        return _as_lines(agent.doctor.report())
 
     app.include_router(_key_routes(keys))
     app.mount("/", openai)

@@ -17,6 +17,7 @@ from baton_agent.api.control import create_control_app
 from baton_agent.api.files import FileApi
 from baton_agent.api.guard import RequireKey
 from baton_agent.api.openai import create_app
+from baton_agent.diagnostics import metrics
 from baton_agent.documents.files import Files
 from baton_agent.errors import BatonError
 from baton_agent.mesh.addresses import Address
@@ -86,9 +87,10 @@ async def serving(
     """For the process that has claimed `state`. Requests still in flight at the end get an error that says so."""
     keys = agent.keys
     openai = create_app(agent.router, FileApi(Files(agent.cluster, state, keys.is_revoked)) if keys else None)
+    openai.include_router(metrics.routes(agent.cluster))
     public = RequireKey(openai, keys)
     owners = identified(openai, ADMIN)
-    control = create_control_app(agent.router, keys, owners, url_of(listener, tls)) if keys else public
+    control = create_control_app(agent, keys, owners, url_of(listener, tls)) if keys else public
     with _control_listener(state) as control_listener:
         servers = {_Server(public, tls): listener, _Server(control): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]

@@ -10,6 +10,8 @@ from baton_agent.api.recovery import Router
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.state import DesiredState
+from baton_agent.diagnostics.checks.examination import Doctor
+from baton_agent.diagnostics.metrics import Meter
 from baton_agent.keys.service import Keys
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh import credentials
@@ -46,6 +48,8 @@ class Agent:
         self._entries = Entries(cluster, self._slices)
         self.ring = Ring(cluster, self._slices)
         Reporter(cluster, self._slices, self._entries, state)
+        Meter(cluster, self._slices, self._entries)
+        self.doctor = Doctor(cluster, state, policy.program)
         serve_inventory(mesh, Store(state.models), self._slices.library)
         self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
         if self._coordinator:
