@@ -16,6 +16,7 @@ from baton_agent.coordinator import orders
 from baton_agent.coordinator.listings import Listing
 from baton_agent.coordinator.orders import Invitation, Order
 from baton_agent.coordinator.views import View
+from baton_agent.diagnostics import metrics
 from baton_agent.errors import BatonError
 from baton_agent.keys.ledger import Key
 from baton_agent.keys.service import Change, Keys
@@ -70,6 +71,10 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     @app.post("/control/generate")
     async def generate(name: str, request: Request) -> Response:
         return _as_lines(_events(router, name, GenerateRequest.FromString(await request.body())))
+
+    @app.get("/control/figures")
+    async def figures() -> View:
+        return await metrics.cluster_figures(cluster)
 
     @app.post("/control/doctor")
     async def examine() -> Response:

@@ -17,6 +17,7 @@ from baton_agent.api.control import create_control_app
 from baton_agent.api.files import FileApi
 from baton_agent.api.guard import RequireKey
 from baton_agent.api.openai import create_app
+from baton_agent.console.routes import with_console
 from baton_agent.diagnostics import metrics
 from baton_agent.documents.files import Files
 from baton_agent.errors import BatonError
@@ -88,9 +89,12 @@ async def serving(
     keys = agent.keys
     openai = create_app(agent.router, FileApi(Files(agent.cluster, state, keys.is_revoked)) if keys else None)
     openai.include_router(metrics.routes(agent.cluster))
-    public = RequireKey(openai, keys)
-    owners = identified(openai, ADMIN)
-    control = create_control_app(agent, keys, owners, url_of(listener, tls)) if keys else public
+    control: ASGIApp
+    if keys:
+        control = create_control_app(agent, keys, identified(openai, ADMIN), url_of(listener, tls))
+        public = RequireKey(with_console(openai, control), keys)
+    else:
+        control = public = RequireKey(openai, None)
     with _control_listener(state) as control_listener:
         servers = {_Server(public, tls): listener, _Server(control): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]
