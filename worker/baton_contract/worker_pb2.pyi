@@ -857,6 +857,7 @@ class Row(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     start: _builtins.int
     """The position of the first token. One that is behind the cache rewinds it."""
@@ -867,6 +868,8 @@ class Row(_message.Message):
     """What the answer must follow, in llguidance's dialect of Lark."""
     adapter: _builtins.str
     """In every row: the id of its sequence's adapter, or empty for the model itself."""
+    failure: _builtins.str
+    """Set by a slice that cannot compute this row, as when it lacks the adapter. Each output is then this failure."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -889,10 +892,11 @@ class Row(_message.Message):
         grammar: _builtins.str = ...,
         scored: _abc.Iterable[_builtins.int] | None = ...,
         adapter: _builtins.str = ...,
+        failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "grammar", b"grammar", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "scored", b"scored", "sequence", b"sequence", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "failure", b"failure", "grammar", b"grammar", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "scored", b"scored", "sequence", b"sequence", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
