@@ -24,6 +24,8 @@ from baton_worker.engine.questions import respond
 from baton_worker.engine.refusal import Refused
 from baton_worker.engine.speculation import Speculator
 from baton_worker.engine.stage import Stage
+from baton_worker.training.learner import Learner
+from baton_worker.training.service import TrainingService
 
 type Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -36,6 +38,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._settings = pb.LoadRequest()
         self._stage: Stage | None = None
         self._embedding: EmbeddingService | None = None  # in place of a stage, and of all that follows
+        self._training: TrainingService | None = None  # likewise
         self._keeps_history = True
         self._prompts: Prompts | None = None  # the first slice's
         self._draft: tuple[Stage, int] | None = None  # with the number of ids that it shares with the model
@@ -46,14 +49,15 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         return pb.HelloReply(contract_version=pb.CONTRACT_VERSION)
 
     async def Pulse(self, request: pb.PulseRequest, context: Context) -> pb.PulseReply:
-        counts = self._stage or self._embedding
+        timed = self._stage or self._training
+        counts = timed or self._embedding
         return pb.PulseReply(
             busy=self._busy,
             progress=self._progress.ticks,
             loaded_fraction=self._progress.loaded_fraction,
             sequences=counts.sequences if counts else 0,
             steps=counts.steps if counts else 0,
-            steps_s=self._stage.steps_s if self._stage else 0,
+            steps_s=timed.steps_s if timed else 0,
         )
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadReply:
@@ -61,6 +65,9 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             loaded = await self._compute(backends.load, request, self._progress)
             if isinstance(loaded, Embedder):
                 self._embedding = EmbeddingService(loaded, request, self._compute)
+                return pb.LoadReply(compute=loaded.compute)
+            if isinstance(loaded, Learner):
+                self._training = TrainingService(loaded, request, self._compute)
                 return pb.LoadReply(compute=loaded.compute)
             if request.HasField("draft"):
                 self._draft = await self._compute(_load_draft, request.draft, loaded, self._progress)
@@ -74,13 +81,34 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             self._prompts = Prompts(loaded.tokenizer, request.context_tokens)
         return pb.LoadReply(compute=loaded.compute)
 
+    async def Save(self, request: pb.Checkpoint, context: Context) -> pb.CheckpointReply:
+        return await self._checkpoint(TrainingService.save, request, context, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+    async def Restore(self, request: pb.Checkpoint, context: Context) -> pb.CheckpointReply:
+        return await self._checkpoint(TrainingService.restore, request, context, grpc.StatusCode.INVALID_ARGUMENT)
+
+    async def _checkpoint(
+        self,
+        work: Callable[[TrainingService, str], Awaitable[None]],
+        request: pb.Checkpoint,
+        context: Context,
+        failure: grpc.StatusCode,
+    ) -> pb.CheckpointReply:
+        if self._training is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker does not train.")
+        try:
+            await work(self._training, request.path)
+        except ModelError as error:
+            await context.abort(failure, _within_metadata_limit(str(error)))
+        return pb.CheckpointReply()
+
     # The two streams use gRPC's writing style, which its stubs leave out: a generator would not be closed promptly.
 
     async def Link(self, frames: AsyncIterator[pb.Frame], context: Context) -> None:  # type: ignore[override]
         if self._embedding:
             await self._embedding.link(frames, context.write)
             return
-        if self._stage is None:
+        if self._stage is None and self._training is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker has not loaded a slice.")
         opening = await anext(frames)
         inbox: asyncio.Queue[bytes] = asyncio.Queue()  # bounded by the steps in flight
@@ -92,7 +120,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
         if self._epoch_task:
             self._epoch_task.cancel()
-        self._epoch_task = asyncio.create_task(self._run_epoch(self._stage, opening, inbox, context))
+        self._epoch_task = asyncio.create_task(self._run_epoch(opening, inbox, context))
         tasks = [self._epoch_task, asyncio.create_task(receive())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -103,6 +131,12 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         if self._embedding:
             await self._embedding.answer(request, context.write)
+            return
+        if self._training:
+            try:
+                await self._training.answer(request, context.write)
+            except ConnectionError as error:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             return
         if self._entry is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker is not a linked first slice.")
@@ -124,11 +158,15 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         except Refused as refused:
             return pb.GenerateEvent(refusal=refused.refusal)
 
-    async def _run_epoch(self, stage: Stage, opening: pb.Frame, inbox: asyncio.Queue[bytes], context: Context) -> None:
+    async def _run_epoch(self, opening: pb.Frame, inbox: asyncio.Queue[bytes], context: Context) -> None:
         async def send(payload: bytes) -> None:
             await context.write(pb.Frame(epoch=opening.epoch, payload=payload))
 
         try:
+            if self._training:
+                await self._training.run_epoch(opening, inbox, context.write)
+            stage = self._stage
+            assert stage
             await self._compute(stage.reset)
             if self._prompts:
                 pool = Pool(self._settings, keeps_history=self._keeps_history)
