@@ -71,7 +71,6 @@ def footprint(manifest: Manifest, training: Training, longest_tokens: int, *, on
         result.layer_bytes.extend(each + kept_bytes for each in serving.layer_bytes)
         result.embedding_bytes, result.head_bytes = serving.embedding_bytes, serving.head_bytes + sizes.loss_bytes
         result.tied_bytes = serving.tied_bytes
-        written_values = max(values)
     else:
         values = list(sizes.layer_values)
         result.layer_bytes.extend([kept_bytes] * len(values))
@@ -81,9 +80,6 @@ def footprint(manifest: Manifest, training: Training, longest_tokens: int, *, on
         result.scratch_bytes += _FLOAT_BYTES * max(values)
         if serving.tied_bytes:
             result.tied_bytes = _TRAINED_BYTES * min(sizes.embedding_values, sizes.head_values)
-        written_values = max(values) + sizes.embedding_values + sizes.head_values
     for layer, count in enumerate(values):
         result.layer_bytes[layer] += _TRAINED_BYTES * count
-    # A checkpoint's file passes through the host: from a card all of it, and otherwise one tensor at a time.
-    result.runtime_bytes += _TRAINED_BYTES * written_values if on_card else 0
     return result

@@ -46,7 +46,7 @@ _CUDA_ROUNDING_BYTES_PER_LAYER = 8 * _MIB
 
 
 @dataclass(frozen=True)
-class _Heads:
+class Heads:
     queries: int
     keys: int
     key_width: int
@@ -55,9 +55,9 @@ class _Heads:
 
 def estimate(model: Skeleton, tokenizer_entries: int, *, on_card: bool) -> Footprint:
     config = model.settings.config
-    heads = [_heads(layer, config) for layer in model.layers]
+    heads = [heads_of(layer, config) for layer in model.layers]
     embedded = {place.stored for place in model.embedding_places}
-    step_bytes = max(_step_bytes(layer, each, config) for layer, each in zip(model.layers, heads, strict=True))
+    step_bytes = max(_step_bytes(layer, config) for layer in model.layers)
     if not on_card:
         step_bytes = max(step_bytes, _fused_bytes(model.layers))
     # The product, and a copy of it while it is assembled or moved.
@@ -102,14 +102,14 @@ def _weight_bytes(places: Iterable[Place]) -> int:
     return sum(place.size_bytes + 2 * mmap.PAGESIZE for place in places)
 
 
-def _heads(layer: nn.Module, config: Config) -> _Heads:
+def heads_of(layer: nn.Module, config: Config) -> Heads:
     """Read from the module, since a config can hold settings such as `head_dim` that its architecture ignores."""
     attention: Any = next(child for child in layer.children() if hasattr(child, "scaling"))
     queries = config.num_attention_heads
     if hasattr(attention, "qk_head_dim"):  # DeepSeek expands its latent keys for every head
-        return _Heads(queries, queries, attention.qk_head_dim, attention.v_head_dim)
+        return Heads(queries, queries, attention.qk_head_dim, attention.v_head_dim)
     width = getattr(attention, "head_dim", None) or attention.head_size
-    return _Heads(queries, queries // max(1, getattr(attention, "num_key_value_groups", 1)), width, width)
+    return Heads(queries, queries // max(1, getattr(attention, "num_key_value_groups", 1)), width, width)
 
 
 def _fused_bytes(layers: Iterable[nn.Module]) -> int:
@@ -126,9 +126,16 @@ def _fused_bytes(layers: Iterable[nn.Module]) -> int:
     return _FLOAT_BYTES * (sum(buffer_floats(fusible).values()) + frames + rotations) + SCRATCH_BYTES
 
 
-def _step_bytes(layer: nn.Module, heads: _Heads, config: Config) -> int:
-    """What a layer allocates in the largest step. Its stages are added up, since malloc may keep what one frees."""
-    modules = list(layer.modules())
+def _step_bytes(layer: nn.Module, config: Config) -> int:
+    """What a layer allocates in the largest step."""
+    heads = heads_of(layer, config)
+    attention_bytes = attention_scratch_bytes(heads.queries, heads.keys, heads.key_width, heads.value_width)
+    return MAX_STEP_TOKENS * layer_floats_per_token(layer, config) * _FLOAT_BYTES + attention_bytes + SCRATCH_BYTES
+
+
+def layer_floats_per_token(layer: nn.Module, config: Config) -> int:
+    """A layer's stages are added up, since malloc may keep what one frees."""
+    modules, heads = list(layer.modules()), heads_of(layer, config)
     widest = max(max(each.weight.shape) for each in modules if isinstance(each, nn.Linear | TransposedLinear))
     floats_per_token = (
         # The residual stream, the norms' intermediates, and the frames that carry the step in and out.
@@ -143,5 +150,4 @@ def _step_bytes(layer: nn.Module, heads: _Heads, config: Config) -> int:
             # Each token is copied for each of its experts, going in and coming out, and one expert may get them all.
             routed = 4 * config.num_experts_per_tok * config.hidden_size
             floats_per_token += routed + 6 * experts.inner_width + 8 * experts.count
-    attention_bytes = attention_scratch_bytes(heads.queries, heads.keys, heads.key_width, heads.value_width)
-    return int(MAX_STEP_TOKENS * floats_per_token * _FLOAT_BYTES + attention_bytes + SCRATCH_BYTES)
+    return int(floats_per_token)

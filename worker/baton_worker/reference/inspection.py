@@ -12,6 +12,7 @@ from baton_worker.reference.parts import common_part, own_part
 from baton_worker.reference.settings import CONFIG_FILE, read_settings
 from baton_worker.reference.skeleton import build_skeleton
 from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files
+from baton_worker.training.sizes import training_sizes
 
 
 def inspect(path: Path) -> Manifest:
@@ -35,6 +36,7 @@ def inspect(path: Path) -> Manifest:
         max_parallel=MAX_STEP_TOKENS,
         common_part=common_part(folder, checkpoint),
         layer_parts=[own_part(folder, model, range(layer, layer + 1)) for layer in range(len(model.layers))],
+        training=training_sizes(model),
     )
 
 

@@ -17,9 +17,9 @@ BLOCK_ELEMENTS = 4 << 20
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [..., in] times weight [out, in], as a new float32 tensor [..., out]. The weight takes no gradient."""
+    """x [..., in] times weight [out, in], as a new float32 tensor [..., out]. Only a float32 weight can be trained."""
     y: Tensor
-    if x.requires_grad and torch.is_grad_enabled():
+    if (x.requires_grad or weight.requires_grad) and torch.is_grad_enabled():
         y = _Product.apply(x, weight)  # type: ignore[no-untyped-call]
         return y if bias is None else y + bias
     y = _product(x, weight)
@@ -48,12 +48,14 @@ class WideningLinear(nn.Linear):
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return _product(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return transposed_linear(gradient, *ctx.saved_tensors), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        by_x = transposed_linear(gradient, weight) if ctx.needs_input_grad[0] else None
+        return by_x, None if x is None else gradient.flatten(0, -2).t() @ x.flatten(0, -2)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

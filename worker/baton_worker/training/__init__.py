@@ -1,0 +1,1 @@
+"""Trains a safetensors model that is cut into slices: a LoRA adapter, or all of its weights."""

@@ -1,0 +1,149 @@
+"""A micro-batch's way forwards through a slice's layers, its loss, and its gradient's way back."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton_contract.training import GRAPH_BYTES_PER_LAYER
+from baton_contract.worker_pb2 import Example
+from baton_worker.engine.backend import Progress
+from baton_worker.reference.skeleton import Skeleton
+from baton_worker.reference.slice import ReferenceSlice
+from baton_worker.training.attention import ATTENTION
+from baton_worker.training.batches import input_tokens
+from baton_worker.training.sizes import loss_chunk_tokens
+
+
+@dataclass
+class _Link:
+    """One layer's part of a micro-batch's graph. Each is apart, so that any can be dropped and computed again."""
+
+    run: Callable[[Tensor], Tensor]
+    x: Tensor
+    y: Tensor | None
+    graph_bytes: int
+
+
+@dataclass
+class _Tape:
+    embedded: Tensor | None  # if the embedding is trained
+    links: list[_Link]
+
+
+class Passes(ReferenceSlice):
+    """Examples lie end to end, as [1, tokens, width]. Gradients are added to those that the weights have."""
+
+    def __init__(self, model: Skeleton, layers: range, device: torch.device, progress: Progress) -> None:
+        super().__init__(model, layers, 0, device, progress)
+        self._config._attn_implementation = ATTENTION
+        self._tapes: deque[_Tape] = deque()
+        self._graph_bytes = 0
+        weights = (each for index in layers for each in model.layers[index].parameters())
+        self._weight_storages = {each.untyped_storage().data_ptr() for each in weights}
+
+    def forget(self) -> None:
+        self._tapes.clear()
+        self._graph_bytes = 0
+
+    def forwards(self, examples: Sequence[Example], hidden: Tensor | None, *, learning: bool) -> Tensor:
+        """`hidden` is None on the first slice. If `learning`, `backwards` must follow, in the same order."""
+        lengths = [input_tokens(example) for example in examples]
+        positions = self._integers([position for length in lengths for position in range(length)])[None]
+        with torch.set_grad_enabled(learning):
+            if hidden is None:
+                tokens = [token for example in examples for token in example.tokens[: input_tokens(example)]]
+                x = self._embed(self._integers(tokens)[None], positions)
+            else:
+                x = hidden
+            tape = _Tape(x if x.requires_grad else None, [])
+            for index, rotation in zip(self._layers, self._rotations(x, positions), strict=True):
+                run = partial(self._run_layer, index, lengths, positions, rotation)
+                if learning:
+                    # Nothing needs the gradient of a frozen embedding.
+                    x = self._record(tape, run, x.detach().requires_grad_(index > 0 or x.requires_grad))
+                else:
+                    x = run(x)
+                self._progress.tick()
+        if learning:
+            self._tapes.append(tape)
+        return x.detach()
+
+    def backwards(self, gradient: Tensor) -> Tensor | None:
+        """For the oldest micro-batch that has gone forwards. Gives the gradient of its input, if that has one."""
+        tape = self._tapes.popleft()
+        passed: Tensor | None = gradient
+        while tape.links:
+            link = tape.links.pop()
+            torch.autograd.backward(link.run(link.x) if link.y is None else link.y, passed)
+            passed = link.x.grad
+            self._graph_bytes -= link.graph_bytes
+            self._progress.tick()
+        if tape.embedded is not None:
+            torch.autograd.backward(tape.embedded, passed)
+        return passed
+
+    def loss(self, examples: Sequence[Example], hidden: Tensor, weight: float) -> tuple[float, Tensor]:
+        """The sum over the counted tokens, and `weight` times its gradient. Only a chunk's logits exist at a time."""
+        places, targets, first = [], [], 0
+        for example in examples:
+            counted = [index for index, counts in enumerate(example.counted) if counts]
+            places += [first + index - 1 for index in counted]
+            targets += [example.tokens[index] for index in counted]
+            first += input_tokens(example)
+        total, gradient = 0.0, torch.zeros_like(hidden)
+        chunks = -(-len(places) // loss_chunk_tokens(self._config.vocab_size))
+        for rows, wanted in zip(*(self._integers(each).chunk(chunks) for each in (places, targets)), strict=True):
+            x = hidden[0, rows].requires_grad_()
+            with torch.set_grad_enabled(bool(weight)):
+                total += self._chunk_loss(x, wanted, weight)
+            if x.grad is not None:
+                gradient[0, rows] = x.grad
+            self._progress.tick()
+        return total, gradient
+
+    def _chunk_loss(self, x: Tensor, wanted: Tensor, weight: float) -> float:
+        logits = self._rescale(self._model.head(self._model.final_norm(x)))
+        logprobs, chosen = logits.detach().log_softmax(dim=1), (torch.arange(len(x), device=x.device), wanted)
+        total = -float(logprobs[chosen].double().sum())
+        if weight:
+            # By hand, since autograd would make two more arrays of this size.
+            gradient = logprobs.exp_()
+            gradient[chosen] -= 1
+            torch.autograd.backward(logits, gradient.mul_(weight))
+        return total
+
+    def _rescale(self, logits: Tensor) -> Tensor:
+        if self._architecture.logit_scale:
+            logits *= self._architecture.logit_scale(self._config)
+        if self._architecture.logit_cap and (cap := self._architecture.logit_cap(self._config)) is not None:
+            return logits.div_(cap).tanh_() * cap
+        return logits
+
+    def _run_layer(self, index: int, lengths: list[int], positions: Tensor, rotation: object, x: Tensor) -> Tensor:
+        mask = (lengths, self._model.settings.windows[index])
+        result = self._model.layers[index](x, attention_mask=mask, position_ids=positions, position_embeddings=rotation)
+        y: Tensor = result[0] if isinstance(result, tuple) else result
+        return y
+
+    def _record(self, tape: _Tape, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Runs a layer, and keeps its graph if the slice has room for what autograd really saved."""
+        sizes_bytes: dict[int, int] = {}
+
+        def note(saved: Tensor) -> Tensor:
+            storage = saved.untyped_storage()
+            sizes_bytes[storage.data_ptr()] = storage.nbytes()
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            y = run(x)
+        graph_bytes = sum(size for address, size in sizes_bytes.items() if address not in self._weight_storages)
+        if self._graph_bytes + graph_bytes > GRAPH_BYTES_PER_LAYER * len(self._layers):
+            tape.links.append(_Link(run, x, None, 0))
+        else:
+            tape.links.append(_Link(run, x, y, graph_bytes))
+            self._graph_bytes += graph_bytes
+        return y.detach()
