@@ -18,6 +18,7 @@ from baton_agent.membership.effects import State
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.mesh import Route
 from baton_agent.mesh.roster import Node, Role
+from baton_agent.mesh.streams import StreamError
 from baton_agent.node.folder import StateFolder
 
 _HOST: Call[None, list[Outcome]] = Call("doctor/host", None, list[Outcome])
@@ -93,6 +94,8 @@ class Doctor:
                 return f"{node.name} did not answer within {self._patience_s:g} s"
             cause = f"The checks of {node.name} took over {self._patience_s:g} s: a disk or a card's driver is stuck."
             found = [Outcome("node", (), Level.FAULT, cause, "Check `dmesg` and nvidia-smi.")]
+        except StreamError as error:
+            return self._cluster.absence(node.id) or f"{node.name} did not answer ({error.reason})"
         except (BatonError, ValueError) as error:
             return f"{node.name} could not be checked ({str(error).rstrip('.')})"
         return [replace(outcome, nodes=(node.name,)) for outcome in found]  # a node speaks only for itself

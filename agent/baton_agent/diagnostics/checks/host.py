@@ -78,7 +78,7 @@ type _Verdict = tuple[Level, str, str | None]
 
 
 def judge(node: str, host: Host) -> list[Outcome]:
-    checks: list[tuple[str, _Verdict, dict[str, float | str]]] = [
+    checks: list[tuple[str, _Verdict, dict[str, int | float | str]]] = [
         ("cpu", _processor(host), {"cores": host.free.cores, "memory_bytes_per_s": round(host.free.bytes_per_s)}),
         ("memory", _memory(host.free.memory_bytes), {"free_bytes": host.free.memory_bytes}),
         ("disk", _disk(host), {"free_bytes": host.disk_bytes}),

@@ -167,4 +167,4 @@ def _verdict(sender: Node, receiver: Node, reading: Reading) -> tuple[Level, str
         return Level.WARNING, f"A round trip {link} takes {round_trip}, and each token pays half of that.", remedy
     if reading.bytes_per_s < _SLOW_BYTES_PER_S:
         return Level.WARNING, f"The link {link} carries only {speed}, so prompts and copies are slow.", remedy
-    return Level.OK, f"{reading.path.capitalize()}, {round_trip}, {speed}, clock {reading.clock_ahead_s:+.3f} s.", None
+    return Level.OK, f"{reading.path.capitalize()}, {round_trip}, {speed}, clock {reading.clock_ahead_s:+z.3f} s.", None

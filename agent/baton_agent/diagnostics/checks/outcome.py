@@ -21,4 +21,4 @@ class Outcome:
     level: Level
     cause: str  # if all is well, what was measured
     remedy: str | None = None
-    figures: dict[str, float | str] = field(default_factory=dict)
+    figures: dict[str, int | float | str] = field(default_factory=dict)
