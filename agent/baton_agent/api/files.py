@@ -73,7 +73,7 @@ class FileApi:
         return router
 
     async def text(self, attachment: Attachment, caller: str) -> str:
-        with _as_api_errors(attachment.param):
+        with as_api_errors(attachment.param):
             if attachment.data is None:
                 name, outcome = await self._files.extract(caller, attachment.file_id or "")
             else:
@@ -86,7 +86,7 @@ class FileApi:
 
     async def create_file(self, http: Request) -> Json:
         shelf, owner = self._files.shelf, caller_of(http)
-        with _as_api_errors(FILE_FIELD), shelf.drafting(owner) as draft:
+        with as_api_errors(FILE_FIELD), shelf.drafting(owner) as draft:
             least_bytes = max(0, int(http.headers.get("content-length", 0)) - MAX_OVERHEAD_BYTES)
             shelf.check_room(owner, least_bytes, least_bytes)
             write = functools.partial(shelf.append, draft)
@@ -115,16 +115,16 @@ class FileApi:
         )
 
     async def retrieve_file(self, http: Request, file_id: str) -> Json:
-        with _as_api_errors("file_id"):
+        with as_api_errors("file_id"):
             return _describe(await self._files.describe(caller_of(http), file_id))
 
     async def delete_file(self, http: Request, file_id: str) -> Json:
-        with _as_api_errors("file_id"):
+        with as_api_errors("file_id"):
             await self._files.delete(caller_of(http), file_id)
         return {"id": file_id, "object": "file", "deleted": True}
 
     async def download_file(self, http: Request, file_id: str) -> Response:
-        with _as_api_errors("file_id"):
+        with as_api_errors("file_id"):
             file = await self._files.describe(caller_of(http), file_id)
             pieces = self._files.content(file.upload.owner, file_id)
             return _Download(file, await anext(pieces, b""), pieces)
@@ -191,7 +191,7 @@ def _describe(file: File) -> Json:
 
 
 @contextlib.contextmanager
-def _as_api_errors(param: str) -> Iterator[None]:
+def as_api_errors(param: str) -> Iterator[None]:
     try:
         yield
     except tuple(_FAILURES) as error:

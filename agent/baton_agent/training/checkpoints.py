@@ -1,0 +1,158 @@
+"""Moves a checkpoint's files between the coordinator and the workers of a ring."""
+
+import asyncio
+import shutil
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from pathlib import Path
+
+from baton_agent.coordinator.listings import Placement
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.roster import Record
+from baton_agent.mesh.streams import Priority, Stream
+from baton_agent.models.files import SPARE_DISK_BYTES, writing_to
+from baton_agent.node.folder import PRIVATE, StateFolder
+from baton_agent.node.ring import Seat
+from baton_agent.node.worker import Worker, WorkerEnded
+from baton_agent.sizes import format_bytes
+from baton_agent.training.record import JobError
+from baton_agent.training.scratch import scratch, sweep
+from baton_agent.training.transfer import pieces_of, receive_file, send_file
+from baton_agent.waiting import race
+from baton_contract import worker_pb2
+from baton_contract.training import checkpoint_files
+
+SERVICE = "training/checkpoint"
+_DONE = b"done"
+# A weight and the optimiser's two moments, in float32.
+_BYTES_PER_VALUE = 12
+_HEADER_BYTES = 1 << 20
+
+
+class _Errand(Record):
+    seat: Seat
+    saves: bool
+    files: dict[str, int]  # the most bytes of each
+    from_start: bool = False  # a restore with no files
+
+
+def file_bytes(manifest: worker_pb2.Manifest, rank: int) -> dict[str, int]:
+    """The most that each of a checkpoint's files takes."""
+    sizes = manifest.training
+    values = [rank * each for each in sizes.layer_values_per_rank] if rank else list(sizes.layer_values)
+    if not rank:
+        values[0] += sizes.embedding_values
+        values[-1] += sizes.head_values
+    names = checkpoint_files(range(len(values)), len(values))
+    return {name: _BYTES_PER_VALUE * count + _HEADER_BYTES for name, count in zip(names, values, strict=True)}
+
+
+def require_disk(state: StateFolder, node: str, needed_bytes: int, purpose: str) -> None:
+    with writing_to(state.training):
+        state.training.mkdir(PRIVATE, exist_ok=True)
+    if (free_bytes := shutil.disk_usage(state.training).free) < needed_bytes + SPARE_DISK_BYTES:
+        raise JobError(
+            "disk_full",
+            f"{node} needs {format_bytes(needed_bytes + SPARE_DISK_BYTES, round_up=True)} in {state.training} for "
+            f"{purpose}, and has {format_bytes(free_bytes)} free. Free some space, or train with a lower --rank.",
+        )
+
+
+class Mover:
+    """The coordinator's side, for one epoch of a ring."""
+
+    def __init__(self, mesh: Mesh, placement: Placement, seats: Iterable[Seat], sizes: Mapping[str, int]) -> None:
+        self._mesh = mesh
+        self._errands = [
+            (part.node, _Errand(seat=seat, saves=False, files={name: sizes[name] for name in names}))
+            for part, seat in zip(placement.plan.slices, seats, strict=True)
+            for names in [checkpoint_files(part.layers, len(sizes))]
+        ]
+
+    async def save(self, folder: Path) -> dict[str, str]:
+        """Fills an empty folder with every slice's files, and returns their checksums."""
+        checksums = {}
+
+        async def fetch(node: str, errand: _Errand) -> None:
+            async with self._mesh.open(node, SERVICE, Priority.BULK) as stream:
+                await stream.send(errand.but(saves=True).encode())
+                for name, most_bytes in errand.files.items():
+                    checksums[name] = await receive_file(stream, folder / name, most_bytes)
+
+        await _all(fetch(node, errand) for node, errand in self._errands)
+        return checksums
+
+    async def restore(self, folder: Path | None, checksums: Mapping[str, str]) -> None:
+        """With no folder, every slice returns to its first weights."""
+
+        async def give(node: str, errand: _Errand) -> None:
+            async with self._mesh.open(node, SERVICE, Priority.BULK) as stream:
+                await stream.send(errand.but(from_start=folder is None).encode())
+                for path in [folder / name for name in errand.files] if folder else []:
+                    require_intact(path, path.is_file() and await send_file(stream, pieces_of(path)), checksums)
+                stream.end()
+                if await stream.receive() != _DONE:
+                    raise BatonError(f"{stream.peer.name} did not restore its slice.")
+
+        await _all(give(node, errand) for node, errand in self._errands)
+
+
+def require_intact(path: Path, checksum: object, checksums: Mapping[str, str]) -> None:
+    if checksum != checksums[path.name]:
+        message = f"The checkpoint is damaged: {path} has changed or gone. Check that disk, and start the job anew."
+        raise JobError("damaged", message, final=True)
+
+
+async def _all(works: Iterable[Coroutine[None, None, None]]) -> None:
+    """None is still under way when this has ended."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class SliceKeeper:
+    """Any node's side. `worker_at` gives the very worker of a seat's epoch, so a restarted one is never saved."""
+
+    def __init__(self, cluster: Cluster, state: StateFolder, worker_at: Callable[[Seat], Worker]) -> None:
+        self._cluster, self._state, self._worker_at = cluster, state, worker_at
+        self._latest: dict[int, asyncio.Task[None]] = {}  # by the slice's place in the ring
+        sweep(state.training)
+        cluster.mesh.serve(SERVICE, self._serve)
+
+    async def _serve(self, stream: Stream) -> None:
+        if stream.peer.id != self._cluster.coordinator:
+            raise BatonError("Only the coordinator moves checkpoints.")
+        errand = _Errand.model_validate_json(await stream.receive() or b"")
+        index = errand.seat.index
+        task = self._latest[index] = asyncio.create_task(self._carry_out(stream, errand, self._latest.get(index)))
+        await race(task, stream.broken())
+
+    async def _carry_out(self, stream: Stream, errand: _Errand, earlier: asyncio.Task[None] | None) -> None:
+        # The coordinator has given that one up. If it went on, it could set a slice back in the middle of later steps.
+        if earlier:
+            earlier.cancel()
+            await asyncio.wait([earlier])
+        worker, state = self._worker_at(errand.seat), self._state
+        require_disk(state, self._cluster.mesh.node.name, sum(errand.files.values()), "its part of a checkpoint")
+        with writing_to(state.training), scratch(state.training) as folder:
+            paths = {folder / Path(name).name: most_bytes for name, most_bytes in errand.files.items()}
+            try:
+                if errand.saves:
+                    await worker.ask("save a checkpoint", worker.stub.Save(worker_pb2.Checkpoint(path=str(folder))))
+                    for file in paths:
+                        await send_file(stream, pieces_of(file))
+                else:
+                    for file in () if errand.from_start else paths:
+                        await receive_file(stream, file, paths[file])
+                    # The coordinator ends its side only if what it read from its disk was what it had written.
+                    await stream.receive()
+                    request = worker_pb2.Checkpoint(path="" if errand.from_start else str(folder))
+                    await worker.ask("restore a checkpoint", worker.stub.Restore(request))
+                    await stream.send(_DONE)
+            except WorkerEnded as ending:
+                raise BatonError(str(ending)) from None

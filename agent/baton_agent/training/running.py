@@ -1,0 +1,128 @@
+"""Holds a ring for a job, and takes the job through its interruptions to its last step."""
+
+import asyncio
+import time
+
+from baton_agent.coordinator.census import OutOfReach
+from baton_agent.coordinator.plan import DoesNotFit
+from baton_agent.coordinator.training import RingState, TrainingOrder, TrainingRing, TrainingRings
+from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
+from baton_agent.mesh.streams import StreamError
+from baton_agent.models.catalogue import layers_in_words
+from baton_agent.node.pipeline import Interrupted, SliceFailed
+from baton_agent.sizes import format_bytes
+from baton_agent.training import chores
+from baton_agent.training.checkpoints import Mover, file_bytes
+from baton_agent.training.logbook import Logbook
+from baton_agent.training.record import JobError
+from baton_agent.training.steps import Steps
+
+# In a row, with no checkpoint between them.
+MAX_SETBACKS = 5
+_RETRY_S = 2.0
+
+
+class Run:
+    def __init__(self, cluster: Cluster, rings: TrainingRings, book: Logbook) -> None:
+        self._cluster, self._rings, self._book = cluster, rings, book
+        self._model = book.folder.model()
+        self._placement: str | None = None
+
+    async def train(self, *, is_patient: bool) -> None:
+        """One that is not patient is refused at once if there is no room. The caller releases the ring."""
+        book, sizes = self._book, file_bytes(self._model.manifest, self._book.recipe.rank)
+        steps = await asyncio.to_thread(Steps, book, sum(sizes.values()))
+        await self._hold(is_patient=is_patient)
+        spoilt: set[int] = set()
+        while True:
+            while (ring := await self._ready()).epoch in spoilt:
+                # Only our own stream to it broke, so a step that we gave up may be running there still.
+                await self._rings.release(book.job.id)
+                await self._hold(is_patient=True)
+            spoilt.add(ring.epoch)
+            try:
+                return await steps.take(ring.train, Mover(self._cluster.mesh, ring.placement, ring.seats, sizes))
+            except (JobError, SliceFailed):
+                raise
+            except BatonError as error:
+                if not isinstance(error, Interrupted | StreamError) and not await ring.is_over():
+                    raise
+                note_setback(book, str(error) or "Its slices were moved.")
+            await asyncio.sleep(_RETRY_S)
+
+    async def _hold(self, *, is_patient: bool) -> None:
+        job, recipe, wait = self._book.job, self._book.recipe, _Wait(self._book)
+        order = TrainingOrder(
+            job=job.id,
+            model=self._model,
+            rank=recipe.rank,
+            seed=recipe.seed,
+            longest_example_tokens=recipe.longest_tokens,
+            slices=job.order.options.slices,
+            on_compute_nodes=job.order.options.on_compute_nodes,
+        )
+        self._book.show(f"Placing {self._model.name}")
+        while True:
+            try:
+                await self._rings.hold(order)
+                return
+            except (DoesNotFit, OutOfReach) as error:
+                if not is_patient:
+                    raise JobError("does_not_fit", str(error)) from None
+                wait.go_on(str(error))
+            await asyncio.sleep(_RETRY_S)
+
+    async def _ready(self) -> TrainingRing:
+        book, name, wait = self._book, self._model.name, _Wait(self._book)
+
+        def follow(state: RingState) -> None:
+            copied = sum(part.copied_bytes for part in state.slices)
+            to_copy = sum(part.copy_bytes for part in state.slices)
+            loaded = round(1000 * sum(part.loaded_fraction for part in state.slices))
+            wait.go_on(state.reason, (copied, loaded))
+            if copied < to_copy:
+                book.show(f"Copying {name}, {format_bytes(to_copy)}", copied, to_copy)
+            elif not state.reason:
+                book.show(f"Loading {name}", loaded, 1000 * len(state.slices))
+
+        ring = await self._rings.ready(book.job.id, follow)
+        if ring.placement.id != self._placement:
+            self._placement, plan, node_name = ring.placement.id, ring.placement.plan, self._cluster.name
+            parts = ", ".join(f"{layers_in_words(part.layers)} on {node_name(part.node)}" for part in plan.slices)
+            memory = format_bytes(plan.total.estimated_bytes, round_up=True)
+            book.say(f"It trains {parts}, in at most {memory} of memory.")
+        return ring
+
+
+def note_setback(book: Logbook, reason: str) -> None:
+    """Raises once there have been too many."""
+    reason = reason if "\n" in reason else f"{reason.rstrip('.')}."
+    if book.job.setbacks >= MAX_SETBACKS:
+        raise JobError("interrupted", f"The job was interrupted {MAX_SETBACKS + 1} times with no progress. {reason}")
+    book.change(setbacks=book.job.setbacks + 1)
+    start = f"the checkpoint of step {book.saved_steps:,}" if book.checkpoint else "its start"
+    book.say(f"The job was interrupted, and will go on from {start}. {reason}", "warn")
+    book.announce("interrupted", reason)
+    book.show("Resuming")
+
+
+class _Wait:
+    """A wait gives its reason, and ends the job once nothing has moved for too long."""
+
+    def __init__(self, book: Logbook) -> None:
+        self._book = book
+        self._since_s = time.monotonic()
+        self._furthest = (0, 0)
+        self._has_spoken = False
+
+    def go_on(self, reason: str | None, progress: tuple[int, int] = (0, 0)) -> None:
+        if progress > self._furthest:
+            self._furthest, self._since_s = progress, time.monotonic()
+        if time.monotonic() - self._since_s > chores.PATIENCE_S:
+            raise chores.out_of_patience(reason or "Its slices did not load")
+        if reason:
+            self._book.show(f"Waiting: {reason.splitlines()[0]}")
+            if not self._has_spoken:
+                self._has_spoken = True
+                self._book.say(f"The job waits. {reason}", "warn")
