@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from baton_agent.api.errors import ApiError
 from baton_agent.api.recovery import Route, Router
+from baton_agent.api.training_control import training_routes
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.listings import Listing
 from baton_agent.coordinator.orders import Invitation, Order
@@ -22,6 +23,7 @@ from baton_agent.keys.ledger import Key
 from baton_agent.keys.service import Change, Keys
 from baton_agent.node import status
 from baton_agent.node.agent import Agent
+from baton_agent.training.calls import Desk
 from baton_contract.worker_pb2 import GenerateRequest
 
 
@@ -81,6 +83,7 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
         return _as_lines(agent.doctor.report())
 
     app.include_router(_key_routes(keys))
+    app.include_router(training_routes(Desk(cluster)))
     app.mount("/", openai)
     return app
 

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.control import create_control_app
 from baton_agent.api.files import FileApi
+from baton_agent.api.fine_tuning import FineTuningApi
 from baton_agent.api.guard import RequireKey
 from baton_agent.api.openai import create_app
 from baton_agent.console.routes import with_console
@@ -24,6 +25,7 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh.addresses import Address
 from baton_agent.node.agent import Agent
 from baton_agent.node.folder import StateFolder, socket_address
+from baton_agent.training.calls import Desk
 
 # Longer than clients keep an idle connection, so that they never send on one that is just being closed.
 KEEP_ALIVE_S = 120
@@ -87,7 +89,10 @@ async def serving(
 ) -> AsyncIterator[None]:
     """For the process that has claimed `state`. Requests still in flight at the end get an error that says so."""
     keys = agent.keys
-    openai = create_app(agent.router, FileApi(Files(agent.cluster, state, keys.is_revoked)) if keys else None)
+    files = Files(agent.cluster, state, keys.is_revoked) if keys else None
+    openai = create_app(agent.router, FileApi(files) if files else None)
+    if files:
+        openai.include_router(FineTuningApi(Desk(agent.cluster), files).routes())
     openai.include_router(metrics.routes(agent.cluster))
     control: ASGIApp
     if keys:

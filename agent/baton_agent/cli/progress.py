@@ -16,16 +16,21 @@ LINE_INTERVAL_S = 10.0
 
 
 @contextlib.contextmanager
-def showing_progress(*, in_bytes: bool = True) -> Iterator["Progress"]:
-    """Gives `progress(label, done, total)`. A new label starts a new bar, and a total of zero means "not known"."""
+def showing_progress(*, in_bytes: bool = True, words: Callable[[], str] | None = None) -> Iterator["Progress"]:
+    """Gives `progress(label, done, total)`. A new label starts a new bar, and a total of zero means "not known".
+
+    `words` is for work that knows more than its share, such as its time left. They stand in place of the bar's own.
+    """
 
     def amount(done: int, total: int) -> str:
+        if words and (said := words()):
+            return said
         if not total:
             return ""
         return f"{100 * done // total}%" + (f" of {format_bytes(total)}" if in_bytes else "")
 
     if sys.stderr.isatty():
-        with _bar(amount) as progress:
+        with _bar(amount, is_timed=not words) as progress:
             yield progress
     else:
         yield _lines(amount)
@@ -44,7 +49,7 @@ def _lines(amount: Callable[[int, int], str]) -> "Progress":
 
 
 @contextlib.contextmanager
-def _bar(amount: Callable[[int, int], str]) -> Iterator["Progress"]:
+def _bar(amount: Callable[[int, int], str], *, is_timed: bool) -> Iterator["Progress"]:
     import rich.console
     import rich.progress
 
@@ -52,7 +57,7 @@ def _bar(amount: Callable[[int, int], str]) -> Iterator["Progress"]:
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
         rich.progress.TextColumn("{task.fields[amount]}"),
-        rich.progress.TimeRemainingColumn(),
+        *[rich.progress.TimeRemainingColumn()] * is_timed,
         console=rich.console.Console(stderr=True),
         transient=True,
         redirect_stdout=False,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import shutil
 from collections.abc import AsyncIterator
 from typing import Self
 
@@ -26,6 +27,9 @@ from baton_agent.node.reports import Reporter
 from baton_agent.node.ring import Ring
 from baton_agent.node.slices import Slices
 from baton_agent.node.supervisor import Policy, sweep
+from baton_agent.training.checkpoints import SliceKeeper
+from baton_agent.training.office import Office
+from baton_agent.training.queue import Queue
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
@@ -52,8 +56,12 @@ class Agent:
         self.doctor = Doctor(cluster, state, policy.program)
         serve_inventory(mesh, Store(state.models), self._slices.library)
         self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
-        if self._coordinator:
+        SliceKeeper(cluster, state, self.ring.worker)
+        self._jobs = None
+        if self._coordinator and self.keys:
             orders.serve_orders(cluster, self._coordinator)
+            self._jobs = Queue(cluster, state, self._coordinator.training, self._slices.library, self.keys.is_revoked)
+            Office(cluster, state, self._jobs)
 
     @property
     def key(self) -> str | None:
@@ -98,7 +106,7 @@ class Agent:
         return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_POLL_S) for w in workers)))
 
     async def _run(self) -> None:
-        duties = [part.run() for part in (self.keys, self._coordinator) if part]
+        duties = [part.run() for part in (self.keys, self._jobs, self._coordinator) if part]
         await race(self.cluster.run(), self._slices.run(), self._entries.run(), *duties)
 
     def _has_key_or_no_hope(self) -> bool:
@@ -110,6 +118,8 @@ def _forget_former_cluster(state: StateFolder) -> None:
     """What a node that has just joined had made for itself. Its store stays."""
     state.key_file.unlink(missing_ok=True)
     state.key_ledger.unlink(missing_ok=True)
+    for job in state.training.glob("ftjob-*"):
+        shutil.rmtree(job, ignore_errors=True)
     if state.database.exists():
         for name in DesiredState(state).all():
             log.warning("%s is no longer deployed, since this node has joined a cluster. Deploy it there.", name)
