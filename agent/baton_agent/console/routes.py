@@ -10,7 +10,7 @@ from baton_agent.console.page import is_page, page
 
 PREFIX = "/console/api/"
 # Invites, keys and the removal of models are left out: those take a shell on a member.
-LENT_ROUTES = frozenset({"status", "models", "plan", "deploy", "undeploy"})
+LENT_ROUTES = frozenset({"status", "models", "plan", "deploy", "undeploy", "figures", "failures", "bundle"})
 
 _NOT_ADMIN = "This key may only use the models. Administration takes the cluster's own key, which `baton key` prints."
 

@@ -62,7 +62,7 @@ async def upload(web, key, content=b"Private"):
 
 
 async def test_no_key_reaches_a_control_route(rig, web):
-    routes = create_control_app(rig.agent.router, rig.agent.keys, FastAPI(), "").openapi()["paths"]
+    routes = create_control_app(rig.agent, rig.agent.keys, FastAPI(), "").openapi()["paths"]
     assert {"/control/status", "/control/invite", "/control/keys/create"} <= routes.keys()
     for key in (await make(rig), rig.state.key()):
         assert await status_for(web, key) == 200

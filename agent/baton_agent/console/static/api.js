@@ -43,7 +43,7 @@ export async function request(path, { json, ...options } = {}) {
   try {
     return await checked(response);
   } catch (error) {
-    if (response.status === 401) signOut(error.message);
+    if (response.status === 401 && hasKey()) signOut(error.message);
     throw error;
   }
 }

@@ -1,17 +1,32 @@
 // Line charts. Lines stretch with their box, and labels are plain text beside them, so that they stay legible.
 
 import { h } from "console/dom.js";
-import { number, whole } from "console/format.js";
+import { number, sum, whole } from "console/format.js";
+
+const MOST_POINTS = 500;
+
+// More points than a chart has room for are averaged with their neighbours.
+export function thinned(points) {
+  const size = Math.ceil(points.length / MOST_POINTS);
+  const mean = (group) => [0, 1].map((axis) => sum(group.map((point) => point[axis])) / group.length);
+  return Array.from({ length: Math.ceil(points.length / size) }, (_, index) =>
+    mean(points.slice(index * size, (index + 1) * size)),
+  );
+}
 
 // `points` are `[x, y]`. A y that is not a number breaks the line, and a lone point is drawn as a dot.
 function trace(points, [left, right], [bottom, top]) {
-  const place = ([x, y]) => `${((100 * (x - left)) / (right - left)).toFixed(2)} ${((100 * (top - y)) / (top - bottom)).toFixed(2)}`;
+  const place = ([x, y]) =>
+    `${((100 * (x - left)) / (right - left)).toFixed(2)} ${((100 * (top - y)) / (top - bottom)).toFixed(2)}`;
   const joins = (index) => Number.isFinite(points[index - 1]?.[1]);
-  return points.map((point, index) => (!Number.isFinite(point[1]) ? "" : joins(index) ? `L${place(point)}` : `M${place(point)}h0`)).join("");
+  return points
+    .map((point, index) => (!Number.isFinite(point[1]) ? "" : joins(index) ? `L${place(point)}` : `M${place(point)}h0`))
+    .join("");
 }
 
 const highest = (points) => points.reduce((most, [, y]) => (Number.isFinite(y) ? Math.max(most, y) : most), 0);
-const canvas = (...content) => h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" }, content);
+const canvas = (...content) =>
+  h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" }, content);
 
 export function sparkline(points, span) {
   return h("div.sparkline", {}, canvas(h("path.trace", { d: trace(points, span, [0, highest(points) || 1]) })));
@@ -32,8 +47,22 @@ export function curve(label, series, steps) {
   return h(
     "div.curve",
     { role: "img", "aria-label": label },
-    h("div.levels", {}, levels.map((level) => h("span", {}, number(level)))),
+    h(
+      "div.levels",
+      {},
+      levels.map((level) => h("span", {}, number(level))),
+    ),
     canvas(levels.map(rule), series.map(line)),
-    h("div.steps", {}, h("span", {}, "0"), h("span.legend", {}, series.map(({ name }) => h("span", { class: name }, name))), h("span", {}, `step ${whole(steps)}`)),
+    h(
+      "div.steps",
+      {},
+      h("span", {}, "0"),
+      h(
+        "span.legend",
+        {},
+        series.map(({ name }) => h("span", { class: name }, name)),
+      ),
+      h("span", {}, `step ${whole(steps)}`),
+    ),
   );
 }

@@ -15,7 +15,11 @@ let answering = null; // the AbortController of the turn that is open
 let frame = null;
 
 // A client's key may allow only one request at a time, so the list is not asked for beside an answer.
-const served = feed(() => poll("/v1/models"), 5000, () => isShown("chat") && !answering);
+const served = feed(
+  () => poll("/v1/models"),
+  5000,
+  () => isShown("chat") && !answering,
+);
 
 addEventListener("pagehide", forget);
 
@@ -37,7 +41,11 @@ export function chat() {
     h(
       "header",
       {},
-      h("select", { name: "model", "aria-label": "Model", required: true }, names.map((name) => h("option", { key: name, value: name }, name))),
+      h(
+        "select",
+        { name: "model", "aria-label": "Model", required: true },
+        names.map((name) => h("option", { key: name, value: name }, name)),
+      ),
       button("Settings", toggleSettings, { "aria-expanded": String(showsSettings), "aria-controls": "settings" }),
       button("New chat", restart),
     ),
@@ -65,7 +73,8 @@ function reveal() {
 }
 
 function settings() {
-  const amount = (name, props) => h("input", { name, type: "number", placeholder: "Default", oninvalid: reveal, ...props });
+  const amount = (name, props) =>
+    h("input", { name, type: "number", placeholder: "Default", oninvalid: reveal, ...props });
   return h(
     "div.fields",
     { id: "settings", hidden: !showsSettings },
@@ -76,9 +85,18 @@ function settings() {
 }
 
 function exchange({ prompt, documents, model, answer, reasoning, note, error, speed, isOpen }) {
-  const figures = speed && `${count(speed.tokens, "token")} in ${seconds(speed.totalS)}, the first after ${seconds(speed.firstS)}.`;
+  const figures =
+    !isOpen &&
+    speed &&
+    `${count(speed.tokens, "token")} in ${seconds(speed.totalS)}, the first after ${seconds(speed.firstS)}.`;
   return [
-    h("div.said.user", {}, h("span.unseen", {}, "You: "), documents.map(({ file }) => h("span.chip", {}, file.name)), h("p", { dir: "auto" }, prompt)),
+    h(
+      "div.said.user",
+      {},
+      h("span.unseen", {}, "You: "),
+      documents.map(({ file }) => h("span.chip", {}, file.name)),
+      h("p", { dir: "auto" }, prompt),
+    ),
     h(
       "div.said.assistant",
       { class: isOpen && "open" },
@@ -109,14 +127,26 @@ function composer() {
       redraw();
       focus("prompt");
     };
-    return h("span.chip", {}, `${file.name} · ${bytes(file.size)}`, button("×", remove, { "aria-label": `Remove ${file.name}` }));
+    return h(
+      "span.chip",
+      {},
+      `${file.name} · ${bytes(file.size)}`,
+      button("×", remove, { "aria-label": `Remove ${file.name}` }),
+    );
   };
   const stopOrSend = () => (answering ? answering.abort() : element("prompt").form.requestSubmit());
   return h(
     "div.composer",
     {},
     files.length > 0 && h("div.chips", {}, files.map(chip)),
-    h("textarea", { id: "prompt", rows: 2, "aria-label": "Message", placeholder: "Write a message", dir: "auto", onkeydown }),
+    h("textarea", {
+      id: "prompt",
+      rows: 2,
+      "aria-label": "Message",
+      placeholder: "Write a message",
+      dir: "auto",
+      onkeydown,
+    }),
     h(
       "div.actions",
       {},
@@ -133,14 +163,22 @@ async function send(event) {
   const { model, system, temperature, max_tokens: most, prompt } = event.target.elements;
   if (answering || !prompt.value.trim()) return;
   const given = (input) => (input.value ? input.valueAsNumber : null);
-  const asked = { model: model.value, system: system.value, temperature: given(temperature), max_tokens: given(most), prompt: prompt.value, files };
+  const asked = {
+    model: model.value,
+    system: system.value,
+    temperature: given(temperature),
+    max_tokens: given(most),
+    prompt: prompt.value,
+    files,
+  };
   [prompt.value, files, answering] = ["", [], new AbortController()];
   const ending = converse(asked, answering.signal, drawSoon);
   draw(true);
   const turn = await ending;
   answering = null;
   // A question that got no answer is handed back, unless the next has been begun.
-  if (!turn.isKept && turns.includes(turn) && !prompt.value && !files.length) [prompt.value, files] = [asked.prompt, asked.files];
+  if (!turn.isKept && turns.includes(turn) && !prompt.value && !files.length)
+    [prompt.value, files] = [asked.prompt, asked.files];
   draw();
 }
 

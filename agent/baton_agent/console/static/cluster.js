@@ -46,7 +46,10 @@ export function refreshAll() {
 }
 
 export const isShown = (name) => (cluster.admin ? location.hash.slice(1) || "overview" : "chat") === name;
-export const administering = (...names) => () => cluster.admin && (!names.length || names.some(isShown));
+export const administering =
+  (...names) =>
+  () =>
+    cluster.admin && (!names.length || names.some(isShown));
 
 export const status = feed(() => poll("/console/api/status"), 2000, administering());
 export const stored = feed(() => poll("/console/api/models"), 5000, administering("models", "chat"));

@@ -23,7 +23,16 @@ function discard(documents) {
 // Resolves to the turn when it has ended, however it ends.
 export async function converse({ prompt, files, system, ...settings }, signal, changed) {
   const documents = files.map((file) => ({ file, id: null }));
-  const turn = { prompt, documents, model: settings.model, answer: "", reasoning: "", note: "", error: "", isOpen: true };
+  const turn = {
+    prompt,
+    documents,
+    model: settings.model,
+    answer: "",
+    reasoning: "",
+    note: "",
+    error: "",
+    isOpen: true,
+  };
   const earlier = turns.filter(({ isKept }) => isKept);
   turns.push(turn);
   changed();

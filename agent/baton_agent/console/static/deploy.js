@@ -3,7 +3,7 @@
 import { Refusal, ask, explain, lines, request } from "console/api.js";
 import { refreshAll, status, stored } from "console/cluster.js";
 import { h } from "console/dom.js";
-import { bytes, layers, percent } from "console/format.js";
+import { bytes, estimate, layers, percent } from "console/format.js";
 import { button, field, nodeName, problem, progress, prose, table } from "console/parts.js";
 import { capacity, layerBar } from "console/placement.js";
 import { announce, focus, redraw } from "console/screen.js";
@@ -72,30 +72,66 @@ function form(title, onsubmit, props, content, confirm) {
 function deployForm({ model, deployment, plan, error }) {
   const amount = (label, name) =>
     field(label, h("input", { name, type: "number", min: 1, max: 2 ** 31 - 1, placeholder: "Automatic" }));
-  const mayDraft = (each) => each.name !== model.name && each.format === model.format && !each.embeds && !each.base && !each.problem;
+  const mayDraft = (each) =>
+    each.name !== model.name && each.format === model.format && !each.embeds && !each.base && !each.problem;
   const drafts = [...new Set(stored.value.models.filter(mayDraft).map(({ name }) => name))];
-  const draft = h("select", { name: "draft" }, h("option", { value: "" }, "None"), drafts.map((name) => h("option", { key: name, value: name }, name)));
+  const draft = h(
+    "select",
+    { name: "draft" },
+    h("option", { value: "" }, "None"),
+    drafts.map((name) => h("option", { key: name, value: name }, name)),
+  );
   const options = [
-    h("div.fields", {}, amount("Slices", "slices"), amount("Context, in tokens", "context"), amount("Requests at once", "parallel"), !model.embeds && field("Draft model", draft)),
-    !model.embeds && h("label.check", {}, h("input", { name: "speculation", type: "checkbox", checked: true }), "Guess tokens ahead, where that is quicker"),
+    h(
+      "div.fields",
+      {},
+      amount("Slices", "slices"),
+      amount("Context, in tokens", "context"),
+      amount("Requests at once", "parallel"),
+      !model.embeds && field("Draft model", draft),
+    ),
+    !model.embeds &&
+      h(
+        "label.check",
+        {},
+        h("input", { name: "speculation", type: "checkbox", checked: true }),
+        "Guess tokens ahead, where that is quicker",
+      ),
   ];
   const content = [
     deployment && h("p.muted", {}, "It is deployed already. These settings replace all of the present ones."),
     model.base ? h("p.muted", {}, `An adapter runs in the slices of its base, ${model.base}.`) : options,
-    h("div.plan", { "aria-live": "polite", hidden: Boolean(error) }, plan ? planned(plan) : h("p.muted", {}, "Planning…")),
+    h(
+      "div.plan",
+      { "aria-live": "polite", hidden: Boolean(error) },
+      plan ? planned(plan) : h("p.muted", {}, "Planning…"),
+    ),
   ];
-  return form(`Deploy ${model.name}`, deploy, { oninput: () => preview(TYPING_MS) }, content, h("button.primary", {}, "Deploy"));
+  return form(
+    `Deploy ${model.name}`,
+    deploy,
+    { oninput: () => preview(TYPING_MS) },
+    content,
+    h("button.primary", {}, "Deploy"),
+  );
 }
 
 function planned(plan) {
   const row = (part) => ({
     key: part.layers[0],
-    cells: [layers(part.layers), nodeName(status.value, part.node), ...["weights", "cache", "estimated"].map((name) => bytes(part[`${name}_bytes`]))],
+    cells: [
+      layers(part.layers),
+      nodeName(status.value, part.node),
+      ...["weights", "cache", "estimated"].map((name) => estimate(part[`${name}_bytes`])),
+    ],
   });
+  const columns = ["Layers", "Node", "Weights", "Cache", "At most"];
   return [
-    capacity(plan),
-    layerBar(status.value, plan.slices),
-    table("Plan", ["Layers", "Node", "Weights", "Cache", "At most"], plan.slices.map(row)),
+    plan.slices.length > 0 && [
+      capacity(plan),
+      layerBar(status.value, plan.slices),
+      table("Plan", columns, plan.slices.map(row)),
+    ],
     plan.notes.map((note) => h("p.muted", {}, prose(note))),
   ];
 }
@@ -104,7 +140,10 @@ function order() {
   const { slices, context, parallel, draft, speculation } = document.getElementById("dialog-form").elements;
   const given = (input) => (input?.value ? input.valueAsNumber : null);
   const wishes = { slices: given(slices), context: given(context), parallel: given(parallel) };
-  return { name: asked.model.name, wishes: { ...wishes, draft: draft?.value || null, speculation: speculation?.checked ?? true } };
+  return {
+    name: asked.model.name,
+    wishes: { ...wishes, draft: draft?.value || null, speculation: speculation?.checked ?? true },
+  };
 }
 
 async function preview(delayMs = 0) {
@@ -152,7 +191,8 @@ async function follow(response, note) {
     for (const event of batch.map((line) => JSON.parse(line))) {
       if ("ready" in event || "error" in event) return event;
       if ("waiting" in event) note({ words: "Waiting to load" });
-      if ("copied" in event) note({ words: `Copying ${bytes(event.copied)} of ${bytes(event.of)}`, share: event.copied / event.of });
+      if ("copied" in event)
+        note({ words: `Copying ${bytes(event.copied)} of ${bytes(event.of)}`, share: event.copied / event.of });
       if ("loaded" in event) note({ words: `Loading, ${percent(event.loaded)}`, share: event.loaded });
     }
   }
@@ -161,7 +201,13 @@ async function follow(response, note) {
 
 function undeployForm({ name, busy }) {
   const content = h("p", {}, "Its requests end, and its memory is freed. It stays in the store.");
-  return form(`Undeploy ${name}?`, undeploy, {}, content, h("button.danger", { "aria-disabled": busy && "true" }, "Undeploy"));
+  return form(
+    `Undeploy ${name}?`,
+    undeploy,
+    {},
+    content,
+    h("button.danger", { "aria-disabled": busy && "true" }, "Undeploy"),
+  );
 }
 
 async function undeploy() {

@@ -13,9 +13,13 @@ export const count = (amount, noun) => `${whole(amount)} ${noun}${amount === 1 ?
 export const layers = ([first, end]) => (end - first > 1 ? `${first}–${end - 1}` : `${first}`);
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
-export function bytes(amount) {
+// In three figures. An estimate is rounded up, as the commands round it, so that what it says is enough.
+export const estimate = (amount) => bytes(amount, Math.ceil);
+
+export function bytes(amount, round = Math.floor) {
   if (!Number.isFinite(amount)) return NONE;
-  const rounded = Number(amount.toPrecision(3));
+  const step = 10 ** Math.max(0, String(amount).length - 3);
+  const rounded = round(amount / step) * step;
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, rounded)) / 3));
   return `${number(rounded / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }

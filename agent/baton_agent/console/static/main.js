@@ -4,6 +4,7 @@ import { explain, hasKey, signIn, signOut, takeFarewell } from "console/api.js";
 import { bundleButton, bundleProblem } from "console/bundle.js";
 import { chat } from "console/chat.js";
 import { cluster, isShown, refreshAll, status } from "console/cluster.js";
+import { forget } from "console/conversation.js";
 import { dialogs } from "console/deploy.js";
 import { h } from "console/dom.js";
 import { moment } from "console/format.js";
@@ -13,7 +14,12 @@ import { button, field, logo, problem, prose } from "console/parts.js";
 import { focus, redraw, show } from "console/screen.js";
 import { training } from "console/training.js";
 
-const TABS = { overview: ["Overview", overview], models: ["Models", models], training: ["Training", training], chat: ["Chat", chat] };
+const TABS = {
+  overview: ["Overview", overview],
+  models: ["Models", models],
+  training: ["Training", training],
+  chat: ["Chat", chat],
+};
 const WRONG_KEY = "That is not a key of this cluster, or it was revoked.";
 
 function askForKey(trouble) {
@@ -64,7 +70,7 @@ function navigate() {
 
 function frame() {
   const link = ([name, [title]]) => h("a", { href: `#${name}`, "aria-current": isShown(name) && "page" }, title);
-  // Every tab stays in the page, so that it keeps what was typed in it.
+  // The chat stays in the page, so that it keeps what was typed in it.
   const panel = ([name, [title, view]]) =>
     h("div.panel", { key: name, class: name, hidden: !isShown(name) }, h("h1.unseen", {}, title), view());
   const tabs = Object.entries(TABS).filter(([name]) => cluster.admin || name === "chat");
@@ -77,11 +83,22 @@ function frame() {
       h("span.brand", {}, logo(), "Baton"),
       h("nav", { "aria-label": "Sections" }, tabs.map(link)),
       h("span.pulse", {}, cluster.silent ? "No answer" : status.value ? `Live from ${status.value.node}` : "Live"),
-      h("div.actions", {}, cluster.admin && bundleButton(), button("Sign out", () => signOut(), { class: "quiet" })),
+      h("div.actions", {}, cluster.admin && bundleButton(), button("Sign out", leave, { class: "quiet" })),
     ),
-    h("main", { id: "content", tabindex: -1 }, cluster.silent && problem(silence()), problem(bundleProblem()), tabs.map(panel)),
+    h(
+      "main",
+      { id: "content", tabindex: -1 },
+      cluster.silent && problem(silence()),
+      problem(bundleProblem()),
+      tabs.filter(([name]) => name === "chat" || isShown(name)).map(panel),
+    ),
     cluster.admin && dialogs(),
   );
+}
+
+function leave() {
+  forget();
+  signOut();
 }
 
 function silence() {

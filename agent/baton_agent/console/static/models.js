@@ -22,16 +22,27 @@ export function models() {
 
 function row(model) {
   const deployment = status.value.deployments.find(({ name }) => name.toLowerCase() === model.name.toLowerCase());
-  const kind = model.base ? [`adapter of ${model.base}`] : [model.architecture, model.format, model.layers && count(model.layers, "layer"), model.embeds && "embeddings"];
+  const kind = model.base
+    ? [`adapter of ${model.base}`]
+    : [model.architecture, model.format, model.layers && count(model.layers, "layer"), model.embeds && "embeddings"];
   return {
     key: `${model.name} ${model.digest} ${model.problem}`,
     cells: [
-      [h("strong", {}, model.name), h("small", {}, kind.filter(Boolean).join(" · ")), model.problem && h("p.reason", {}, prose(model.problem))],
+      [
+        h("strong", {}, model.name),
+        h("small", {}, kind.filter(Boolean).join(" · ")),
+        model.problem && h("p.reason", {}, prose(model.problem)),
+      ],
       bytes(model.size_bytes),
       model.max_context_tokens ? whole(model.max_context_tokens) : NONE,
       model.nodes.map((name) => nodeName(status.value, name)),
       [badge(deployment?.state ?? (model.problem ? "damaged" : "stored")), rollout(model.name)],
-      h("div.actions", {}, !model.problem && deployButton(model, deployment), deployment && undeployButton(deployment.name)),
+      h(
+        "div.actions",
+        {},
+        !model.problem && deployButton(model, deployment),
+        deployment && undeployButton(deployment.name),
+      ),
     ],
   };
 }

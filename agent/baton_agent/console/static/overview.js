@@ -1,6 +1,6 @@
 // The first tab: is it well, how fast is it, and what runs where.
 
-import { status as statusFeed } from "console/cluster.js";
+import { cluster, status as statusFeed } from "console/cluster.js";
 import { undeployButton } from "console/deploy.js";
 import { h } from "console/dom.js";
 import { failures, troubles } from "console/failures.js";
@@ -19,19 +19,34 @@ export function overview() {
     problem(statusFeed.trouble),
     verdict(status),
     rates(),
-    h("div.columns", {}, nodes(status), h("div.stack", {}, card("Deployments", null, deployed.length ? deployed : nothing), failures(status))),
+    h(
+      "div.columns",
+      {},
+      nodes(status),
+      h("div.stack", {}, card("Deployments", null, deployed.length ? deployed : nothing), failures(status)),
+    ),
   ];
 }
 
-function verdict({ nodes, deployments, relays }) {
-  const [first, ...others] = troubles({ nodes, deployments, relays });
-  const present = nodes.filter((node) => node.state !== "left");
+function verdict(status) {
+  if (cluster.silent || statusFeed.error)
+    return h("div.verdict.idle", {}, h("h2", {}, "The cluster's state is not known"));
+  const [first, ...others] = troubles(status);
+  const present = status.nodes.filter((node) => node.state !== "left");
+  const deployments = status.deployments.filter((each) => each.kind !== "training");
   const facts = [
     `${present.filter((node) => node.state === "alive").length} of ${count(present.length, "node")} alive`,
     `${deployments.filter((each) => each.state === "ready").length} of ${count(deployments.length, "model")} ready`,
   ];
-  const headline = first ? `${first.headline}${others.length ? `, and ${count(others.length, "more problem")}` : ""}` : "The cluster is healthy";
-  return h("div.verdict", { class: first ? "bad" : "good" }, h("h2", {}, headline), h("p.muted", {}, facts.join(" · ")));
+  const headline = first
+    ? `${first.headline}${others.length ? `, and ${count(others.length, "more problem")}` : ""}`
+    : "The cluster is healthy";
+  return h(
+    "div.verdict",
+    { class: first ? "bad" : "good" },
+    h("h2", {}, headline),
+    h("p.muted", {}, facts.join(" · ")),
+  );
 }
 
 function nodes(status) {
@@ -48,7 +63,12 @@ function nodes(status) {
     key: name,
     cells: [[name, h("small", {}, `relay at ${address}`)], badge(connected ? "connected" : "out of reach"), NONE, NONE],
   });
-  const legend = h("span.legend", { "aria-hidden": "true" }, h("span.direct", {}, "direct"), h("span.relayed", {}, "relayed"));
+  const legend = h(
+    "span.legend",
+    { "aria-hidden": "true" },
+    h("span.direct", {}, "direct"),
+    h("span.relayed", {}, "relayed"),
+  );
   const rows = [...status.nodes.map(row), ...status.relays.map(relay)];
   return card("Nodes", legend, topology(status), table("Nodes", ["Node", "State", "Path", "Round trip"], rows));
 }
@@ -57,8 +77,12 @@ function deployment(status, each) {
   return h(
     "article.deployment",
     { key: each.name, "aria-label": each.name },
-    h("header", {}, h("h3", {}, each.name), badge(each.state), undeployButton(each.name)),
+    h("header", {}, h("h3", {}, each.name), badge(each.state), each.kind !== "training" && undeployButton(each.name)),
+    each.kind === "adapter" && h("p.muted", {}, `An adapter, which runs in the slices of ${each.base}.`),
+    each.kind === "training" &&
+      h("p.muted", {}, h("a", { href: "#training" }, "A fine-tuning job"), ` on ${each.base}.`),
     each.reason && h("p.reason", {}, prose(each.reason)),
+    each.rebuilt && each.rebuilt !== each.reason && h("p.muted", {}, each.rebuilt),
     each.slices.length > 0 && [capacity(each), layerBar(status, each.slices), sliceTable(status, each)],
   );
 }

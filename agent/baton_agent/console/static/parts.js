@@ -26,7 +26,11 @@ export function card(title, aside, ...content) {
 
 // A disabled button would lose the focus, so one that is `busy` only says so and does nothing.
 export function button(label, onclick, { busy = false, ...props } = {}) {
-  return h("button", { type: "button", "aria-disabled": busy && "true", onclick: busy ? null : onclick, ...props }, label);
+  return h(
+    "button",
+    { type: "button", "aria-disabled": busy && "true", onclick: busy ? null : onclick, ...props },
+    label,
+  );
 }
 
 export function field(label, control, hint) {
@@ -39,8 +43,20 @@ export function table(label, columns, rows) {
   return h(
     "table",
     { "aria-label": label },
-    h("thead", {}, h("tr", {}, columns.map((name) => h("th", { scope: "col" }, name)))),
-    h("tbody", {}, rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell)))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        columns.map((name) => h("th", { scope: "col" }, name)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell))),
+    ),
   );
 }
 
@@ -50,7 +66,12 @@ export function progress(words, share) {
 
 // A node has one colour everywhere.
 export function colour(status, name) {
-  return `--node: var(--series-${Math.max(0, status.nodes.findIndex((node) => node.name === name)) % 6})`;
+  return `--node: var(--series-${
+    Math.max(
+      0,
+      status.nodes.findIndex((node) => node.name === name),
+    ) % 6
+  })`;
 }
 
 export function nodeName(status, name) {

@@ -1,43 +1,71 @@
 // Which layers sit where, and their memory against the estimate.
 
 import { h } from "console/dom.js";
-import { NONE, bytes, count, layers, percent, sum, whole } from "console/format.js";
+import { NONE, bytes, count, estimate, layers, percent, sum, whole } from "console/format.js";
 import { colour, nodeName, progress, table } from "console/parts.js";
 
 export function layerBar(status, slices) {
   const piece = ({ node, layers: [first, end] }) =>
-    h("span", { style: `${colour(status, node)}; flex-grow: ${end - first}; --layers: ${end - first}`, title: node }, h("b", {}, layers([first, end])));
+    h(
+      "span",
+      { style: `${colour(status, node)}; flex-grow: ${end - first}; --layers: ${end - first}`, title: node },
+      h("b", {}, layers([first, end])),
+    );
   const words = slices.map((part) => `${layers(part.layers)} on ${part.node}`).join(", ");
   return h("div.layer-bar", { role: "img", "aria-label": `Layers ${words}` }, slices.map(piece));
 }
 
 // For a deployment or a plan.
 export function capacity({ slices, context, parallel, draft }) {
-  const memory = bytes(sum(slices.map((part) => part.estimated_bytes)));
-  const facts = [count(slices.length, "slice"), `context ${whole(context)}`, `${parallel} at once`, `at most ${memory}`];
+  const memory = estimate(sum(slices.map((part) => part.estimated_bytes)));
+  const facts = [
+    count(slices.length, "slice"),
+    `context ${whole(context)}`,
+    `${parallel} at once`,
+    `at most ${memory}`,
+  ];
   return h("p.muted", {}, [...facts, ...(draft ? [`draft ${draft}`] : [])].join(" · "));
 }
 
 export function sliceTable(status, deployment) {
   const row = (part) => ({
     key: part.layers[0],
-    cells: [layers(part.layers), [nodeName(status, part.node), h("small", {}, part.compute)], memory(part), whole(part.sequences), whole(part.restarts)],
+    cells: [
+      layers(part.layers),
+      [nodeName(status, part.node), h("small", {}, part.compute)],
+      memory(part),
+      whole(part.sequences),
+      whole(part.restarts),
+    ],
   });
-  return table(`Slices of ${deployment.name}`, ["Layers", "Node", "Memory of estimate", "Requests", "Restarts"], deployment.slices.map(row));
+  return table(
+    `Slices of ${deployment.name}`,
+    ["Layers", "Node", "Memory, of its estimate", "Requests", "Restarts"],
+    deployment.slices.map(row),
+  );
 }
 
 // Only the host's memory is measured, so it is set against the host's part of the estimate.
 function memory(part) {
   if (part.copied_bytes < part.copy_bytes) {
-    return progress(`Copying ${bytes(part.copied_bytes)} of ${bytes(part.copy_bytes)}`, part.copied_bytes / part.copy_bytes);
+    return progress(
+      `Copying ${bytes(part.copied_bytes)} of ${bytes(part.copy_bytes)}`,
+      part.copied_bytes / part.copy_bytes,
+    );
   }
   if (part.pid && !part.compute) return progress(`Loading, ${percent(part.loaded_fraction)}`, part.loaded_fraction);
   const onCards = sum(part.cards.map((card) => card.estimated_bytes));
-  const estimate = part.estimated_bytes - onCards;
-  const share = (part.resident_bytes ?? 0) / estimate;
+  const onHost = part.estimated_bytes - onCards;
+  const share = (part.resident_bytes ?? 0) / onHost;
   return [
-    h("span", {}, part.resident_bytes ? bytes(part.resident_bytes) : NONE, h("span.muted", {}, ` of ${bytes(estimate)}`), share > 1 && " (over)"),
+    h(
+      "span",
+      {},
+      part.resident_bytes ? bytes(part.resident_bytes) : NONE,
+      h("span.muted", {}, ` of ${estimate(onHost)}`),
+      share > 1 && " (over)",
+    ),
     h("div.meter", { class: share > 1 && "over", style: `--share: ${Math.min(1, share)}` }),
-    onCards > 0 && h("small", {}, `and up to ${bytes(onCards)} on ${count(part.cards.length, "card")}`),
+    onCards > 0 && h("small", {}, `and up to ${estimate(onCards)} on ${count(part.cards.length, "card")}`),
   ];
 }

@@ -24,7 +24,9 @@ const COUNTERS = {
 export function gains(before, now) {
   const pairs = Object.entries(now.nodes)
     .filter(([name, node]) => node && before.nodes[name]?.started_s === node.started_s)
-    .flatMap(([name, node]) => Object.entries(node.deployments).map(([model, each]) => [each, before.nodes[name].deployments[model]]));
+    .flatMap(([name, node]) =>
+      Object.entries(node.deployments).map(([model, each]) => [each, before.nodes[name].deployments[model]]),
+    );
   const gain = (read) => sum(pairs.map(([each, earlier]) => Math.max(0, read(each) - (earlier ? read(earlier) : 0))));
   return Object.fromEntries(Object.entries(COUNTERS).map(([name, read]) => [name, gain(read)]));
 }
@@ -68,11 +70,19 @@ export function rates() {
       { role: "group", "aria-label": name },
       h("span.muted", {}, name),
       h("p", {}, h("strong", {}, value), " ", h("small", {}, unit)),
-      sparkline(intervals.map((each) => [each.atS, level(each)]), [Math.min(intervals[0]?.atS ?? 0, endS - 3 * RATE_S), endS]),
+      sparkline(
+        intervals.map((each) => [each.atS, level(each)]),
+        [Math.min(intervals[0]?.atS ?? 0, endS - 3 * RATE_S), endS],
+      ),
     );
   const tiles = TILES.map(([name, unit, lengthS, format, figure]) =>
     tile(name, format(figure(totalOver(endS, lengthS))), unit, ({ atS }) => figure(totalOver(atS, lengthS))),
   );
-  const requests = tile("Requests", whole(last?.running), last?.waiting ? `and ${whole(last.waiting)} waiting` : "running", (each) => each.running + each.waiting);
+  const requests = tile(
+    "Requests",
+    whole(last?.running),
+    last?.waiting ? `and ${whole(last.waiting)} waiting` : "running",
+    (each) => each.running + each.waiting,
+  );
   return [problem(figures.trouble), h("section.tiles", { "aria-label": "Live rates" }, requests, tiles)];
 }

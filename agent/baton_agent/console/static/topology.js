@@ -44,25 +44,35 @@ function layOut(names) {
 export function topology(status) {
   const { height, places } = layOut(status.nodes.map((node) => node.name));
   const all = links(status);
-  const words = ({ path, ms }) => (path === "none" ? "no link" : `${path === "relayed" ? "relayed " : ""}${milliseconds(ms)}`);
+  const words = ({ path, ms }) =>
+    path === "none" ? "no link" : `${path === "relayed" ? "relayed " : ""}${milliseconds(ms)}`;
   const line = (link) => {
     const [from, to] = link.ends.map((name) => places.get(name));
-    return h("line.link", { class: link.path, x1: from.x, y1: from.y, x2: to.x, y2: to.y }, h("title", {}, `${link.ends.join(" and ")}: ${words(link)}`));
+    return h(
+      "line.link",
+      { class: link.path, x1: from.x, y1: from.y, x2: to.x, y2: to.y },
+      h("title", {}, `${link.ends.join(" and ")}: ${words(link)}`),
+    );
   };
   const label = (link) => {
     const [from, to] = link.ends.map((name) => places.get(name));
     // Off centre where lines cross, since two of them may share their middle.
     const along = places.size > 3 ? 0.38 : 0.5;
-    const width = 14 + 6.6 * words(link).length;
+    const width = 14 + 7.2 * words(link).length;
     return h(
       "g.link-label",
-      { class: link.path, transform: `translate(${from.x + along * (to.x - from.x)} ${from.y + along * (to.y - from.y)})` },
+      {
+        class: link.path,
+        transform: `translate(${from.x + along * (to.x - from.x)} ${from.y + along * (to.y - from.y)})`,
+      },
       h("rect", { x: -width / 2, y: -10, width, height: 20, rx: 10 }),
       h("text", { y: 4 }, words(link)),
     );
   };
   const labelled = all.filter(({ ends }) => places.size <= MOST_LABELLED || ends.includes(status.node));
-  const spoken = all.map((link) => `${link.ends.join(" to ")}: ${link.path === "direct" ? "direct " : ""}${words(link)}.`);
+  const spoken = all.map(
+    (link) => `${link.ends.join(" to ")}: ${link.path === "direct" ? "direct " : ""}${words(link)}.`,
+  );
   return h(
     "svg.topology",
     { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": ["Nodes and links.", ...spoken].join(" ") },
@@ -74,7 +84,8 @@ export function topology(status) {
 
 function mark(status, node, { x, y }, height) {
   const held = status.deployments.flatMap(({ slices }) => slices.filter((part) => part.node === node.name));
-  const work = held.length === 1 ? `layers ${layers(held[0].layers)}` : held.length ? `${held.length} slices` : "no slices";
+  const work =
+    held.length === 1 ? `layers ${layers(held[0].layers)}` : held.length ? `${held.length} slices` : "no slices";
   const [nameY, noteY] = y < height / 2 - 1 ? [-RADIUS - 24, -RADIUS - 9] : [RADIUS + 18, RADIUS + 33];
   const isAlive = node.state === "alive";
   return h(
@@ -83,7 +94,9 @@ function mark(status, node, { x, y }, height) {
     h("title", {}, `${node.name}: ${node.state}`),
     h("circle.halo", { r: RADIUS + 4 }),
     h("circle.disc", { r: RADIUS }),
-    h("path", { d: node.state === "dead" ? "M-7-7 7 7M7-7-7 7" : "M-9-8h18v6h-18zM-9 2h18v6h-18zM-5.5-5h.1M-5.5 5h.1" }),
+    h("path", {
+      d: node.state === "dead" ? "M-7-7 7 7M7-7-7 7" : "M-9-8h18v6h-18zM-9 2h18v6h-18zM-5.5-5h.1M-5.5 5h.1",
+    }),
     h("text.name", { y: nameY }, node.name.length > 17 ? `${node.name.slice(0, 7)}…${node.name.slice(-9)}` : node.name),
     h("text.note", { y: noteY }, isAlive ? work : node.state),
   );

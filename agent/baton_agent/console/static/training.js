@@ -1,7 +1,7 @@
 // The tab of fine-tuning jobs, each with its loss curve.
 
 import { poll } from "console/api.js";
-import { curve } from "console/chart.js";
+import { curve, thinned } from "console/chart.js";
 import { administering, feed } from "console/cluster.js";
 import { h } from "console/dom.js";
 import { moment, number, whole } from "console/format.js";
@@ -11,17 +11,20 @@ const PAGE = 100;
 const ENDED = ["succeeded", "failed", "cancelled"];
 
 let shownCount = 5;
-const histories = new Map(); // by job: `{newest, metrics, isWhole}`
+const histories = new Map(); // by job: `{newest, metrics, words, finishedS}, and what is drawn of them`
 
 const jobs = feed(readJobs, 3000, administering("training"));
 
 async function readJobs() {
   const page = { data: [], has_more: true };
   while (page.has_more && page.data.length < shownCount) {
-    const next = await poll(`/v1/fine_tuning/jobs?${query(Math.min(PAGE, shownCount - page.data.length), page.data.at(-1))}`);
+    const next = await poll(
+      `/v1/fine_tuning/jobs?${query(Math.min(PAGE, shownCount - page.data.length), page.data.at(-1))}`,
+    );
     Object.assign(page, { data: [...page.data, ...next.data], has_more: next.has_more });
   }
-  for (const job of page.data) if (!histories.get(job.id)?.isWhole) await readEvents(job);
+  for (const job of page.data)
+    if (!job.finished_at || histories.get(job.id)?.finishedS !== job.finished_at) await readEvents(job);
   return page;
 }
 
@@ -31,7 +34,7 @@ const query = (limit, last) => new URLSearchParams({ limit, ...(last && { after:
 async function readEvents(job) {
   const known = histories.get(job.id);
   const news = [];
-  for (let more = true; more; ) {
+  for (let more = true; more;) {
     const page = await poll(`/v1/fine_tuning/jobs/${job.id}/events?${query(PAGE, news.at(-1))}`);
     const end = page.data.findIndex(({ id }) => id === known?.newest);
     news.push(...(end < 0 ? page.data : page.data.slice(0, end)));
@@ -39,9 +42,31 @@ async function readEvents(job) {
   }
   // A job that resumes from a checkpoint takes some steps again, and the later figures stand.
   const metrics = new Map(known?.metrics);
-  for (const { type, data } of news.toReversed()) if (type === "metrics") metrics.set(data.step, { ...metrics.get(data.step), ...data });
+  for (const { type, data } of news.toReversed())
+    if (type === "metrics") metrics.set(data.step, { ...metrics.get(data.step), ...data });
   const words = news.find(({ type }) => type !== "metrics")?.message ?? known?.words;
-  histories.set(job.id, { newest: news[0]?.id ?? known?.newest, metrics, words, isWhole: ENDED.includes(job.status) });
+  histories.set(job.id, {
+    newest: news[0]?.id ?? known?.newest,
+    metrics,
+    words,
+    finishedS: job.finished_at,
+    ...drawing(metrics),
+  });
+}
+
+function drawing(metrics) {
+  const steps = [...metrics.values()].sort((one, other) => one.step - other.step);
+  const pointsOf = (key) => steps.filter((each) => Number.isFinite(each[key])).map((each) => [each.step, each[key]]);
+  const series = Object.entries({ training: pointsOf("train_loss"), validation: pointsOf("valid_loss") }).filter(
+    ([, points]) => points.length,
+  );
+  return {
+    last: steps.at(-1),
+    series: series.map(([name, points]) => ({ name, points: thinned(points) })),
+    losses: series
+      .map(([name, points]) => `${name} loss from ${number(points[0][1])} to ${number(points.at(-1)[1])}`)
+      .join(", "),
+  };
 }
 
 export function training() {
@@ -60,13 +85,7 @@ export function training() {
 }
 
 function job({ id, model, status, created_at: createdS, fine_tuned_model: result, trained_tokens: tokens, error }) {
-  const { metrics, words } = histories.get(id);
-  const steps = [...metrics.values()].sort((one, other) => one.step - other.step);
-  const last = steps.at(-1);
-  const series = [["training", "train_loss"], ["validation", "valid_loss"]]
-    .map(([name, key]) => ({ name, points: steps.filter((each) => Number.isFinite(each[key])).map((each) => [each.step, each[key]]) }))
-    .filter(({ points }) => points.length);
-  const losses = series.map(({ name, points }) => `${name} loss from ${number(points[0][1])} to ${number(points.at(-1)[1])}`).join(", ");
+  const { words, last, series, losses } = histories.get(id);
   const facts = [id, `from ${model}`, `begun ${moment(createdS)}`, tokens && `${whole(tokens)} tokens`, losses];
   const isLive = !ENDED.includes(status);
   return h(
