@@ -12,7 +12,7 @@ from baton_contract.training import GRAPH_BYTES_PER_LAYER
 from baton_contract.worker_pb2 import Example
 from baton_worker.engine.backend import Progress
 from baton_worker.reference.skeleton import Skeleton
-from baton_worker.reference.slice import ReferenceSlice
+from baton_worker.reference.slice import Layers
 from baton_worker.training.attention import ATTENTION
 from baton_worker.training.batches import input_tokens
 from baton_worker.training.sizes import loss_chunk_tokens
@@ -34,11 +34,11 @@ class _Tape:
     links: list[_Link]
 
 
-class Passes(ReferenceSlice):
+class Passes(Layers):
     """Examples lie end to end, as [1, tokens, width]. Gradients are added to those that the weights have."""
 
     def __init__(self, model: Skeleton, layers: range, device: torch.device, progress: Progress) -> None:
-        super().__init__(model, layers, 0, device, progress)
+        super().__init__(model, layers, device, progress)
         self._config._attn_implementation = ATTENTION
         self._tapes: deque[_Tape] = deque()
         self._graph_bytes = 0
@@ -115,13 +115,6 @@ class Passes(ReferenceSlice):
             gradient[chosen] -= 1
             torch.autograd.backward(logits, gradient.mul_(weight))
         return total
-
-    def _rescale(self, logits: Tensor) -> Tensor:
-        if self._architecture.logit_scale:
-            logits *= self._architecture.logit_scale(self._config)
-        if self._architecture.logit_cap and (cap := self._architecture.logit_cap(self._config)) is not None:
-            return logits.div_(cap).tanh_() * cap
-        return logits
 
     def _run_layer(self, index: int, lengths: list[int], positions: Tensor, rotation: object, x: Tensor) -> Tensor:
         mask = (lengths, self._model.settings.windows[index])
