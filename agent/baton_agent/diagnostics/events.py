@@ -102,7 +102,7 @@ class Heartbeat(Event, kind="heartbeat"):
     every_s: float
     late_s: float  # how long the process was kept from it: suspended, starved or blocked
     reference: str | None = None  # whose clock was sampled, if it answered: the coordinator's id, or STANDALONE
-    ahead_s: float | None = None  # of the reference's clock, to within half the round trip
+    ahead_s: float | None = None  # this node's clock less the reference's, to within half the round trip
     round_trip_s: float | None = None
 
 
@@ -231,9 +231,12 @@ class RegisterName(Event, kind="register_name"):
     deleted: bool = False
 
 
+type Dialing = Literal["dialing", "answered", "failed", "unresolved"]  # the last: its name could not be looked up
+
+
 class Dialed(Event, kind="dialed"):
     address: str
-    outcome: Literal["dialing", "answered", "failed", "unresolved"]  # the last: its name could not be looked up
+    outcome: Dialing
     is_relay: bool
     reason: str = ""
     peer: str | None = None  # whose address it is, if that is known

@@ -5,14 +5,14 @@ import re
 import shutil
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 from baton_agent.diagnostics.events import DiskChanged, Dropped, Record, WorkerExited
 from baton_agent.diagnostics.journal import Journal
-from baton_agent.diagnostics.query import Marks, Query, advance, place
+from baton_agent.diagnostics.query import Marks, Query, advance
 from baton_agent.diagnostics.shelf import Limits, Shelf
 from baton_agent.diagnostics.store import OWN_LIMITS
 from baton_agent.errors import BatonError
@@ -143,8 +143,3 @@ def free_disk_bytes(folder: Path) -> int:
         return shutil.disk_usage(folder).free
     except OSError:
         return 0
-
-
-def mark_sent(marks: Marks, lines: Iterable[bytes]) -> None:
-    for found in filter(None, map(place, lines)):
-        advance(marks, *found)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
@@ -9,6 +10,7 @@ from pydantic import TypeAdapter
 from baton_agent.diagnostics.query import Marks, Query, advance
 
 PAGE_BYTES = 1 << 18
+_READERS = ThreadPoolExecutor(4, "journal-reader")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Page:
     lines: bytes = b""
     marks: Marks = field(default_factory=dict)  # on the last page from a source: how far it has been read
     gap: str = ""  # in a sentence, what could not be read
+    clock_s: float | None = None  # on a standalone collector's first page
+    offline: bool = False  # what follows is from this machine's files
 
     def line(self) -> bytes:
         return PAGE.dump_json(self) + b"\n"
@@ -44,6 +48,12 @@ def paginate(node: str, marks: Marks, lines: Iterable[bytes]) -> Generator[Page]
     yield Page(node, marks=marks)
 
 
+def written_by(node: str, lines: Iterable[bytes]) -> Iterator[bytes]:
+    """A node's journal also holds what it did under an earlier identity, which is no business of its new cluster."""
+    field = f'"node":"{node}","name":'.encode()
+    return (line for line in lines if field in line)
+
+
 def batches(lines: Iterable[bytes]) -> Iterator[bytes]:
     batch = bytearray()
     for line in lines:
@@ -56,6 +66,6 @@ def batches(lines: Iterable[bytes]) -> Iterator[bytes]:
 
 
 async def in_thread[T](items: Iterator[T]) -> AsyncGenerator[T]:
-    """So that a slow disk never holds the event loop."""
-    while (item := await asyncio.to_thread(next, items, None)) is not None:
+    """So that a slow disk holds up neither the event loop nor the threads that serving uses."""
+    while (item := await asyncio.get_running_loop().run_in_executor(_READERS, next, items, None)) is not None:
         yield item

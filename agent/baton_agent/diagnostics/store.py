@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 from collections.abc import Collection, Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import batched
 from pathlib import Path
 
@@ -64,6 +64,9 @@ class Store:
     def records(self, node: str, kinds: Collection[str] = ()) -> Iterator[Record]:
         return parsed(self.lines(node, kinds))
 
+    def marks(self, node: str) -> Marks:
+        return self.shelf(node).marks() if (self.folder / node).exists() else {}
+
     def pages(self, query: Query, after: dict[str, Marks]) -> Generator[Page]:
         for source in self.nodes():
             if query.wants_node(source.id, source.name):
@@ -102,6 +105,23 @@ class Store:
             if not node or time.time() - heard_s < _FORGOTTEN_S:
                 raise OSError(errno.EDQUOT, "The collector holds as many nodes as it may")
             shutil.rmtree(self._shelves.pop(node).folder)
+
+
+@dataclass
+class Gathered:
+    """A reader's copy."""
+
+    store: Store
+    gaps: list[str] = field(default_factory=list)  # in sentences, what could not be read
+    clock_s: float | None = None  # a standalone collector's, when the copy began
+    offline: bool = False  # it is only what this machine's files hold
+
+    def take(self, page: Page) -> None:
+        if page.lines:
+            self.store.append(page.node, page.lines.splitlines(keepends=True))
+        self.gaps += filter(None, [page.gap])
+        self.clock_s = self.clock_s or page.clock_s
+        self.offline |= page.offline
 
 
 def parsed(lines: Iterable[bytes]) -> Iterator[Record]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from random import Random
 
 from baton_agent.membership import rules
-from baton_agent.membership.effects import State
+from baton_agent.membership.effects import LateAnswer, State
 from baton_agent.membership.outbox import Outbox
 from baton_agent.membership.view import UNMEASURED, Peer, View
 from baton_agent.membership.wire import MAX_RUMOURS, Kind, Rumour, Signal
 
 # The sequence number of a message that is part of no probe.
 NO_PROBE = 0
+# No network takes this long: something on the way held the probe or its answer.
+LATE_S = 1.0
 
 
 @dataclass(slots=True)
@@ -194,6 +196,8 @@ class Detector:
     def _answered(self, peer: Peer, signal: Signal, now_s: float) -> None:
         if not -math.inf < signal.sent_s <= now_s:
             return
+        if signal.kind is Kind.ACK and now_s - signal.sent_s >= LATE_S:
+            self._outbox.effects.append(LateAnswer(peer.node, now_s - signal.sent_s))
         peer.round_trip = peer.round_trip.after(signal.sent_s, now_s)
         self._any_round_trip = self._any_round_trip.after(signal.sent_s, now_s)
         # A reply shows that the member was alive when we asked, which says little if it comes out of a backlog.

@@ -12,9 +12,10 @@ from pathlib import Path
 from random import Random
 from typing import NoReturn
 
+from baton_agent.diagnostics import events
 from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
-from baton_agent.membership.effects import Effect, MemberChanged, NameChanged, Send, State
+from baton_agent.membership.effects import Effect, LateAnswer, MemberChanged, NameChanged, Send, State
 from baton_agent.membership.names import Entry, restore_names, save_names
 from baton_agent.membership.protocol import Membership
 from baton_agent.mesh.calls import WORKING_NODES
@@ -29,6 +30,7 @@ _BULK = "membership"
 _BULK_TIMEOUT_S = 30.0
 # Long enough for the farewell to leave the host before the mesh closes.
 _FAREWELL_S = 0.2
+_DELAYS_EVERY_S = 3.0
 
 
 def saved_names(path: Path) -> list[Entry]:
@@ -50,6 +52,8 @@ class Cluster:
         self._roster = mesh.roster
         self._names_file = names_file
         self._unsaved = False
+        self._refutations = 0
+        self._delayed_s: dict[str, float] = {}  # when each peer's lateness was last recorded
         self._timer: asyncio.TimerHandle | None = None
         self._sending: set[asyncio.Task[None]] = set()
         # Names from a cluster that this node has since left bear another signature.
@@ -122,7 +126,18 @@ class Cluster:
         self.changes.notify()
 
     def _receive(self, sender: Node, payload: bytes) -> None:
-        self._apply(self.membership.receive(sender.id, payload, time.monotonic()))
+        incarnation = self.membership.member(self.id).incarnation
+        effects = self.membership.receive(sender.id, payload, now_s := time.monotonic())
+        if (latest := self.membership.member(self.id).incarnation) != incarnation:
+            known, self._refutations = self._refutations, self.membership.counters.refutations
+            if self._refutations > known:  # and not just an incarnation that the others remember from an earlier life
+                self.journal.record(events.Refuted(latest))
+        for late in effects:
+            if isinstance(late, LateAnswer) and now_s >= self._delayed_s.get(late.node, 0.0) + _DELAYS_EVERY_S:
+                self._delayed_s[late.node] = now_s
+                path = self.mesh.path(late.node).value
+                self.journal.record(events.ReplyDelayed(late.node, path, late.delay_s, len(payload)))
+        self._apply(effects)
 
     async def _receive_bulk(self, stream: Stream) -> None:
         self._receive(stream.peer, await stream.receive() or b"")
@@ -140,9 +155,13 @@ class Cluster:
                 case Send(node, payload):
                     self._sending.add(task := asyncio.create_task(self._send_bulk(node, payload)))
                     task.add_done_callback(self._sending.discard)
-                case MemberChanged(node=node, state=state, reason=reason):
+                case MemberChanged(node, previous, state, incarnation, reason, probes_succeeding):
                     if node != self.id:
                         reason = re.sub("[0-9a-f]{16}", lambda witness: self.name(witness[0]), reason)
+                        path = self.mesh.path(node).value
+                        self.journal.record(
+                            events.MemberChanged(node, previous, state, incarnation, reason, probes_succeeding, path)
+                        )
                         log.info("Node %s is now listed as %s: %s.", self.name(node), state, reason)
                         if absence := self.absence(node):
                             self.mesh.drop(node, absence)

@@ -39,7 +39,13 @@ class NameChanged:
     entry: Entry
 
 
-type Effect = Send | MemberChanged | NameChanged
+@dataclass(frozen=True, slots=True)
+class LateAnswer:
+    node: str
+    delay_s: float
+
+
+type Effect = Send | MemberChanged | NameChanged | LateAnswer
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,21 +6,30 @@ to reopen at all, and is dialled in vain until there is another.
 """
 
 import asyncio
+import socket
+import threading
 import time
+from typing import Final
 
+from baton_agent.diagnostics.events import Dialed, Dialing
+from baton_agent.diagnostics.journal import Journal
 from baton_agent.errors import BatonError
-from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.addresses import Address, as_ip
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.switchboard import Switchboard
-from baton_agent.mesh.transport import Pass, Transport
+from baton_agent.mesh.transport import Pass, Transport, Unresolved
 
 SETTLE_S = 5.0
 _ANNOUNCEMENT_S = 0.25
+_LOOK_UP_EVERY_S = 20.0
 
 
 class Dialer:
-    def __init__(self, board: Switchboard, relays: tuple[Address, ...]) -> None:
+    def __init__(self, board: Switchboard, relays: tuple[Address, ...], journal: Journal) -> None:
         self._board = board
+        self._journal = journal
+        self._look_ups: dict[Address, tuple[float, threading.Thread]] = {}
+        self._unresolved: set[Address] = set()
         self._relays = relays
         self._lock = asyncio.Lock()
         self._own: tuple[Address | None, tuple[Address, ...]] = (None, ())
@@ -44,6 +53,8 @@ class Dialer:
             urgent = at_once or own != self._own or not relays <= self._dialled_relays
             if urgent or time.monotonic() >= self._stale_since_s + SETTLE_S:
                 await transport.open(self._pass(), own[0], sorted(wanted))
+                for address in sorted(wanted - self._dialled):
+                    self._record(address, "dialing")
                 self._own, self._dialled, self._dialled_relays = own, wanted, relays
                 self._needless, self._stale_since_s = set(), None
                 for peer in self._board.peers.values():
@@ -54,6 +65,16 @@ class Dialer:
         self._board.transport.announce()
         await asyncio.sleep(max(0, len(self._board.peers) - 8) * _ANNOUNCEMENT_S)
 
+    async def look_up(self) -> None:
+        """A session never says that a name fails. A look-up can hang, so each has a thread that nobody waits for."""
+        for address in self._wanted()[1]:
+            began_s, thread = self._look_ups.get(address, (0.0, None))
+            is_due = thread is None or (not thread.is_alive() and time.monotonic() >= began_s + _LOOK_UP_EVERY_S)
+            if is_due and not as_ip(address.host):
+                thread = threading.Thread(target=self._look_up, args=(address,), daemon=True)
+                self._look_ups[address] = (time.monotonic(), thread)
+                thread.start()
+
     async def diagnose(self) -> list[str]:
         """Dials each address once more, since a session does not say why it has no link."""
 
@@ -62,11 +83,30 @@ class Dialer:
             try:
                 await transport.knock(self._pass(), address)
             except BatonError as error:
+                outcome: Final = "unresolved" if isinstance(error, Unresolved) else "failed"
+                self._record(address, outcome, str(error))
                 return str(error)
+            self._record(address, "answered")
             await transport.close()
             return f"{address} answered"
 
         return await asyncio.gather(*map(knock, sorted(self._wanted()[1])))
+
+    def _look_up(self, address: Address) -> None:
+        try:
+            socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM)
+        except OSError as error:
+            if address not in self._unresolved:
+                self._unresolved.add(address)
+                self._record(address, "unresolved", f"{address} does not resolve: {error.strerror}")
+        else:
+            if address in self._unresolved:
+                self._unresolved.remove(address)
+                self._record(address, "dialing", "its name now resolves")
+
+    def _record(self, address: Address, outcome: Dialing, reason: str = "") -> None:
+        owner = next((node.id for node in self._board.state.roster.nodes if address in node.endpoints), None)
+        self._journal.record(Dialed(str(address), outcome, address in self._wanted()[0], reason, owner))
 
     def _pass(self) -> Pass:
         state = self._board.state

@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Final
 
+from baton_agent.diagnostics.events import Dialed, JoinFailed
+from baton_agent.diagnostics.journal import Journal
 from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, credentials, notices
@@ -17,28 +21,56 @@ from baton_agent.mesh.keys import KEY_BYTES, Key, node_id
 from baton_agent.mesh.notices import Grant, Join, Renewal, Verdict
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.settings import Settings
-from baton_agent.mesh.transport import Pass, Stranger, Transport, Unanswered
+from baton_agent.mesh.transport import Pass, Stranger, Transport, Unanswered, Unresolved
 
 VERDICT_S = 20.0
 _REPEAT_S = 0.25
 _PENDING_KEY = "joining.key"
 
 
-async def enrol(folder: Path, settings: Settings, clock: Callable[[], float]) -> Credentials:
+@dataclass(frozen=True)
+class Prospect:
+    """Who a node will be once it has enrolled, so that a failure to do so can be told as that node's."""
+
+    key: Key
+    name: str
+    coordinator: str
+
+
+def prospect(folder: Path, settings: Settings) -> Prospect:
+    """It never fails: `enrol` will say what is wrong."""
+    stored = invite = None
+    with contextlib.suppress(BatonError, OSError):
+        stored = credentials.load(folder)
+        invite = None if settings.invite is None else Invite.parse(settings.invite)
+        if stored and invite and _gives_way(stored, invite, folder):
+            stored = None
+    if stored:
+        return Prospect(stored.key, settings.name or stored.node.name, stored.roster.coordinator)
+    try:
+        key = _pending_key(folder)
+    except OSError:
+        key = Key.generate()
+    return Prospect(key, _first_name(settings), node_id(invite.coordinator) if invite else key.id)
+
+
+async def enrol(folder: Path, settings: Settings, clock: Callable[[], float], journal: Journal) -> Credentials:
     """What the folder held is replaced only once a join has succeeded."""
     stored = credentials.load(folder)
     invite = None if settings.invite is None else Invite.parse(settings.invite)
     if invite and (stored is None or _gives_way(stored, invite, folder)):
-        state = await _join(folder, settings, invite, clock)
+        try:
+            state = await _join(folder, settings, invite, clock, journal)
+        except BatonError as error:
+            journal.record(JoinFailed(str(error)))
+            raise
     elif stored:
         state = _reopen(stored, settings, folder)
     elif settings.is_relay:
         raise BatonError("A new relay needs --join INVITE. Run `baton invite --relay HOST:PORT` on a member for one.")
     else:
-        key, listener = Key.generate(), local.listener(settings.listen, None)
-        claim = local.claim(
-            key, settings.name or local.default_name(), listener, settings.advertise, settings.api_hosts
-        )
+        key, listener = _pending_key(folder), local.listener(settings.listen, None)
+        claim = local.claim(key, _first_name(settings), listener, settings.advertise, settings.api_hosts)
         state = authority.found(key, Renewal(claim=claim, clock_s=clock()), listener, settings.advertise)
     credentials.save(folder, state)
     (folder / _PENDING_KEY).unlink(missing_ok=True)
@@ -70,7 +102,13 @@ def _reopen(stored: Credentials, settings: Settings, folder: Path) -> Credential
     return stored.but(listener=listener, advertise=settings.advertise or stored.advertise)
 
 
-async def _join(folder: Path, settings: Settings, invite: Invite, clock: Callable[[], float]) -> Credentials:
+def _first_name(settings: Settings) -> str:
+    return settings.name or ("relay" if settings.is_relay else local.default_name())
+
+
+async def _join(
+    folder: Path, settings: Settings, invite: Invite, clock: Callable[[], float], journal: Journal
+) -> Credentials:
     if settings.is_relay and not invite.relay:
         raise BatonError("That invite is for a node. Run `baton invite --relay HOST:PORT` on a member for a relay's.")
     if invite.relay and not settings.is_relay:
@@ -79,16 +117,16 @@ async def _join(folder: Path, settings: Settings, invite: Invite, clock: Callabl
     asked = settings.listen or (invite.relay and Address(WILDCARD, invite.relay.port))
     listener = local.listener(asked, None) or local.default_listener(doors)
     key, advertise = _pending_key(folder), invite.relay or settings.advertise
-    name = settings.name or ("relay" if invite.relay else local.default_name())
     request = Join(
-        claim=local.claim(key, name, listener, advertise, settings.api_hosts),
+        claim=local.claim(key, _first_name(settings), listener, advertise, settings.api_hosts),
         clock_s=clock(),
         protocol=notices.PROTOCOL,
         attempt=secrets.token_bytes(16),
         seed=invite.seed,
         any_name=settings.name is None,
     )
-    grant = await _Petition(key, invite, request).run(doors, listener.address if invite.relay else None)
+    petition = _Petition(key, invite, request, journal, settings.relays)
+    grant = await petition.run(doors, listener.address if invite.relay else None)
     state = Credentials(
         seed=key.seed,
         link_authority=invite.authority,
@@ -111,7 +149,9 @@ def _pending_key(folder: Path) -> Key:
 class _Petition:
     """Asks the coordinator through every door at once."""
 
-    def __init__(self, key: Key, invite: Invite, request: Join) -> None:
+    def __init__(self, key: Key, invite: Invite, request: Join, journal: Journal, relays: tuple[Address, ...]) -> None:
+        self._journal = journal
+        self._relays = relays
         self._key = key
         self._invite = invite
         self._request = request
@@ -142,7 +182,7 @@ class _Petition:
         async with contextlib.AsyncExitStack() as stack:
             transport = Transport(self._key.id, self._hear)
             stack.push_async_callback(transport.close)
-            await (transport.open(self._pass, address, ()) if listens else transport.knock(self._pass, address))
+            await (transport.open(self._pass, address, ()) if listens else self._knock(transport, address))
             packet = notices.seal(self._request, self._key, self._invite.coordinator)
             for _ in range(int(VERDICT_S / _REPEAT_S)):
                 transport.reply(node_id(self._invite.coordinator), packet)
@@ -150,6 +190,17 @@ class _Petition:
         if listens:
             raise Unanswered(f"no member dialled {self._invite.relay}")
         raise Unanswered(f"{address} answered, but the coordinator was not to be reached through it")
+
+    async def _knock(self, transport: Transport, address: Address) -> None:
+        is_relay = address in self._relays
+        self._journal.record(Dialed(str(address), "dialing", is_relay))
+        try:
+            await transport.knock(self._pass, address)
+        except BatonError as error:
+            outcome: Final = "unresolved" if isinstance(error, Unresolved) else "failed"
+            self._journal.record(Dialed(str(address), outcome, is_relay, str(error)))
+            raise
+        self._journal.record(Dialed(str(address), "answered", is_relay))
 
     def _hear(self, packet: bytes) -> None:
         match notices.unseal(packet, self._key):

@@ -29,7 +29,7 @@ from baton_agent.mesh.channel import Seen
 from baton_agent.mesh.credentials import Credentials
 from baton_agent.mesh.dialer import Dialer
 from baton_agent.mesh.keys import Key, is_signed
-from baton_agent.mesh.peer import Peer
+from baton_agent.mesh.peer import Peer, Traffic
 from baton_agent.mesh.roster import Node, Role, Roster
 from baton_agent.mesh.settings import Settings
 from baton_agent.mesh.streams import Priority, Stream, StreamError, Streams
@@ -58,7 +58,7 @@ class Mesh:
         self._settings = settings
         self._clock = clock
         self._board = Switchboard(folder, state, clock, self._deliver, self._dispatch)
-        self._dialer = Dialer(self._board, settings.relays)
+        self._dialer = Dialer(self._board, settings.relays, journal)
         self._services: dict[str, tuple[Handler, Collection[Role]]] = {}
         self._listeners: list[Callable[[Node, bytes], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -72,7 +72,9 @@ class Mesh:
         cls, folder: Path, settings: Settings, clock: Callable[[], float] = time.time, journal: Journal | None = None
     ) -> Self:
         """Joins by the invite if there is one to use, reopens what the folder holds, or else founds a cluster."""
-        mesh = cls(folder, await joining.enrol(folder, settings, clock), settings, clock, journal or Journal())
+        journal = journal or Journal()
+        mesh = cls(folder, await joining.enrol(folder, settings, clock, journal), settings, clock, journal)
+        journal.node, journal.name = mesh.node.id, mesh.node.name
         if mesh.is_coordinator:
             await mesh._upkeep.renew()
         return mesh
@@ -175,9 +177,14 @@ class Mesh:
             known.streams.fail(reason, tell=True)
 
     def path(self, peer: str) -> Route:
-        if peer not in self._board.peers or not self._board.transport.reaches(peer):
-            return Route.NONE
-        return Route.DIRECT if peer in self._board.transport.neighbours() else Route.RELAYED
+        return self._path(peer, self._board.transport.neighbours())
+
+    def paths(self) -> dict[str, Route]:
+        neighbours = self._board.transport.neighbours()
+        return {peer: self._path(peer, neighbours) for peer in self._board.peers}
+
+    def traffic(self) -> dict[str, Traffic]:
+        return {identifier: peer.traffic for identifier, peer in self._board.peers.items()}
 
     def problems(self) -> list[str]:
         """In words, for `status`: wrong clocks, other protocol versions, a failing renewal, why there is no link."""
@@ -198,6 +205,11 @@ class Mesh:
     def authority_pem(self) -> str:
         """What the API's clients must trust."""
         return certificates.certificate_pem(self._board.state.grant.api_authority).decode()
+
+    def _path(self, peer: str, neighbours: Collection[str | None]) -> Route:
+        if peer not in self._board.peers or not self._board.transport.reaches(peer):
+            return Route.NONE
+        return Route.DIRECT if peer in neighbours else Route.RELAYED
 
     def _peer(self, identifier: str) -> Peer:
         if known := self._board.peers.get(identifier):

@@ -50,6 +50,17 @@ class Run:
         return bytes(self.boot.public_key)
 
 
+@dataclass(slots=True)
+class Traffic:
+    """Sealed packets, since this node started."""
+
+    sent_messages: int = 0
+    sent_bytes: int = 0
+    received_messages: int = 0
+    received_bytes: int = 0
+    largest_message_bytes: int = 0
+
+
 class Peer:
     def __init__(self, run: Run, node: Node) -> None:
         self._run = run
@@ -65,6 +76,7 @@ class Peer:
         self.streams = Streams(node, self._seal, run.on_stream)
         self.mismatch: str | None = None
         self.clock_ahead_s = 0.0
+        self.traffic = Traffic()
 
     @property
     def node(self) -> Node:
@@ -81,6 +93,9 @@ class Peer:
         return self.streams.open(service, priority)
 
     def receive(self, packet: bytes) -> None:
+        self.traffic.received_messages += 1
+        self.traffic.received_bytes += len(packet)
+        self.traffic.largest_message_bytes = max(self.traffic.largest_message_bytes, len(packet))
         if self._channel is None or not self._channel.owns(packet):
             # One of us has restarted, or has not finished the greeting.
             self.greet()
@@ -194,6 +209,9 @@ class Peer:
 
     def _seal(self, lane: int, plain: bytes) -> None:
         if self._channel:
-            self._run.transport.send(self.node.id, lane, self._channel.seal(plain))
+            self._run.transport.send(self.node.id, lane, packet := self._channel.seal(plain))
+            self.traffic.sent_messages += 1
+            self.traffic.sent_bytes += len(packet)
+            self.traffic.largest_message_bytes = max(self.traffic.largest_message_bytes, len(packet))
         else:
             self.greet()

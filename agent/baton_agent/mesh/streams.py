@@ -14,6 +14,7 @@ from baton_agent.mesh.flow import CLOSED, LARGEST_MESSAGE_BYTES, Flow
 from baton_agent.mesh.frames import Ack, Chunk, Frame, Gone, Reset
 from baton_agent.mesh.roster import Node
 from baton_agent.mesh.window import Window
+from baton_contract import tracebacks
 
 STREAM = b"S"
 MOST_STREAMS = 1024
@@ -155,7 +156,7 @@ class Stream:
 def _in_words(error: BaseException) -> str:
     if isinstance(error, asyncio.CancelledError | GeneratorExit):
         return "the work was cancelled"
-    return str(error) if isinstance(error, BatonError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, BatonError) else tracebacks.summary(error)
 
 
 class Streams:

@@ -54,6 +54,10 @@ class Unanswered(BatonError):
     """Nothing answered at an address."""
 
 
+class Unresolved(Unanswered):
+    """An address's name could not be looked up."""
+
+
 class Stranger(BatonError):
     """What answered at an address cannot be trusted."""
 
@@ -193,8 +197,9 @@ class Transport:
                 raise Stranger(f"{address} is a node of this cluster, but not certified for that address") from error
             if "certificate" in str(error):
                 raise Stranger(f"{address} belongs to another cluster") from error
-            cause = "does not resolve" if "lookup" in str(error) else "did not answer"
-            raise Unanswered(f"{address} {cause}") from error
+            if "lookup" in str(error):
+                raise Unresolved(f"{address} does not resolve") from error
+            raise Unanswered(f"{address} did not answer") from error
 
     async def close(self) -> None:
         self._retire()

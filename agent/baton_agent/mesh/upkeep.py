@@ -41,6 +41,7 @@ class Upkeep:
         chores = (
             self._dialer.adjust,
             self._dialer.announce,
+            self._dialer.look_up,
             self.renew,
             self._board.remind_revoked,
             self._compare_clocks,

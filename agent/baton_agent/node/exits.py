@@ -25,6 +25,12 @@ def memory_kills() -> int:
     return int(count[1]) if count else 0
 
 
+def signal_name(returncode: int) -> str | None:
+    if returncode >= 0:
+        return None
+    return signal.Signals(-returncode).name if -returncode in signal.Signals else f"signal {-returncode}"
+
+
 def describe(returncode: int, *, out_of_memory: bool) -> str:
     """A phrase to follow "the worker", for a return code as `subprocess` gives it.
 

@@ -43,6 +43,12 @@ class Process(asyncio.SubprocessProtocol):
     def pid(self) -> int:
         return self._transport.get_pid()
 
+    def yield_to_others(self) -> None:
+        """Of processor time and of memory. Threads inherit it, so it is for a process that has only just started."""
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self.pid, min(19, os.getpriority(os.PRIO_PROCESS, 0) + 10))
+            Path(f"/proc/{self.pid}/oom_score_adj").write_text("800")
+
     def kill(self) -> None:
         """A worker has nothing to save, and a frozen one heeds no gentler signal."""
         if not self._exited.is_set():

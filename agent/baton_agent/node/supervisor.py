@@ -11,13 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from baton_agent.diagnostics.events import WorkerExited, WorkerLoaded, WorkerStarted
 from baton_agent.diagnostics.journal import Journal
+from baton_agent.diagnostics.logs import Lines
 from baton_agent.errors import BatonError
-from baton_agent.node import runtime
+from baton_agent.node import exits, runtime
 from baton_agent.node.assignment import Assignment
 from baton_agent.node.folder import PRIVATE, StateFolder
 from baton_agent.node.hangs import HangLimits
-from baton_agent.node.worker import End, Worker, WorkerEnded, timestamp
+from baton_agent.node.output import timestamp
+from baton_agent.node.worker import End, Worker, WorkerEnded
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,9 @@ class Supervisor:
         self._loaded = asyncio.Event()
         self._serving_since_s: float | None = None
         self._layers = f"{assignment.load.first_layer}-{assignment.load.end_layer - 1}"
+        self._slice = (assignment.deployment, assignment.load.first_layer, assignment.load.end_layer)
+        self._source = f"{assignment.deployment}.layers-{self._layers}"
+        self._lines = Lines(self._journal, self._source)
         self._title = f"The worker for layers {self._layers} of {assignment.deployment}"
         self._title += f" on {assignment.node}" if assignment.node else ""
 
@@ -98,20 +104,42 @@ class Supervisor:
     async def _live(self, folder: Path) -> End:
         assignment = self._assignment
         command = [*self._policy.program, "serve", "--parent", str(os.getpid())]
-        log_file = self._state.logs / f"{assignment.deployment}.layers-{self._layers}.log"
+        log_file = self._state.logs / f"{self._source}.log"
         try:
             environment = runtime.environment(self._state, assignment.cards)
-            async with Worker.running(self._title, command, folder, environment, log_file) as worker:
-                self.worker = worker
+            async with Worker.running(self._title, command, folder, environment, log_file, self._lines.add) as worker:
+                self.worker, began_s = worker, time.monotonic()
+                worker.on_end = lambda end: self._record_end(end, worker)
+                self._journal.record(WorkerStarted(*self._slice, worker.pid, self.restarts))
+                if assignment.load.HasField("training"):
+                    worker.yield_to_others()
                 watchdog = asyncio.create_task(worker.watch(self._policy.hangs, assignment.weights_bytes))
                 try:
                     with contextlib.suppress(WorkerEnded):
                         await worker.load(assignment.load)
+                        load_s = time.monotonic() - began_s
+                        self._journal.record(WorkerLoaded(*self._slice, worker.pid, load_s, worker.compute or ""))
                         self._loaded.set()
                     return await asyncio.shield(worker.ended)
                 finally:
                     watchdog.cancel()
         except OSError as error:
-            return End(f"could not be started: {error}")
+            self._record_end(end := End(f"could not be started: {error}", ending="unstarted"), None)
+            return end
         finally:
             self.worker = None
+
+    def _record_end(self, end: End, worker: Worker | None) -> None:
+        self._journal.record(
+            WorkerExited(
+                *self._slice,
+                pid=worker.pid if worker else None,
+                ending=end.ending,
+                status=end.returncode if end.ending == "exited" else None,
+                signal=exits.signal_name(end.returncode or 0),
+                cause=end.cause,
+                loaded=worker is not None and worker.compute is not None,
+                last_lines=() if end.ending == "stopped" else tuple(end.last_lines),
+            )
+        )
+        self._lines.flush()

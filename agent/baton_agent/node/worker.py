@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
+import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
+from baton_agent.diagnostics.events import Ending
 from baton_agent.node import exits, hangs
 from baton_agent.node.folder import socket_address
 from baton_agent.node.output import Output
+from baton_agent.node.output import timestamp as timestamp
 from baton_agent.node.process import Process
-from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME
+from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, tracebacks
 from baton_contract.worker_pb2 import CONTRACT_VERSION, HelloRequest, LoadRequest, PulseReply, PulseRequest
 from baton_contract.worker_pb2_grpc import WorkerStub
 
@@ -43,6 +45,8 @@ class End:
     cause: str  # a phrase to follow "the worker"
     last_lines: Sequence[str] = ()
     hopeless: bool = False  # whether another start would end the same way
+    ending: Ending = "refused"
+    returncode: int | None = None  # if it ended without being told to
 
     def tell(self, subject: str) -> str:
         lines = "".join(f"\n  {line}" for line in self.last_lines)
@@ -61,6 +65,8 @@ class Worker:
         self.ended: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self.last_pulse = PulseReply()
         self.compute: str | None = None  # set once it has loaded
+        self.on_end: Callable[[End], None] = lambda _: None  # hears of it before `ended` does
+        self.yield_to_others = process.yield_to_others
         self._process = process
         self._output = output
         self._greeted = False
@@ -70,28 +76,38 @@ class Worker:
     @classmethod
     @contextlib.asynccontextmanager
     async def running(
-        cls, title: str, command: Sequence[str], folder: Path, environment: Mapping[str, str], log: Path
+        cls,
+        title: str,
+        command: Sequence[str],
+        folder: Path,
+        environment: Mapping[str, str],
+        log: Path,
+        on_line: Callable[[str], None] = lambda _: None,
     ) -> AsyncIterator[Self]:
         """The process is gone, and its memory free, when the context has ended."""
         socket = folder / SOCKET_NAME
         socket.unlink(missing_ok=True)
-        output = Output(log)
+        output = Output(log, on_line)
         with socket_address(socket) as address:
             async with grpc.aio.insecure_channel(f"unix:{address}", _OPTIONS) as channel:
                 worker = cls(title, await Process.start(command, folder, environment, output), output, channel)
-                output.note(f"{timestamp()} {title} started as process {worker.pid}.")
+                output.note(f"{title} started as process {worker.pid}.")
                 reaper = asyncio.create_task(worker._reap())
                 try:
                     yield worker
                 finally:
-                    worker.end("was stopped")
+                    worker.end("was stopped", ending="stopped")
                     await asyncio.shield(reaper)
 
-    def end(self, cause: str, *, hopeless: bool = False) -> None:
+    def end(
+        self, cause: str, *, hopeless: bool = False, ending: Ending = "refused", returncode: int | None = None
+    ) -> None:
         """Kills the worker. The first cause given is the one kept."""
         if not self.ended.done():
-            self.ended.set_result(End(cause, self._output.last_lines(), hopeless))
-            self._output.note(f"{timestamp()} {End(cause).tell(self.title)}")
+            end = End(cause, self._output.last_lines(), hopeless, ending, returncode)
+            self.on_end(end)
+            self.ended.set_result(end)
+            self._output.note(replace(end, last_lines=()).tell(self.title))
             self._process.kill()
 
     async def load(self, request: LoadRequest) -> None:
@@ -124,7 +140,10 @@ class Worker:
                 if error.code() in _SIGNS_OF_DEATH:
                     await asyncio.wait([self.ended], timeout=EXIT_NEWS_S)
                 hopeless = error.code() is grpc.StatusCode.INVALID_ARGUMENT
-                self.end(f"could not {task}: {error.details()}", hopeless=hopeless)
+                self.end(
+                    f"could not {task}: {failure_in_words(error) if self.compute else error.details()}",
+                    hopeless=hopeless,
+                )
         if not self.ended.done():
             # gRPC cancels both a write and its call when either is cancelled, as when a neighbour leaves the ring.
             raise WorkerEnded(f"{self.title} could not {task}, because a frame was cut off.")
@@ -154,7 +173,7 @@ class Worker:
             seen = hangs.Observation(time.monotonic() - began_s, vitals, reply.progress if reply else None, busy)
             watch = hangs.advance(watch, seen, limits)
             if how := hangs.verdict(watch, limits, slice_bytes):
-                self.end(f"hung and was killed: {how}")
+                self.end(f"hung and was killed: {how}", ending="hung")
 
     async def _race[T](self, call: Awaitable[T]) -> asyncio.Future[T] | None:
         """The finished call, or None if the worker ended first."""
@@ -170,11 +189,17 @@ class Worker:
 
     async def _reap(self) -> None:
         returncode = await self._process.wait()
-        self.end(exits.describe(returncode, out_of_memory=exits.memory_kills() > self._memory_kills))
+        out_of_memory = returncode == -signal.SIGKILL and exits.memory_kills() > self._memory_kills
+        ending: Ending = "memory" if out_of_memory else "signal" if returncode < 0 else "exited"
+        self.end(exits.describe(returncode, out_of_memory=out_of_memory), ending=ending, returncode=returncode)
 
     def obituary(self) -> WorkerEnded:
         return WorkerEnded(self.ended.result().tell(self.title))
 
 
-def timestamp() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
+def failure_in_words(error: grpc.aio.AioRpcError) -> str:
+    """Of a call to a worker that may have seen requests. gRPC quotes an exception that the worker did not foresee."""
+    details = error.details() or error.code().name
+    if error.code() is grpc.StatusCode.UNKNOWN and details.startswith("Unexpected"):
+        return f"{details.partition(':')[0]} {tracebacks.WITHHELD}"
+    return details

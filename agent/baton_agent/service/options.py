@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from baton_agent.cli.terminal import say
+from baton_agent.diagnostics.standalone.access import Access
 from baton_agent.errors import BatonError
+from baton_agent.mesh.roster import NAME
 from baton_agent.node.folder import StateFolder
 from baton_agent.service import layout, settings
 from baton_agent.service.settings import Key, Setting
@@ -23,7 +26,7 @@ _VARIABLES = (
     Key("CUDA_VISIBLE_DEVICES", "The cards to use, by index or UUID. Empty for none. Default: all.", "0,1"),
 )
 _FILE_VARIABLE = "BATON_SETTINGS"
-_ELSEWHERE = ("BATON_STATE", _FILE_VARIABLE)
+_ELSEWHERE = ("BATON_STATE", "BATON_COLLECTOR_READ", _FILE_VARIABLE)
 
 
 @contextlib.contextmanager
@@ -45,6 +48,11 @@ def checked_by(check: Callable[[Any], object]) -> Callable[[Any], Any]:
         return value
 
     return callback
+
+
+def checked_run(run: str) -> None:
+    if not re.fullmatch(NAME, run):
+        raise BatonError(f"{run!r} cannot be a run's id. Use up to 63 letters, digits, dots, hyphens and underscores.")
 
 
 def _parameters(context: typer.Context, *, negative: bool = False) -> dict[str, Any]:
@@ -74,6 +82,7 @@ def _apply(context: typer.Context, file: Path | None) -> Path | None:
                 with _blaming(key, setting):
                     value = parameters[key].process_value(context, setting.value)
                 context.default_map[parameters[key].name] = not value if key in negatives else setting.value
+                context.meta[key] = setting
                 origins[parameters[key].name] = f"{key} ({setting.origin})"
     # Later errors speak of flags, so this says where their values came from. It gives no value: one may be an invite.
     if origins:
@@ -81,6 +90,12 @@ def _apply(context: typer.Context, file: Path | None) -> Path | None:
     if strays := settings.strays(os.environ, [*keys, *_ELSEWHERE]):
         say(f"Ignored, since Baton has no such settings: {', '.join(strays)}.")
     return file
+
+
+def blaming(context: typer.Context, key: str, value: str) -> contextlib.AbstractContextManager[None]:
+    """For a setting that the command itself judges: a failure inside names the line or the variable that gave it."""
+    setting = context.meta.get(key)
+    return _blaming(key, setting) if setting and setting.value == value else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -118,6 +133,17 @@ SettingsFile = Annotated[
         callback=_apply,
         help=f"Defaults for the other options, as are variables such as BATON_LISTEN. The service's: {layout.SETTINGS}",
     ),
+]
+Collector = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        callback=checked_by(lambda text: Access.parse(text, "send")),
+        help="From `baton collector`, which then gets this node's events and logs too.",
+    ),
+]
+Run = Annotated[
+    str | None, typer.Option(metavar="ID", callback=checked_by(checked_run), help="A label for this node's events.")
 ]
 PrintSettings = Annotated[
     bool,

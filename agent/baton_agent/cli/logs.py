@@ -1,0 +1,39 @@
+"""`baton logs`."""
+
+from typing import Annotated
+
+import typer
+
+from baton_agent.cli.events import (
+    CollectorOption,
+    FollowOption,
+    JsonOption,
+    LastOption,
+    NodeOption,
+    RunOption,
+    heading,
+    show,
+)
+from baton_agent.diagnostics.events import Logged, Record
+from baton_agent.diagnostics.query import Query
+
+
+def logs(
+    follow: FollowOption = False,
+    node: NodeOption = None,
+    source: Annotated[
+        str | None, typer.Option(help="Only `agent`, a deployment's workers, or one such as NAME.layers-0-9.")
+    ] = None,
+    last: LastOption = None,
+    run: RunOption = None,
+    collector: CollectorOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print what the agents and the workers of every node wrote, including those that are gone."""
+    query = Query(node, (Logged.kind,), source=source, run=run, latest=last, follow=follow)
+    show(query, collector, None if as_json else _line)
+
+
+def _line(record: Record) -> str:
+    assert isinstance(record.event, Logged)
+    return f"{heading(record)} {record.event.source}: {record.event.text}".replace("\n", "\n    ")

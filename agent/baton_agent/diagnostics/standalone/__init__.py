@@ -1,0 +1,1 @@
+"""The collector that runs alone, for nodes that may never join, and how it is reached."""
