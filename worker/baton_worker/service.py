@@ -1,8 +1,9 @@
 """The gRPC face of a worker. The event loop only moves messages; one other thread does all the computing."""
 
 import asyncio
+import logging
 import os
-import traceback
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 import grpc
 
-from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, worker_pb2_grpc
+from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, tracebacks, worker_pb2_grpc
 from baton_contract import worker_pb2 as pb
 from baton_worker import backends
 from baton_worker.embedding.embedder import Embedder
@@ -35,6 +36,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="compute")
         self._progress = Progress()
         self._busy = False
+        # Whose messages a crash in computing may show. Until the first link, the worker has seen no request.
+        self._harmless: tracebacks.Kinds = (Exception,)
         self._settings = pb.LoadRequest()
         self._stage: Stage | None = None
         self._embedding: EmbeddingService | None = None  # in place of a stage, and of all that follows
@@ -105,6 +108,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     # The two streams use gRPC's writing style, which its stubs leave out: a generator would not be closed promptly.
 
     async def Link(self, frames: AsyncIterator[pb.Frame], context: Context) -> None:  # type: ignore[override]
+        self._harmless = (*tracebacks.HARMLESS, RuntimeError)  # torch's and llama.cpp's, which are given no text
         if self._embedding:
             await self._embedding.link(frames, context.write)
             return
@@ -180,8 +184,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                 await send(output.SerializeToString())
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             pass  # the agent closed the link while a frame was being written
-        except Exception:
-            _crash()
+        except Exception as error:
+            _crash(error)
 
     async def _speculator(self) -> Speculator | None:
         if not (self._settings.speculation and self._keeps_history):
@@ -212,8 +216,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             try:
                 while True:
                     entry.take(pb.StepResult.FromString(await inbox.get()))
-            except Exception:
-                _crash()
+            except Exception as error:
+                _crash(error)
 
         collecting = asyncio.create_task(collect())
         try:
@@ -230,8 +234,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                 return work(*arguments)
             except (ModelError, OutOfMemory):
                 raise
-            except Exception:
-                _crash()
+            except Exception as error:
+                _crash(error, self._harmless)
             finally:
                 self._progress.tick()
                 self._busy = False
@@ -248,9 +252,9 @@ def _load_draft(request: pb.LoadRequest, model: Loaded, progress: Progress) -> t
     return Stage(draft.slice, is_last=True), shared_tokens(model, draft)
 
 
-def _crash() -> NoReturn:
+def _crash(error: Exception, harmless: tracebacks.Kinds = tracebacks.HARMLESS) -> NoReturn:
     """Nothing computed after an unforeseen error can be trusted. The agent reports these lines and starts afresh."""
-    traceback.print_exc()
+    print(tracebacks.describe(error, harmless), file=sys.stderr, flush=True)
     os._exit(1)
 
 
@@ -267,4 +271,7 @@ def serve() -> None:
         await server.start()
         await server.wait_for_termination()
 
+    # gRPC and asyncio log the exceptions that reach them.
+    (handler := logging.StreamHandler()).setFormatter(tracebacks.DiscreetFormatter())
+    logging.basicConfig(handlers=[handler])
     asyncio.run(listen())

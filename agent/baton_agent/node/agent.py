@@ -11,8 +11,10 @@ from baton_agent.api.recovery import Router
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.state import DesiredState
+from baton_agent.diagnostics.attachment import attached
 from baton_agent.diagnostics.checks.examination import Doctor
 from baton_agent.diagnostics.metrics import Meter
+from baton_agent.diagnostics.recorder import Recorder
 from baton_agent.keys.service import Keys
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh import credentials
@@ -71,15 +73,25 @@ class Agent:
     @classmethod
     @contextlib.asynccontextmanager
     async def running(
-        cls, state: StateFolder, settings: Settings, policy: Policy, cap_bytes: int | None = None
+        cls,
+        state: StateFolder,
+        settings: Settings,
+        policy: Policy,
+        cap_bytes: int | None = None,
+        recorder: Recorder | None = None,
     ) -> AsyncIterator[tuple[Self, asyncio.Task[None]]]:
         """For the process that has claimed `state`. The task ends only by raising why the node cannot go on."""
+        if recorder is None:
+            with Recorder.running(state, settings) as recorder:
+                async with cls.running(state, settings, policy, cap_bytes, recorder) as running:
+                    yield running
+            return
         sweep(state)
-        before, mesh = credentials.load(state.mesh), await Mesh.load(state.mesh, settings)
+        before, mesh = credentials.load(state.mesh), await Mesh.load(state.mesh, settings, journal=recorder.journal)
         if not mesh.is_coordinator and (before is None or before.node.id != mesh.node.id):
             _forget_former_cluster(state)
         agent = cls(mesh, state, policy, cap_bytes)
-        async with mesh:
+        async with attached(recorder, mesh, agent.cluster, state):
             life = asyncio.create_task(agent._run())
             try:
                 if settings.invite and agent.is_member:
@@ -118,6 +130,8 @@ def _forget_former_cluster(state: StateFolder) -> None:
     """What a node that has just joined had made for itself. Its store stays."""
     state.key_file.unlink(missing_ok=True)
     state.key_ledger.unlink(missing_ok=True)
+    for shelf in state.collected.glob("[0-9a-f]" * 16):
+        shutil.rmtree(shelf, ignore_errors=True)
     for job in state.training.glob("ftjob-*"):
         shutil.rmtree(job, ignore_errors=True)
     if state.database.exists():

@@ -21,6 +21,7 @@ NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, "key-ledger.json", 
 WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
 # The stem of an uploaded file and of its record. A backup leaves them out: they are clients' copies, and can be large.
 UPLOAD_STEM = "[0-9a-f]" * 28
+_FOLDERS = ("collected", "copies", "journal", "logs", "mesh", "models", "training", "uploads", SET_ASIDE)
 _OTHER_PATTERNS = (
     "control.sock",
     "node.lock",
@@ -32,7 +33,14 @@ _OTHER_PATTERNS = (
     "copies/" + "[0-9a-f]" * 64,
     f"uploads/{UPLOAD_STEM}.*",
     f"uploads/{DRAFT_PREFIX}*",
+    "journal/" + "[0-9]" * 10 + ".jsonl",
+    "collected/" + "[0-9a-f]" * 16,
+    "collected/collector.key",
+    "collected/collector.pem",
+    "training/ftjob-*",
+    "training/scratch-*",
     f"logs/{PARITY_LOG}",
+    "logs/stub.log",
     "logs/*.layers-*-*.log",
     "logs/*.layers-*-*.log.old",
     f"{SET_ASIDE}/{DRAFT_PREFIX}",
@@ -61,7 +69,7 @@ def purge(root: Path) -> list[Path]:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-    for folder in (*(root / name for name in ("models", "copies", "uploads", "logs", "mesh", SET_ASIDE)), root):
+    for folder in (*(root / name for name in _FOLDERS), root):
         with contextlib.suppress(OSError):
             folder.rmdir()
     return sorted(root.iterdir()) if root.exists() else []
