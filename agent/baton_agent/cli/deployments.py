@@ -55,7 +55,10 @@ def deploy(
     draft: Draft = None,
     speculation: Speculation = True,
 ) -> None:
-    """Serve a stored model in the cluster, now and after a restart. Returns when the model answers."""
+    """Serve a stored model in the cluster, now and after a restart. Returns when the model answers.
+
+    An adapter runs on its base's pipeline. If the base is not running, it is deployed too, with these options.
+    """
     order = _order(name, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation)
     try:
         with (
@@ -76,19 +79,15 @@ def undeploy(name: Name) -> None:
     state = StateFolder.locate()
     order = _order(name)
     try:
-        client.order(state, "undeploy", order)
+        if base := client.order(state, "undeploy", order):
+            print(f"Its base, {base}, is still deployed. `baton undeploy {base}` stops that too.", file=sys.stderr)
     except client.NoNode:
         from baton_agent.coordinator import offline
-        from baton_agent.coordinator.listings import refuse_if_job
-        from baton_agent.coordinator.state import DesiredState
 
         if not offline.is_coordinator(state):
             raise
         with state.claim():
-            desired = DesiredState(state)
-            refuse_if_job(order["name"])
-            desired.require(order["name"])
-            desired.forget(order["name"])
+            offline.undeploy(state, order["name"])
         if not offline.is_alone(state):
             print("The other nodes may go on serving it until this one runs again.", file=sys.stderr)
     print(f"{order['name']} is undeployed.")

@@ -35,7 +35,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for relay in report["relays"]:
         yield f"Relay {relay['name']} at {relay['address']} is {'connected' if relay['connected'] else 'out of reach'}."
     yield f"API: {report['url']}/v1"
-    if not report["deployments"]:
+    if all(deployment["job"] for deployment in report["deployments"]):
         yield "Nothing is deployed. `baton deploy NAME` serves a model."
     for deployment in report["deployments"]:
         yield ""
@@ -49,9 +49,15 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
         yield reason
     if deployment["rebuilt"] and deployment["rebuilt"] != reason:
         yield deployment["rebuilt"]
+    if deployment["kind"] == "adapter":
+        memory = format_bytes(deployment["adapter_bytes"], round_up=True)
+        yield f"It is an adapter of {deployment['base']}, and takes {memory} in the slices of that."
+    if deployment["job"]:
+        yield f"These workers train {deployment['base']}. `baton jobs` shows how far the job is."
     if not slices:
         return
-    yield summary(deployment)
+    if not deployment["job"]:
+        yield summary(deployment)
     rows = [["LAYERS", "MEMORY", *(field.upper() for field in _FIELDS)]]
     for part in slices:
         memory = format_bytes(part["estimated_bytes"], round_up=True)

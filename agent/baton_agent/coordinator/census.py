@@ -9,8 +9,8 @@ from baton_agent.coordinator import balance
 from baton_agent.coordinator import placement as planner
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import SlicePlan
-from baton_agent.coordinator.listings import Placement, stop_job
-from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
+from baton_agent.coordinator.listings import Adapter, Placement, adapter_bytes, stop_job
+from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining, with_layer_bytes
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.roster import Node, Role
@@ -35,21 +35,27 @@ async def stores(cluster: Cluster) -> dict[str, list[dict[str, Any]]]:
     return {node: answers[node] for node in sorted(answers, key=lambda node: (node != cluster.id, node))}
 
 
-async def find_models(cluster: Cluster, name: str, wishes: Wishes, known: Desire | None) -> Desire:
-    """`known` is what is deployed under that name, which can go on from copies when its store is out of reach."""
-    model = await find_model(cluster, name, known.model if known else None)
+async def find_models(
+    cluster: Cluster, name: str, wishes: Wishes, known: Desire | None, *, afresh: bool = False
+) -> Desire:
+    """`known` is what is deployed under that name, which can go on from copies when its store is out of reach.
+
+    `afresh` lets it give way to a model that has replaced it in every store, as one that was trained again has.
+    """
+    model = await find_model(cluster, name, known.model if known else None, afresh=afresh)
     known_draft = known.draft if known and known.wishes.draft == wishes.draft else None
     draft = await find_model(cluster, wishes.draft, known_draft) if wishes.draft else None
     return Desire(wishes=wishes, model=model, draft=draft)
 
 
-async def find_model(cluster: Cluster, name: str, known: Model | None = None) -> Model:
+async def find_model(cluster: Cluster, name: str, known: Model | None = None, *, afresh: bool = False) -> Model:
     held = await stores(cluster)
     holders = {node: each for node, models in held.items() for each in models if each["name"].lower() == name.lower()}
     if known:
-        holders = {node: each for node, each in holders.items() if each.get("content", known.content) == known.content}
-        if not holders:
+        same = {node: each for node, each in holders.items() if each.get("content", known.content) == known.content}
+        if not same and not (afresh and holders and not unasked(cluster, held)):
             return known
+        holders = same or holders
     if len({each["content"] for each in holders.values() if "content" in each}) > 1:
         raise BatonError(
             f"{' and '.join(map(cluster.name, holders))} hold different models named {name}. "
@@ -102,23 +108,44 @@ class Census:
         surveys = {node: survey for node, survey in surveys.items() if not cluster.absence(node)}
         return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
 
-    def place(self, desire: Desire, beside: Sequence[Placement]) -> Plan:
-        model, wishes = self._for_planning(desire), desire.wishes
+    def place(self, desire: Desire, beside: Sequence[Placement], adapters: Sequence[Adapter] = ()) -> Plan:
+        """The plan leaves room for `adapters`, but does not count them, since they come and go."""
+        extra = adapter_bytes(adapters)
+        model, wishes = self._for_planning(desire, extra), desire.wishes
         if training := desire.training:
             return self._solve(model, beside, (), lambda hosts: balance.place(model.manifest, hosts, wishes, training))
-        return self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, wishes))
+        plan = self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, wishes))
+        return with_layer_bytes(plan, [-size for size in extra])
 
-    def mend(self, desire: Desire, old: Placement, lost: Collection[int], beside: Sequence[Placement]) -> Plan:
+    def mend(
+        self,
+        desire: Desire,
+        old: Placement,
+        lost: Collection[int],
+        beside: Sequence[Placement],
+        adapters: Sequence[Adapter],
+    ) -> Plan:
         if desire.training:
             # Every slice goes back to a checkpoint anyway, and a patched ring would run at the pace of its patch.
             with contextlib.suppress(DoesNotFit):
                 return self.place(desire, beside)
             return self.place(desire.but(wishes=replace(desire.wishes, slices=None)), beside)
-        kept = [part for index, part in enumerate(old.plan.slices) if index not in lost]
-        model, wishes = self._for_planning(desire), old.cargo.wishes
-        return self._solve(
-            model, beside, kept, lambda hosts: planner.mend(model.manifest, hosts, wishes, old.plan, lost)
-        )
+        extra = adapter_bytes(adapters)
+        model, wishes, was = self._for_planning(desire, extra), old.cargo.wishes, with_layer_bytes(old.plan, extra)
+        kept = [part for index, part in enumerate(was.slices) if index not in lost]
+        plan = self._solve(model, beside, kept, lambda hosts: planner.mend(model.manifest, hosts, wishes, was, lost))
+        return with_layer_bytes(plan, [-size for size in extra])
+
+    def require_room_for(self, adapter: Adapter, plan: Plan, beside: Sequence[Placement]) -> None:
+        """`plan` is its base's, and counts it."""
+        if short := [host.name for host in self._hosts(beside) if not fits(plan.on(host.id), host.resources)]:
+            size = sum(adapter.layer_bytes)
+            words = (
+                f"{adapter.name} does not fit. It adds {format_bytes(size, round_up=True)} to the slices of "
+                f"{adapter.base}, and there is no room for that on {' or '.join(short)}. Undeploy another adapter, or "
+                f"deploy {adapter.base} with a smaller --context or --parallel."
+            )
+            raise self._with_causes(DoesNotFit(words, size, []), beside, ())
 
     def has_room(self, plan: Plan, beside: Sequence[Placement]) -> bool:
         return all(fits(plan.on(host.id), host.resources) for host in self._hosts(beside))
@@ -130,9 +157,9 @@ class Census:
             where = f"The only copy is on a node that is not there ({away})." if away else "Import the model again."
             raise OutOfReach(f"No node that is up holds {missing}. {where}")
 
-    def _for_planning(self, desire: Desire) -> Model:
+    def _for_planning(self, desire: Desire, adapter_bytes: Sequence[int]) -> Model:
         """One footprint serves for every node, so it is that of the largest runtime among them."""
-        model = desire.for_planning()
+        model = desire.for_planning(adapter_bytes)
         return model.under_cuda_torch() if any(each.has_cuda_torch for each in self.surveys.values()) else model
 
     def _solve(

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from baton_agent.coordinator import health
-from baton_agent.coordinator.census import Census, find_models
+from baton_agent.coordinator import adapters, health
+from baton_agent.coordinator.census import Census, find_models, stores
 from baton_agent.coordinator.desire import Desire
-from baton_agent.coordinator.listings import Listing, Listings, Placement, refuse_if_job
+from baton_agent.coordinator.listings import Adapter, Listing, Listings, Placement, refuse_if_job, with_adapters
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.coordinator.tending import Tending, is_unplaced, new_placement
@@ -35,6 +35,8 @@ class Rollout:
     wishes: Wishes
     placement: Placement | None = None  # once its turn has come and it is planned
     slices: list[SliceReport] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+    base: str | None = None  # an adapter's, if this deploys it too
     withdrawn: str | None = None  # why the task was cancelled
     task: asyncio.Task[str | None] = field(init=False)  # gives the reason if it failed
 
@@ -63,11 +65,21 @@ class Coordinator:
 
     async def plan(self, name: str, wishes: Wishes) -> Placement:
         """What `deploy` would run. It may have the memory of the deployment that it would replace."""
-        if (running := self._running_as(name, wishes)) is None:
-            return (await self._plan(name, wishes))[2]
-        if (listing := self._listings.get(name)) and listing.trouble:
+        desire, unlisted = await self._find(name, wishes), []
+        if desire.model.base:
+            adapter, desire = await self._find_base(desire)
+            unlisted.append(adapter)
+        is_deployed = self._desired.holds(desire.name)
+        listing = self._listings.get(desire.name)
+        if (placement := listing.current if unlisted and listing else self._running_as(desire)) is None:
+            placement = (await self._plan(desire, *unlisted))[1]
+        elif listing and listing.trouble:
             raise BatonError(listing.trouble.reason)
-        return running
+        elif unlisted:
+            await self._require_room(unlisted[0], placement)
+        notes = (*placement.plan.notes, *(adapters.note(each, is_deployed=is_deployed) for each in unlisted))
+        placement = placement.but(plan=replace(placement.plan, notes=notes))
+        return with_adapters(placement, [*self._listings.adapters(desire.name, desire.model.content), *unlisted])
 
     def deploy(self, name: str, wishes: Wishes) -> Rollout:
         rollout = Rollout(name, wishes)
@@ -77,9 +89,10 @@ class Coordinator:
         rollout.task.add_done_callback(lambda _: self._cluster.changes.notify())
         return rollout
 
-    async def undeploy(self, name: str) -> None:
-        """Returns when its memory is free."""
+    async def undeploy(self, name: str) -> str | None:
+        """Returns when its memory is free. For an adapter, it gives the base, which goes on."""
         refuse_if_job(name)
+        adapters.refuse_if_carrying(name, self._listings.all().values())
         if not self.holds(name):
             self._desired.require(name)
         self._desired.forget(name)
@@ -88,6 +101,7 @@ class Coordinator:
         self._listings.delete(name)
         self._cluster.journal.record(DeploymentChanged(listing.name if listing else name, "undeployed"))
         await wait_until_released(listing.placements if listing else [], self._cluster)
+        return listing.base if listing and listing.base and self._desired.get(listing.base) else None
 
     async def _sweep(self) -> None:
         """Withdraws what nobody is deploying or has deployed.
@@ -103,6 +117,8 @@ class Coordinator:
                         continue
                     if name not in self._desired.all():
                         self._listings.delete(name)
+                    elif listing.next_adapter:
+                        self._listings.put(self._desired.all()[name].unplaced())
                     elif listing.next:
                         self._listings.put(listing.but(next=None, has_answered=True))
                 # After a restore, they bring back the undeploys since the backup too.
@@ -114,45 +130,101 @@ class Coordinator:
             swept = {name: listing for name, listing in at_rest.items() if listing == self._listings.get(name)}
 
     def _rollouts_of(self, name: str) -> list[Rollout]:
-        return [each for each in self._rollouts if each.name.lower() == name.lower()]
+        return [each for each in self._rollouts if name.lower() in (each.name.lower(), (each.base or "").lower())]
 
     def _withdraw(self, rollouts: Iterable[Rollout], reason: str) -> None:
         for rollout in rollouts:
             rollout.withdrawn = reason
             rollout.task.cancel()
 
-    def _running_as(self, name: str, wishes: Wishes) -> Placement | None:
+    def _running_as(self, desire: Desire) -> Placement | None:
         """One that was rebuilt and answers is planned afresh, which is how its slices spread back."""
-        refuse_if_job(name)
-        listing = self._listings.get(name)
-        if listing and listing.current and listing.current.cargo.wishes == wishes:
-            return listing.current if listing.trouble or not listing.current.rebuilt else None
-        return None
+        if (listing := self._listings.get(desire.name)) is None or (current := listing.current) is None:
+            return None
+        is_same = (current.cargo.wishes, current.cargo.content) == (desire.wishes, desire.model.content)
+        return current if is_same and (listing.trouble or not current.rebuilt) else None
 
-    async def _plan(self, name: str, wishes: Wishes) -> tuple[Desire, Census, Placement]:
-        desire = await find_models(self._cluster, name, wishes, self._desired.get(name))
+    async def _find(self, name: str, wishes: Wishes) -> Desire:
+        refuse_if_job(name)
+        known = self._desired.get(name)
+        desire = await find_models(self._cluster, name, wishes, known, afresh=True)
+        if known and known.model.content != desire.model.content:
+            adapters.refuse_if_carrying(name, self._listings.all().values())
+            if (known.model.base is None) != (desire.model.base is None):
+                raise BatonError(f"{name} is deployed as another kind of model. Run `baton undeploy {name}` first.")
+        return desire
+
+    async def _find_base(self, desire: Desire) -> tuple[Adapter, Desire]:
+        model, desires = desire.model, self._desired.all()
+        if (base := adapters.deployed_base(model, desire.wishes, desires.values())) is None:
+            entries = [entry for store in (await stores(self._cluster)).values() for entry in store]
+            base = await self._find(adapters.stored_base(model, entries, desires), desire.wishes)
+        return adapters.on_base(model, base.model), base
+
+    async def _plan(self, desire: Desire, *unlisted: Adapter) -> tuple[Census, Placement]:
         census = await Census.take(self._cluster, desire.model.digest)
-        return desire, census, new_placement(desire, await self._tending.plan(census, desire))
+        return census, new_placement(desire, await self._tending.plan(census, desire, *unlisted))
+
+    async def _require_room(self, adapter: Adapter, placement: Placement) -> None:
+        census = await Census.take(self._cluster, adapter.digest)
+        carried = self._listings.adapters(adapter.base, adapter.base_content)
+        if adapter.content not in {each.content for each in carried}:
+            plan = with_adapters(placement, [*carried, adapter]).plan
+            census.require_room_for(adapter, plan, self._listings.others(adapter.base))
 
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
             async with self._turn:
-                name, wishes = rollout.name, rollout.wishes
-                if (desire := self._desired.get(name)) and desire.wishes == wishes:
-                    # After a restart, tending is about to place the very same.
-                    await self._cluster.changes.until(lambda: not is_unplaced(self._listings.get(name)))
-                planned = None if self._running_as(name, wishes) else await self._plan(name, wishes)
-                # Or it may have found room in the meantime.
-                if planned is None or self._running_as(name, wishes):
-                    await self._wait_until_ready(rollout, lambda listing: listing.current)
-                else:
-                    await self._replace(rollout, *planned)
+                desire = await self._find(rollout.name, rollout.wishes)
+                rollout.name = desire.name
+                await (self._deploy_adapter if desire.model.base else self._deploy_model)(rollout, desire)
         except (BatonError, OSError) as error:
             self._cluster.journal.record(DeploymentChanged(rollout.name, "failed", str(error)))
             return str(error)
-        name = listing.name if (listing := self._listings.get(rollout.name)) else rollout.name
-        self._cluster.journal.record(DeploymentChanged(name, "ready"))
+        for name in filter(None, (rollout.base, rollout.name)):
+            self._cluster.journal.record(DeploymentChanged(name, "ready"))
         return None
+
+    async def _deploy_model(self, rollout: Rollout, desire: Desire) -> None:
+        if (known := self._desired.get(desire.name)) and known.wishes == desire.wishes:
+            await self._wait_until_placed(desire.name)
+        planned = None if self._running_as(desire) else await self._plan(desire)
+        # Or it may have found room in the meantime.
+        if planned is None or self._running_as(desire):
+            await self._wait_until_ready(rollout, desire.name, lambda listing: listing.current)
+        else:
+            await self._replace(rollout, desire, *planned)
+
+    async def _deploy_adapter(self, rollout: Rollout, desire: Desire) -> None:
+        """One that it replaces answers until it can. If it fails, a base that came with it goes too."""
+        adapter, base = await self._find_base(desire)
+        name, is_deployed = adapter.name, self._desired.holds(base.name)
+        rollout.notes = (adapters.note(adapter, is_deployed=is_deployed),)
+        if is_deployed:
+            await self._wait_until_placed(base.name)
+            await self._wait_until_ready(rollout, base.name, lambda listing: listing.current)
+            if (listing := self._listings.get(base.name)) and listing.current:
+                await self._require_room(adapter, listing.current)
+        before = self._listings.get(name)
+        rollout.base = None if is_deployed else base.name
+        try:
+            self._desired.begin(name)
+            self._listings.put((before or Listing(name=name, base=base.name)).but(next_adapter=adapter))
+            if not is_deployed:
+                await self._deploy_model(rollout, base)
+            await self._wait_until_held(adapter)
+            self._desired.confirm(name, desire := desire.but(adapter=adapter))
+        except BaseException:
+            self._desired.forget_unconfirmed()
+            if not is_deployed:
+                self._desired.forget(base.name)
+                self._listings.delete(base.name)
+            if before and self._desired.holds(name):
+                self._listings.put(before)
+            else:
+                self._listings.delete(name)
+            raise
+        self._listings.put(desire.unplaced())
 
     async def _replace(self, rollout: Rollout, desire: Desire, census: Census, new: Placement) -> None:
         """The old placement serves until the new one answers, if there is memory for both."""
@@ -160,10 +232,11 @@ class Coordinator:
         self._desired.begin(name)
         before = self._listings.get(name) or Listing(name=name)
         is_whole = before.current and not health.absences(before.current, self._cluster)
-        overlaps = is_whole and census.has_room(new.plan, list(self._listings.placements().values()))
+        listed = [self._listings.promised(each) for each in self._listings.placements().values()]
+        overlaps = is_whole and census.has_room(self._listings.promised(new).plan, listed)
         self._listings.put(before.but(current=before.current if overlaps else None, next=new))
         try:
-            await self._wait_until_ready(rollout, lambda listing: listing.next)
+            await self._wait_until_ready(rollout, name, lambda listing: listing.next)
             self._desired.confirm(name, desire)
         except BatonError:
             await self._roll_back(before, new, was_stopped=not overlaps)
@@ -181,16 +254,35 @@ class Coordinator:
         await wait_until_released([failed], self._cluster)
         if was_stopped and before.current:
             with contextlib.suppress(BatonError):
-                await self._wait_until_ready(Rollout(before.name, Wishes()), lambda listing: listing.current)
+                await self._wait_until_ready(
+                    Rollout(before.name, Wishes()), before.name, lambda listing: listing.current
+                )
 
-    async def _wait_until_ready(self, rollout: Rollout, choose: Callable[[Listing], Placement | None]) -> None:
+    async def _wait_until_placed(self, name: str) -> None:
+        """After a restart, tending is about to place what was deployed."""
+        await self._cluster.changes.until(lambda: not is_unplaced(self._listings.get(name)))
+
+    async def _wait_until_held(self, adapter: Adapter) -> None:
+        async for _ in self._cluster.changes.watch(PROGRESS_EVERY_S):
+            if (base := self._listings.get(adapter.base)) is None:
+                raise BatonError(f"{adapter.base} was undeployed.")
+            reports = await reports_on(base.current, self._cluster) if base.current else {}
+            phase, reason = health.adapter_state(adapter, base, self._cluster, reports)
+            if phase is Phase.READY:
+                return
+            if phase in (Phase.WAITING, Phase.FAILED):
+                raise BatonError(reason)
+
+    async def _wait_until_ready(
+        self, rollout: Rollout, name: str, choose: Callable[[Listing], Placement | None]
+    ) -> None:
         cluster = self._cluster
         async for _ in cluster.changes.watch(PROGRESS_EVERY_S):
-            listing = self._listings.get(rollout.name) or Listing(name=rollout.name)
+            listing = self._listings.get(name) or Listing(name=name)
             placement = choose(listing)
             if placement is None or (listing.trouble and placement is listing.current):
-                raise BatonError(listing.trouble.reason if listing.trouble else f"{rollout.name} was undeployed.")
-            rollout.placement = placement
+                raise BatonError(listing.trouble.reason if listing.trouble else f"{name} was undeployed.")
+            rollout.placement = self._listings.promised(placement)
             reports = await reports_on(placement, cluster)
             rollout.slices = parts = health.slice_reports(placement, reports)
             if health.pipeline_state(placement, reports)[0] is Phase.READY:

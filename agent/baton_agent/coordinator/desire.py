@@ -1,6 +1,8 @@
 """A deployment as the operator asked for it: the wishes, and the models that they name."""
 
-from baton_agent.coordinator.listings import TRAINING, Listing, Training
+from collections.abc import Sequence
+
+from baton_agent.coordinator.listings import TRAINING, Adapter, Listing, Training
 from baton_agent.coordinator.placement import DEFAULT_PARALLEL
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
@@ -16,20 +18,33 @@ class Desire(Record):
     model: Model
     draft: Model | None = None
     training: Training | None = None  # then the context is the length of the longest example
+    adapter: Adapter | None = None  # if the model is one. Then the wishes mean nothing
 
     @property
     def name(self) -> str:
         return TRAINING + self.training.job if self.training else self.model.name
 
     def unplaced(self) -> Listing:
-        """Its listing, for tending to place."""
+        """Its listing, for tending to place if it needs a pipeline."""
+        if adapter := self.adapter:
+            return Listing(name=self.name, has_answered=True, base=adapter.base, adapter=adapter)
         return Listing(name=self.name, has_answered=True, base=self.model.name if self.training else None)
 
-    def for_planning(self) -> Model:
+    def for_planning(self, adapter_bytes: Sequence[int] = ()) -> Model:
+        """The model, with the memory of its draft and its adapters."""
+        manifest = (model := self._with_draft()).manifest
+        for footprint in [manifest.cpu, manifest.cuda] if manifest.HasField("cuda") else [manifest.cpu]:
+            for layer, size in enumerate(adapter_bytes):
+                footprint.layer_bytes[layer] += size
+        return model.but(serialised_manifest=manifest.SerializeToString())
+
+    def _with_draft(self) -> Model:
         """The model, with the draft's memory added to its first layer's, since the two run on one device."""
         if self.draft is None:
             return self.model
         manifest, draft = self.model.manifest, self.draft.manifest
+        if self.draft.base:
+            raise BatonError(f"{self.draft.name} is an adapter, and a draft must be a whole model. Leave out --draft.")
         if manifest.embeds or draft.embeds:
             name = self.model.name if manifest.embeds else self.draft.name
             raise BatonError(f"{name} is an embedding model, and a draft only guesses text. Leave out --draft.")

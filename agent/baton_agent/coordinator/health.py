@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from baton_agent.coordinator.listings import Listing, Placement, Trouble
+from baton_agent.coordinator.listings import Adapter, Listing, Placement, Trouble
 from baton_agent.membership.driver import Cluster
+from baton_agent.node.adapting import AdapterState, least_ready
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import NodeReport, SliceReport
 
@@ -45,6 +46,17 @@ def pipeline_state(placement: Placement, reports: Mapping[str, NodeReport]) -> t
         if phase is Phase.LOADING and placement.rebuilt
         else (phase, reason)
     )
+
+
+def adapter_state(
+    adapter: Adapter, base: Listing | None, cluster: Cluster, reports: Mapping[str, NodeReport]
+) -> tuple[Phase, str | None]:
+    phase, reason = state(base, cluster, reports) if base else (Phase.LOADING, None)
+    if phase is not Phase.READY or not (base and base.current):
+        return Phase.LOADING if phase is Phase.READY else phase, reason
+    unheard = AdapterState(adapter.content, "loading")
+    found = least_ready(part.adapters.get(adapter.deploy, unheard) for part in slice_reports(base.current, reports))
+    return Phase(found.phase), found.reason
 
 
 def state(listing: Listing, cluster: Cluster, reports: Mapping[str, NodeReport]) -> tuple[Phase, str | None]:

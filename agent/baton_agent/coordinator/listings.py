@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Literal
 
 from baton_agent.coordinator.estimate import Capacity, SlicePlan
-from baton_agent.coordinator.plan import Plan, Wishes
+from baton_agent.coordinator.plan import Plan, Wishes, with_layer_bytes
 from baton_agent.diagnostics import events
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -36,6 +37,20 @@ class Training:
     rank: int  # zero trains all weights
     seed: int
     on_compute_nodes: bool
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """It is no part of a slice's task, so its base's workers take it up and drop it as they run."""
+
+    name: str
+    deploy: str  # tells one deploy from the next, which tries again where the first failed
+    digest: str
+    content: str  # its id in the workers, so that one retrained under its old name is another adapter
+    created: int
+    base: str  # the deployment that it runs on
+    base_content: str
+    layer_bytes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -95,7 +110,14 @@ class Listing(Record):
     next: Placement | None = None  # is being deployed
     trouble: Trouble | None = None
     has_answered: bool = False
-    base: str | None = None  # the model that a job trains
+    base: str | None = None  # the model that a job trains, or the deployment that an adapter runs on
+    # An adapter's listing has these in place of placements.
+    adapter: Adapter | None = None
+    next_adapter: Adapter | None = None
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        return [adapter for adapter in (self.adapter, self.next_adapter) if adapter]
 
     @property
     def job(self) -> str | None:
@@ -103,7 +125,7 @@ class Listing(Record):
 
     @property
     def kind(self) -> Literal["model", "adapter", "training"]:
-        return "training" if self.job else "model"
+        return "training" if self.job else "adapter" if self.base else "model"
 
     @property
     def placements(self) -> list[Placement]:
@@ -127,8 +149,14 @@ class Listings:
         return {placement.id: placement for listing in self.all().values() for placement in listing.placements}
 
     def others(self, name: str) -> list[Placement]:
-        """The placements of every deployment but this one."""
-        return [each for each in self.placements().values() if each.cargo.name.lower() != name.lower()]
+        """The placements of every deployment but this one, with all the memory that they are promised."""
+        return [self.promised(each) for each in self.placements().values() if each.cargo.name.lower() != name.lower()]
+
+    def adapters(self, base: str, content: str) -> list[Adapter]:
+        return adapters_of(base, content, self.all())
+
+    def promised(self, placement: Placement) -> Placement:
+        return with_adapters(placement, self.adapters(placement.cargo.name, placement.cargo.content))
 
     def put(self, listing: Listing) -> None:
         known = {each.id for each in before.placements} if (before := self.get(listing.name)) else set()
@@ -147,6 +175,23 @@ class Listings:
 def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:
     listings = (_parse(entry.value) for entry in entries if entry.key.startswith(_PREFIX) and entry.value)
     return {listing.name: listing for listing in listings}
+
+
+def adapters_of(base: str, content: str, listings: Mapping[str, Listing]) -> list[Adapter]:
+    listed = (adapter for listing in listings.values() for adapter in listing.adapters)
+    return [adapter for adapter in listed if (adapter.base, adapter.base_content) == (base, content)]
+
+
+def adapter_bytes(adapters: Iterable[Adapter]) -> list[int]:
+    """For each layer. A worker holds equal adapters once."""
+    distinct = {adapter.content: adapter.layer_bytes for adapter in adapters}
+    return [sum(sizes) for sizes in zip_longest(*distinct.values(), fillvalue=0)]
+
+
+def with_adapters(placement: Placement, adapters: Iterable[Adapter]) -> Placement:
+    """For counting memory, and never for publishing: its slices are no longer those that run."""
+    sizes = adapter_bytes(adapters)
+    return placement.but(plan=with_layer_bytes(placement.plan, sizes)) if sizes else placement
 
 
 def refuse_if_relied_on(name: str, listings: Mapping[str, Listing]) -> None:

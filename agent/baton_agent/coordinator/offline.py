@@ -1,10 +1,20 @@
 """What the commands can tell from the state folder alone, when no node is running."""
 
-from baton_agent.coordinator import views
+from dataclasses import replace
+
+from baton_agent.coordinator import adapters, views
 from baton_agent.coordinator.census import Census
 from baton_agent.coordinator.desire import Desire
-from baton_agent.coordinator.listings import Listing, read_listings, refuse_if_relied_on
-from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.listings import (
+    Listing,
+    adapter_bytes,
+    adapters_of,
+    read_listings,
+    refuse_if_job,
+    refuse_if_relied_on,
+    with_adapters,
+)
+from baton_agent.coordinator.plan import Wishes, with_layer_bytes
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import saved_names
@@ -13,6 +23,7 @@ from baton_agent.mesh.roster import Node, Role
 from baton_agent.mesh.settings import default_name
 from baton_agent.models.library import Holding
 from baton_agent.models.store import Store, StoredModel
+from baton_agent.models.summary import summarise
 from baton_agent.node import memory, resources
 from baton_agent.node.cards import find_obstacles
 from baton_agent.node.folder import StateFolder
@@ -44,6 +55,15 @@ def refuse_if_in_use(state: StateFolder, name: str) -> None:
     refuse_if_relied_on(name, _deployed(state))
 
 
+def undeploy(state: StateFolder, name: str) -> None:
+    """For the coordinator's folder, once it is claimed."""
+    desired = DesiredState(state)
+    refuse_if_job(name)
+    desired.require(name)
+    adapters.refuse_if_carrying(name, (desire.unplaced() for desire in desired.all().values()))
+    desired.forget(name)
+
+
 def _deployed(state: StateFolder) -> dict[str, Listing]:
     return {name: each for name, each in read_listings(saved_names(state.names)).items() if is_deployed(state, name)}
 
@@ -52,10 +72,19 @@ def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int 
     """On this host alone, beside what it ran last."""
     held = credentials.load(state.mesh)
     node = held.node if held else Node(key=b"", name=default_name(), role=Role.MEMBER, endpoints=())
-    beside = [each.current for name, each in _deployed(state).items() if each.current and name != model.name]
+    store, listings, unlisted = Store(state.models), _deployed(state), []
+    if model.base:
+        adapter = Model.of(model)
+        model = store.get(adapters.stored_base(adapter, summarise(store), ()))
+        unlisted.append(adapters.on_base(adapter, Model.of(model)))
+    others = (each.current for name, each in listings.items() if each.current and name != model.name)
+    beside = [with_adapters(each, adapters_of(each.cargo.name, each.cargo.content, listings)) for each in others]
     room = memory.without_workers(resources.measure(), [], cap_bytes)
     survey = Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding(whole=True), 0, find_obstacles(state))
     census = Census([node.but(role=Role.MEMBER)], {node.id: survey}, ())
-    draft = Model.of(Store(state.models).get(wishes.draft)) if wishes.draft else None
+    draft = Model.of(store.get(wishes.draft)) if wishes.draft else None
     desire = Desire(wishes=wishes, model=Model.of(model), draft=draft)
-    return views.plan(model.name, census.place(desire, beside), lambda _: node.name)
+    carried = [*adapters_of(model.name, model.content, listings), *unlisted]
+    placed = with_layer_bytes(census.place(desire, beside, carried), adapter_bytes(carried))
+    notes = (*placed.notes, *(adapters.note(each, is_deployed=False) for each in unlisted))
+    return views.plan(model.name, replace(placed, notes=notes), lambda _: node.name)

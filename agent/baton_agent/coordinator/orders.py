@@ -17,6 +17,7 @@ from baton_agent.mesh.calls import Call
 from baton_agent.mesh.mesh import INVITE_S
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import StreamError
+from baton_agent.models.summary import refuse_if_needed
 from baton_agent.node.inventory import DELETE
 
 _DELETE_S = 60.0
@@ -37,7 +38,8 @@ class Invitation:
 
 PLAN: Call[Order, views.View] = Call("plan", Order, dict[str, Any])
 DEPLOY: Call[Order, views.View] = Call("deploy", Order, dict[str, Any])
-UNDEPLOY: Call[Order, None] = Call("undeploy", Order, None)
+# The answer is an adapter's base.
+UNDEPLOY: Call[Order, str | None] = Call("undeploy", Order, str | None)
 # The answer names the nodes that could not be asked.
 REMOVE: Call[Order, list[str]] = Call("remove", Order, list[str])
 INVITE: Call[Invitation, str] = Call("invite", Invitation, str)
@@ -76,6 +78,7 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator) -> None:
             raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
         refuse_if_relied_on(name, Listings(cluster).all())
         models = [each for store in held.values() for each in store if "digest" in each]
+        refuse_if_needed(name, models)
         named = {each["digest"] for each in models if each["name"].lower() == name.lower()}
         # The same weights may be stored under another name too, and running from those copies.
         copies = named - {each["digest"] for each in models if each["name"].lower() != name.lower()}

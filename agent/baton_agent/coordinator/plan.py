@@ -83,6 +83,18 @@ class DoesNotFit(BatonError):
         self.alternatives = alternatives
 
 
+def with_layer_bytes(plan: Plan, layer_bytes: Sequence[int]) -> Plan:
+    """With this much more in the weights of each layer, for slices that are each on one device."""
+
+    def heavier(part: SlicePlan) -> SlicePlan:
+        more = Usage(weights_bytes=sum(layer_bytes[part.first_layer : part.end_layer]))
+        if part.cards:
+            return replace(part, card_usage=(part.card_usage[0] + more, *part.card_usage[1:]))
+        return replace(part, host=part.host + more)
+
+    return replace(plan, slices=tuple(map(heavier, plan.slices)))
+
+
 def remaining(resources: Resources, slices: Iterable[SlicePlan]) -> Resources:
     """What is left of one host's `resources` once `slices`, which all run there, have all that they may use."""
     for part in slices:

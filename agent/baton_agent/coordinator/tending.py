@@ -9,7 +9,7 @@ from baton_agent.coordinator import health
 from baton_agent.coordinator.census import Census, OutOfReach, find_models
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import layer_count
-from baton_agent.coordinator.listings import Cargo, Draft, Listing, Listings, Placement, Trouble
+from baton_agent.coordinator.listings import Adapter, Cargo, Draft, Listing, Listings, Placement, Trouble
 from baton_agent.coordinator.plan import DoesNotFit, Plan
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.diagnostics.events import DeploymentChanged
@@ -45,7 +45,7 @@ def new_placement(desire: Desire, plan: Plan) -> Placement:
 
 
 def is_unplaced(listing: Listing | None) -> bool:
-    return listing is not None and not listing.placements and not listing.trouble
+    return listing is not None and not (listing.placements or listing.adapters or listing.trouble)
 
 
 def _gist(listing: Listing) -> str:
@@ -81,7 +81,7 @@ class Tending:
         tasks: dict[str, asyncio.Task[None]] = {}
         try:
             async for _ in self._cluster.changes.watch():
-                names = {name for name, listing in self._listings.all().items() if listing.has_answered}
+                names = {name for name, each in self._listings.all().items() if each.has_answered and not each.adapter}
                 for name in tasks.keys() - names:
                     tasks.pop(name).cancel()
                 for name in names - tasks.keys():
@@ -90,10 +90,11 @@ class Tending:
             for task in tasks.values():
                 task.cancel()
 
-    async def plan(self, census: Census, desire: Desire) -> Plan:
+    async def plan(self, census: Census, desire: Desire, *unlisted: Adapter) -> Plan:
         """It may have the memory of the listing that it would replace."""
         async with self._planning:
-            return await asyncio.to_thread(census.place, desire, self._listings.others(desire.name))
+            adapters = [*self._listings.adapters(desire.name, desire.model.content), *unlisted]
+            return await asyncio.to_thread(census.place, desire, self._listings.others(desire.name), adapters)
 
     async def serve_first(self) -> None:
         """Gives deployments that lack a pipeline their choice of the memory, before a job is given any."""
@@ -191,8 +192,10 @@ class Tending:
                 census.require_weights(placement.plan)
                 return listing.but(trouble=None)
             async with self._planning:
-                beside = [other for other in self._listings.placements().values() if other.id != placement.id]
-                plan = await asyncio.to_thread(census.mend, self._desire(listing), placement, lost, beside)
+                listings = self._listings
+                beside = [listings.promised(each) for key, each in listings.placements().items() if key != placement.id]
+                adapters = listings.adapters(listing.name, placement.cargo.content)
+                plan = await asyncio.to_thread(census.mend, self._desire(listing), placement, lost, beside, adapters)
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing

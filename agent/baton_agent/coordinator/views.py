@@ -51,7 +51,8 @@ async def progress(rollout: Rollout, names: Names) -> AsyncGenerator[View]:
         if placement := rollout.placement:
             if not planned:
                 planned = True
-                yield {"plan": plan(placement.cargo.name, placement.plan, names)}
+                view = plan(placement.cargo.name, placement.plan, names)
+                yield {"plan": view | {"notes": [*view["notes"], *rollout.notes]}}
             copied_bytes = sum(part.copied_bytes for part in rollout.slices)
             if copied_bytes < (copy_bytes := sum(part.copy_bytes for part in rollout.slices)):
                 yield {"copied": copied_bytes, "of": copy_bytes}
@@ -64,4 +65,4 @@ async def progress(rollout: Rollout, names: Names) -> AsyncGenerator[View]:
     elif error := rollout.task.result():
         yield {"error": error}
     else:
-        yield {"ready": rollout.placement.cargo.name if rollout.placement else rollout.name}
+        yield {"ready": rollout.name}

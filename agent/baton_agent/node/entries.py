@@ -8,7 +8,7 @@ from baton_agent.coordinator.listings import Listings, Placement
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.streams import Priority, Stream, StreamError
-from baton_agent.node.pipeline import LAST_EVENTS, Interrupted, Pipeline, SliceFailed
+from baton_agent.node.pipeline import LAST_EVENTS, AdapterAbsent, Interrupted, Pipeline, SliceFailed
 from baton_agent.node.slices import Slices
 from baton_agent.waiting import race
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
@@ -16,13 +16,14 @@ from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
 # The asker sends a placement's id, perhaps with an epoch, and then a request.
 _GENERATE = "generate"
 # Each message back starts with one of these.
-_EVENT, _INTERRUPTION, _FAILURE = b"+", b"-", b"!"
+_EVENT = b"+"
+_ENDINGS = {b"-": Interrupted, b"!": SliceFailed, b"?": AdapterAbsent}
 
 
 async def generate_at(
     mesh: Mesh, placement: Placement, request: GenerateRequest, streams: set[Stream], epoch: int | None = None
 ) -> AsyncGenerator[GenerateEvent]:
-    """The events of one try, through to the last; or `SliceFailed`; or `Interrupted`, perhaps with no words.
+    """The events of one try, through to the last; or one of `_ENDINGS`. `Interrupted` may have no words.
 
     Its stream is in `streams` meanwhile, for whoever must cut it short.
     """
@@ -35,7 +36,7 @@ async def generate_at(
             yield (event := GenerateEvent.FromString(message[1:]))
             if event.WhichOneof("event") in LAST_EVENTS:
                 return
-        raise (SliceFailed if message.startswith(_FAILURE) else Interrupted)(message[1:].decode())
+        raise _ENDINGS.get(message[:1], Interrupted)(message[1:].decode())
     except StreamError as error:
         raise Interrupted(str(error)) from None
     finally:
@@ -77,6 +78,6 @@ class Entries:
             async with aclosing(self.pipelines[placement].generate(request, int(epoch) if epoch else None)) as events:
                 async for event in events:
                     await stream.send(_EVENT + event.SerializeToString())
-        except (Interrupted, SliceFailed) as error:
-            kind = _FAILURE if isinstance(error, SliceFailed) else _INTERRUPTION
+        except (Interrupted, SliceFailed, AdapterAbsent) as error:
+            kind = next(mark for mark, ending in _ENDINGS.items() if isinstance(error, ending))
             await stream.send(kind + str(error).encode(errors="backslashreplace"))

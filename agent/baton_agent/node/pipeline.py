@@ -5,7 +5,7 @@ import contextlib
 import enum
 import logging
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import grpc
@@ -15,13 +15,14 @@ from baton_agent.diagnostics.events import RingChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import Priority, Stream
+from baton_agent.node.adapting import AdapterState, state_on_ring
 from baton_agent.node.ring import LINK, Interrupted, LinkNews, Seat
 from baton_agent.node.slices import Slices
 from baton_agent.node.worker import EXIT_NEWS_S, Worker
 from baton_agent.waiting import race
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, TokenIds, Train
 
-__all__ = ["LAST_EVENTS", "Interrupted", "Phase", "Pipeline", "SliceFailed"]
+__all__ = ["LAST_EVENTS", "AdapterAbsent", "Interrupted", "Phase", "Pipeline", "SliceFailed"]
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +47,17 @@ class SliceFailed(BatonError):
     """A slice's node has given up on it."""
 
 
+class AdapterAbsent(BatonError):
+    """A slice's node cannot get an adapter's files for now."""
+
+
 class Epoch:
     """The requests on one ring of workers."""
 
     def __init__(self, number: int, entry: Worker) -> None:
         self.number = number
         self.entry = entry
-        self._calls: set[_Call] = set()
+        self._calls: dict[_Call, str] = {}  # with their adapters
         self._closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def close(self, reason: str) -> None:
@@ -61,6 +66,12 @@ class Epoch:
             self._closed.set_result(reason)
             for call in self._calls:
                 call.cancel()
+
+    def cut_off(self, is_lost: Callable[[str], bool]) -> None:
+        """Interrupts the requests for some adapters."""
+        for call in [call for call, adapter in self._calls.items() if adapter and is_lost(adapter)]:
+            del self._calls[call]
+            call.cancel()
 
     @property
     def is_open(self) -> bool:
@@ -88,7 +99,7 @@ class Epoch:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
         symptom, call = "it stopped before the end", None
         try:
-            self._calls.add(call := self.entry.stub.Generate(request))
+            self._calls[call := self.entry.stub.Generate(request)] = request.adapter
             while isinstance(event := await call.read(), GenerateEvent):
                 yield event
                 if event.WhichOneof("event") in LAST_EVENTS:
@@ -102,9 +113,11 @@ class Epoch:
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise
+            if call not in self._calls:
+                raise Interrupted("Its adapter was withdrawn.") from None
         finally:
             if call:
-                self._calls.discard(call)
+                self._calls.pop(call, None)
                 call.cancel()
         await asyncio.wait([self._closed], timeout=2 * EXIT_NEWS_S)
         raise Interrupted(
@@ -121,6 +134,7 @@ class Pipeline:
         self._slices = slices
         self._epoch: Epoch | None = None
         self._last_break = "The ring was linked anew."
+        self._adapters: list[dict[str, AdapterState]] = []  # what each slice has said in this epoch
 
     @property
     def epoch(self) -> Epoch | None:
@@ -138,6 +152,9 @@ class Pipeline:
             raise SliceFailed(self.reason)
         if (epoch := self.epoch) is None:
             raise Interrupted(self.reason or "")
+        if request.adapter and (state := state_on_ring(request.adapter, self._adapters)).phase != "ready":
+            ending = {"failed": SliceFailed, "waiting": AdapterAbsent, "loading": Interrupted}[state.phase]
+            raise ending(state.reason or "")
         if not self._placement.cargo.training:
             return epoch.generate(request)
         if in_epoch != epoch.number:
@@ -177,6 +194,7 @@ class Pipeline:
         """Ends only by raising why the ring broke."""
         nodes = [part.node for part in self._placement.plan.slices]
         await self._cluster.changes.until(lambda: not any(map(self._cluster.absence, nodes)))
+        self._adapters = [{} for _ in nodes]
         epoch, linked = secrets.randbits(63), asyncio.Semaphore(0)
         with contextlib.ExitStack() as stack:
             streams = []
@@ -191,9 +209,14 @@ class Pipeline:
         await stream.send(seat.encode())
         async for message in stream:
             news = LinkNews.model_validate_json(message)
-            if news.kind != "linked":
+            if news.kind == "linked":
+                linked.release()
+            elif news.kind == "adapters":
+                self._adapters[seat.index] = news.adapters
+                if self._epoch:
+                    self._epoch.cut_off(lambda adapter: state_on_ring(adapter, self._adapters).phase != "ready")
+            else:
                 raise (SliceFailed if news.kind == "failed" else Interrupted)(news.reason)
-            linked.release()
         raise Interrupted(f"{stream.peer.name} left the ring.")
 
     async def _open(self, number: int, streams: list[Stream], linked: asyncio.Semaphore) -> None:

@@ -11,6 +11,7 @@ from baton_agent.coordinator.listings import Listings, Placement
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.models.library import Holding
+from baton_agent.node.adapting import AdapterState
 from baton_agent.node.cards import Obstacle, find_obstacles
 from baton_agent.node.entries import Entries
 from baton_agent.node.folder import StateFolder
@@ -45,6 +46,7 @@ class SliceReport:
     without_draft: str | None = None
     waiting_for: str | None = None  # weights that nobody has offered
     failure: str | None = None
+    adapters: dict[str, AdapterState] = field(default_factory=dict)  # by deploy
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,7 @@ class Reporter:
             without_draft=part.without_draft,
             waiting_for=self._slices.library.waiting_for(part.task.cargo.digest, part.task.part.layers),
             failure=part.failure,
+            adapters=part.adapters.states(part.worker),
         )
         if by := part.supervisor:
             report = replace(report, restarts=by.restarts, last_exit=by.last_exit, last_exit_at=by.last_exit_at)

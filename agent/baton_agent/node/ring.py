@@ -18,6 +18,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import WORKING_NODES
 from baton_agent.mesh.roster import Record
 from baton_agent.mesh.streams import Priority, Stream, StreamError
+from baton_agent.node.adapting import AdapterState
 from baton_agent.node.slices import LocalSlice, Slices
 from baton_agent.node.worker import EXIT_NEWS_S, Worker, WorkerEnded
 from baton_agent.waiting import race
@@ -44,8 +45,9 @@ class Seat(Record):
 class LinkNews(Record):
     """What a slice's node says on a `LINK` stream. It hears only an empty message, once the ring has answered."""
 
-    kind: Literal["linked", "ended", "failed"]
+    kind: Literal["linked", "adapters", "ended", "failed"]
     reason: str = ""
+    adapters: dict[str, AdapterState] = {}  # noqa: RUF012 (pydantic copies it)
 
 
 class Neighbour(Protocol):
@@ -181,7 +183,7 @@ class Ring:
             self._links[seat] = link
             try:
                 await stream.send(LinkNews(kind="linked").encode())
-                await self._carry(link, placement, seat)
+                await race(self._carry(link, placement, seat), self._tell_of_adapters(stream, part, link.worker))
             finally:
                 del self._links[seat]
 
@@ -202,6 +204,12 @@ class Ring:
         finally:
             for stream in streams:
                 stream.abort("the epoch is over")
+
+    async def _tell_of_adapters(self, stream: Stream, part: LocalSlice, worker: Worker) -> None:
+        told: dict[str, AdapterState] = {}
+        async for _ in self._cluster.changes.watch():
+            if (states := part.adapters.states(worker)) != told:
+                await stream.send(LinkNews(kind="adapters", adapters=(told := states)).encode())
 
     async def _hear_of_answers(self, stream: Stream, part: LocalSlice) -> None:
         async for _ in stream:

@@ -14,10 +14,11 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import WORKING_NODES
 from baton_agent.mesh.roster import Role
 from baton_agent.models import library
-from baton_agent.models.catalogue import layers_in_words
+from baton_agent.models.catalogue import ADAPTER_LAYERS, layers_in_words
 from baton_agent.models.files import SPARE_DISK_BYTES
 from baton_agent.models.store import Store
 from baton_agent.node import memory, resources
+from baton_agent.node.adapting import Adapters
 from baton_agent.node.assignment import assignment
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy, Supervisor
@@ -37,8 +38,9 @@ class LocalSlice:
 
     job: asyncio.Task[None]
 
-    def __init__(self, task: SliceTask) -> None:
+    def __init__(self, task: SliceTask, adapters: Adapters) -> None:
         self.task = task
+        self.adapters = adapters
         self.withdrawn = False
         self.has_room = False
         self.shortage: str | None = None
@@ -119,7 +121,7 @@ class Slices:
             leaving.job.cancel()
         for task in tasks:
             if task not in self._wanted:
-                part = self._wanted[task] = LocalSlice(task)
+                part = self._wanted[task] = LocalSlice(task, Adapters(task, self._cluster, self.library, self._sources))
                 part.job = asyncio.create_task(self._run(part))
                 self._all = [*self.live(), part]
 
@@ -134,7 +136,7 @@ class Slices:
             work = assignment(task, path, draft, self._node_name())
             part.supervisor = Supervisor(work, self._state, self._policy, self._cluster.journal)
             self._cluster.changes.notify()
-            await part.supervisor.run()
+            await race(part.supervisor.run(), part.adapters.run(part.supervisor))
         except Exception as error:
             log.error("%s has failed. %s", task.cargo.name, error, exc_info=not isinstance(error, BatonError | OSError))
             part.failure, layers = str(error), task.part.layers
@@ -212,8 +214,11 @@ class Slices:
         node = self._cluster.mesh.roster.get(peer)
         if node and node.role is Role.MEMBER:
             return None
-        placements = (each for each in self._listings.placements().values() if each.cargo.digest == digest)
-        return [part.layers for placement in placements for part in placement.plan.on(peer)]
+        placements = [each for each in self._listings.placements().values() if peer in each.plan.nodes]
+        carried = (self._listings.adapters(each.cargo.name, each.cargo.content) for each in placements)
+        if any(adapter.digest == digest for adapters in carried for adapter in adapters):
+            return [ADAPTER_LAYERS]
+        return [part.layers for each in placements if each.cargo.digest == digest for part in each.plan.on(peer)]
 
 
 def contract_mismatch(subject: str, version: int, coordinator_version: int) -> str:

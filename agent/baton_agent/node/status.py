@@ -11,7 +11,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.membership.effects import State
 from baton_agent.mesh.mesh import Route
 from baton_agent.mesh.roster import Node, Role
-from baton_agent.node.reports import REPORT, NodeReport
+from baton_agent.node.reports import REPORT, NodeReport, SliceReport
 from baton_agent.node.slices import contract_mismatch
 
 # Status is wanted most when a node is frozen, so it does not wait long for one.
@@ -76,17 +76,28 @@ def _relay(cluster: Cluster, node: Node) -> views.View:
 
 def _deployment(cluster: Cluster, listing: Listing, reports: Mapping[str, NodeReport]) -> views.View:
     placement = listing.current or listing.next
-    phase, reason = health.state(listing, cluster, reports)
+    listings, adapter = Listings(cluster), listing.adapter or listing.next_adapter
+    if adapter:
+        phase, reason = health.adapter_state(adapter, listings.get(adapter.base), cluster, reports)
+    else:
+        phase, reason = health.state(listing, cluster, reports)
+    placement = placement and listings.promised(placement)
     parts = zip(placement.plan.slices, health.slice_reports(placement, reports), strict=True) if placement else ()
     return {
         "name": listing.name,
         "kind": listing.kind,
         "base": listing.base,
         "job": listing.job,
+        "adapter_bytes": sum(adapter.layer_bytes) if adapter else None,
         "state": phase.value,
         "reason": reason,
         "rebuilt": placement and placement.rebuilt,
         "draft": placement.cargo.draft.name if placement and placement.cargo.draft else None,
         **views.capacity(placement.plan if placement else None),
-        "slices": [views.planned_slice(plan, cluster.name) | asdict(report) for plan, report in parts],
+        "slices": [views.planned_slice(plan, cluster.name) | _slice(report) for plan, report in parts],
     }
+
+
+def _slice(report: SliceReport) -> views.View:
+    """Adapters are shown as deployments."""
+    return {field: value for field, value in asdict(report).items() if field != "adapters"}

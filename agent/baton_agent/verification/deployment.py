@@ -76,11 +76,16 @@ def _get(node: httpx.Client, route: str, **parameters: str) -> Any:
 
 
 def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
-    deployments = _get(node, "status")["deployments"]
+    deployments = [each for each in _get(node, "status")["deployments"] if not each["job"]]
     found = next((each for each in deployments if each["name"].lower() == name.lower()), None)
     if found is None:
         others = f" These are: {', '.join(each['name'] for each in deployments)}." if deployments else ""
         raise BatonError(f"{name} is not deployed, so it cannot be checked.{others} Run `baton deploy {name}` first.")
+    if found["kind"] == "adapter":
+        raise BatonError(
+            f"{name} is an adapter, for which there is no oracle, so it is not verified. "
+            f"`baton verify {found['base']}` checks the pipeline that it runs on."
+        )
     if found["state"] != "ready":
         raise BatonError(f"{name} is {found['state']}, so it cannot be checked now. {found['reason'] or ''}".rstrip())
     return dict(found | _get(node, "cargo", name=name))

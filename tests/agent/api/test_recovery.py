@@ -1,12 +1,15 @@
 """A real pipeline cannot be stopped between an echo and the first token, which leave it together."""
 
 import asyncio
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
 from baton_agent.api import recovery
 from baton_agent.api.serving import Unavailable
+from baton_agent.coordinator.listings import Listing
+from baton_agent.diagnostics.journal import Journal
 from baton_agent.node.pipeline import Interrupted
 from baton_contract import worker_pb2 as pb
 
@@ -16,14 +19,14 @@ DELTA, FINISHED = pb.GenerateEvent(delta=pb.Delta(token=5)), pb.GenerateEvent(fi
 
 @pytest.fixture
 def answers(monkeypatch):
-    """Given each try's digest and events, it gives a function that answers one choice of a request."""
+    """Given each try's letters for a model and an adapter, and its events, it gives a function that answers once."""
 
     def prepare(*tries):
         remaining = iter(tries)
 
         async def next_placement(*_):
-            digest, events = next(remaining)
-            return SimpleNamespace(cargo=SimpleNamespace(digest=digest), events=events)
+            weights, events = next(remaining)
+            return SimpleNamespace(cargo=SimpleNamespace(digest=weights[0]), events=events), weights[1:]
 
         async def generate_at(_mesh, placement, *_):
             for event in placement.events:
@@ -34,8 +37,9 @@ def answers(monkeypatch):
         async def answer():
             return [event async for event in route.generate(pb.GenerateRequest(echo=True))]
 
-        router = SimpleNamespace(draining=False, in_flight=0, cluster=SimpleNamespace(mesh=None), tries=set())
-        route = recovery.Route(router, SimpleNamespace(name="m", placements=[]))
+        cluster = SimpleNamespace(mesh=None, journal=Journal())
+        router = SimpleNamespace(draining=False, in_flight=0, cluster=cluster, tries=set(), delivered_tokens=Counter())
+        route = recovery.Route(router, Listing(name="m"))
         monkeypatch.setattr(route, "_next_placement", next_placement)
         monkeypatch.setattr(recovery, "generate_at", generate_at)
         return lambda: asyncio.run(answer())
@@ -48,8 +52,9 @@ def test_an_echo_is_passed_on_once(answers):
     assert answers(("a", whole[:1]), ("a", whole[:2]), ("a", whole))() == whole
 
 
-def test_the_choices_of_one_request_never_come_from_two_models(answers):
-    answer = answers(("a", [ACCEPTED, FINISHED]), ("b", [ACCEPTED, FINISHED]))
+@pytest.mark.parametrize(("first", "second"), [("a", "b"), ("ax", "ay"), ("ax", "a"), ("a", "ax")])
+def test_the_choices_of_one_request_never_come_from_two_models(answers, first, second):
+    answer = answers((first, [ACCEPTED, FINISHED]), (second, [ACCEPTED, FINISHED]))
     assert answer() == [ACCEPTED, FINISHED]
     with pytest.raises(Unavailable, match="replaced by another model"):
         answer()

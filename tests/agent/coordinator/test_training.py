@@ -94,8 +94,11 @@ async def test_a_step_is_asked_once_and_never_of_a_later_epoch(rig):
     given_up = asyncio.create_task(step(second, "3:deadlock"))
     await eventually(is_under_way)
     given_up.cancel()
-    await eventually(second.is_over)
-    assert (await ready(rig)).epoch != second.epoch
+
+    async def is_another_ready():
+        return (await ready(rig)).epoch != second.epoch
+
+    await eventually(is_another_ready)
 
 
 async def test_a_ring_that_cannot_load_fails_with_the_cause(rig):
