@@ -2,19 +2,28 @@
 
 import importlib.util
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from baton_contract.worker_pb2 import FORMAT_GGUF, Inspection, LoadRequest
+from baton_worker.adapters import inspection as adapters
+from baton_worker.adapters.reading import adapter_folder
 from baton_worker.embedding.embedder import Embedder
 from baton_worker.engine.backend import Loaded, ModelError, OutOfMemory, Progress
+from baton_worker.engine.stage import Stage
+from baton_worker.training.learner import Learner
 
 # torch, CUDA and the C library say it in words, under several types of exception.
 _NO_MEMORY = re.compile("can(not|'t) allocate memory|out of memory", re.IGNORECASE)
 
 
-def inspect(path: Path) -> Inspection:
+def inspect(path: Path, base: Path | None = None) -> Inspection:
+    """An adapter is also checked against the model in the folder `base`, if that is given."""
     alternative = ""
     try:
+        if folder := adapter_folder(path):
+            return Inspection(manifest=adapters.inspect(folder, base))
         if _is_gguf(path):
             _require_fast_backend()
             from baton_worker.fast import inspection as fast
@@ -29,9 +38,20 @@ def inspect(path: Path) -> Inspection:
         return Inspection(refusal=f"{error}{alternative}")
 
 
-def load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
-    try:
+def load(request: LoadRequest, progress: Progress) -> Loaded | Embedder | Learner:
+    with _naming_a_lack_of_memory():
         return _load(request, progress)
+
+
+def adapt(stage: Stage, paths: Mapping[str, str]) -> None:
+    with _naming_a_lack_of_memory():
+        stage.adapt(paths)
+
+
+@contextmanager
+def _naming_a_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         cause = error.__cause__ or error  # a backend may have taken it for a fault of the model
         if not (isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause))):
@@ -42,8 +62,11 @@ def load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
         ) from error
 
 
-def _load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
+def _load(request: LoadRequest, progress: Progress) -> Loaded | Embedder | Learner:
+    trains = request.HasField("training")
     if request.format == FORMAT_GGUF:
+        if trains:
+            raise ModelError("A GGUF cannot be trained. Train the model's safetensors, and convert the result.")
         _require_fast_backend()
         from baton_worker.fast import loading as fast
 
@@ -53,7 +76,13 @@ def _load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
     from baton_worker.reference.embedding.outline import is_embedding_model
 
     if is_embedding_model(Path(request.path)):
+        if trains:
+            raise ModelError("An embedding model cannot be trained. Choose a model that writes text.")
         return embedding.load(request, progress)
+    if trains:
+        from baton_worker.training import loading as training
+
+        return training.load(request, progress)
     return reference.load(request, progress)
 
 

@@ -6,6 +6,7 @@ A backend is a package with two modules, each imported only when a model of its 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -56,6 +57,12 @@ class Slice(Protocol):
 
     def free(self, sequence: int) -> None:
         """Forget a sequence. Pages that no other shares return to the pool."""
+
+    def hold(self, adapter: str, folder: Path) -> None:
+        """Load a peft adapter, or raise ModelError. No row names an adapter that is not held."""
+
+    def drop(self, adapter: str) -> None:
+        """Give back a held adapter's memory."""
 
 
 @dataclass(frozen=True)

@@ -77,14 +77,19 @@ class Drafter:
         tokens, opened = len(sequence.tokens) + guessed, self._pool.open_sequences()
         if tokens > self._context_tokens:
             return False
-        is_open = sequence.id in opened or (len(opened) < self._parallel and self._pool.open(sequence))
+        is_open = sequence.id in opened or (
+            len(opened) < self._parallel and self._pool.open(sequence, self._pool.longest_prefix(sequence))
+        )
         return is_open and self._pool.reserve(sequence, tokens)
 
     def _as_drafted(self, sequence: Sequence) -> Sequence:
-        """With no grammar: that would be compiled twice, and a guess that breaks it is only a wrong guess."""
+        """With no grammar: that would be compiled twice, and a guess that breaks it is only a wrong guess.
+
+        With no adapter either, since that is the model's.
+        """
         sampling = Sampling()
         sampling.CopyFrom(sequence.sampling)
         sampling.top_logprobs = 0
         for token in [token for token in sampling.logit_bias if token >= self._token_count]:
             del sampling.logit_bias[token]
-        return replace(sequence, sampling=sampling, grammar="")
+        return replace(sequence, sampling=sampling, grammar="", adapter="")

@@ -53,6 +53,7 @@ class Entry:
         self._prompts = prompts
         self._context_tokens = settings.context_tokens
         self._scheduler = Scheduler(pool, parallel=settings.parallel, lanes=lanes)
+        self._lanes = lanes
         self._speculator = speculator
         self._clock = clock
         self._in_flight: deque[tuple[Step, float]] = deque()  # with when each was sent
@@ -67,7 +68,7 @@ class Entry:
         try:
             while True:
                 self._changed.clear()
-                if self._scheduler.free_lanes and (step := await self._next_step()):
+                if self._free_lanes and (step := await self._next_step()):
                     self._in_flight.append((step, self._clock()))
                     await send(step)
                 else:
@@ -108,7 +109,7 @@ class Entry:
         answer = Answer(wanted, self._prompts.tokenizer, prepared, self._context_tokens - len(tokens))
         so_far, max_tokens = [*tokens, *wanted.replay.answer], len(tokens) + max(1, answer.max_tokens)
         sequence = Sequence(next(self._ids), so_far, len(tokens), max_tokens, wanted.sampling, wanted.cache_scope)
-        sequence.grammar, sequence.unscored = prepared.grammar, answer.unscored
+        sequence.grammar, sequence.unscored, sequence.adapter = prepared.grammar, answer.unscored, wanted.adapter
         request = _Request(sequence, answer)
         for ending in request.answer.replay(wanted.replay.answer):
             request.events.put_nowait(ending)
@@ -125,9 +126,15 @@ class Entry:
         finally:
             self._retire(sequence)
 
+    @property
+    def _free_lanes(self) -> int:
+        return self._lanes - len(self._in_flight)
+
     async def _next_step(self) -> Step | None:
-        guesses = await self._speculator.guess(self._scheduler.worth_guessing_for()) if self._speculator else {}
-        step = self._scheduler.next_step(guesses)
+        guesses: dict[int, list[int]] = {}
+        if self._speculator:
+            guesses = await self._speculator.guess(self._scheduler.worth_guessing_for(self._free_lanes))
+        step = self._scheduler.next_step(guesses, self._free_lanes)
         if step and not self._sent_spellings and any(row.grammar for row in step.rows):
             step.spellings, self._sent_spellings = self._prompts.spellings, True
         return step

@@ -8,6 +8,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baton_contract.worker_pb2 import (
     KEPT_SEQUENCES,
@@ -33,6 +34,17 @@ class Sequence:
     scope: str = ""  # see GenerateRequest.cache_scope
     grammar: str = ""
     unscored: int = 0  # how many of the prompt's last tokens await a score, which the cache cannot give
+    adapter: str = ""
+
+    @property
+    def kin(self) -> tuple[str, str]:
+        """A prefix is shared only among sequences that are alike in this."""
+        return self.scope, self.adapter
+
+
+class Prefix(NamedTuple):
+    tokens: int
+    source: int  # the sequence that has them
 
 
 @dataclass
@@ -41,7 +53,7 @@ class _Held:
     settled: int = 0  # how many of them will never be rewound, and so may be shared
     pages: list[int] = field(default_factory=list)  # only names, to count the shared ones once
     has_rows: bool = False
-    scope: str = ""
+    kin: tuple[str, str] = ("", "")
 
 
 def common_length(one: Iterable[int], other: Iterable[int]) -> int:
@@ -68,21 +80,21 @@ class Pool:
     def open_sequences(self) -> set[int]:
         return set(self._open)
 
-    def longest_prefix(self, sequence: Sequence) -> tuple[int, int]:
+    def longest_prefix(self, sequence: Sequence) -> Prefix:
         """How many of its tokens can be had without computing, and from which other. The last is always computed."""
         most = len(sequence.tokens) - 1 - sequence.unscored if self.keeps_history else 0
         matches = (
             (common_length(itertools.islice(sequence.tokens, min(most, held.settled)), held.tokens), source)
             for source, held in (self._kept | self._open).items()
-            if held.scope == sequence.scope
+            if held.kin == sequence.kin
         )
-        return max(matches, default=(0, 0))
+        return Prefix(*max(matches, default=(0, 0)))
 
-    def open(self, sequence: Sequence) -> bool:
+    def open(self, sequence: Sequence, longest_prefix: Prefix) -> bool:
         """Gives it its longest prefix and pages for all its tokens, unless those that are open leave no room."""
-        shared, source = self.longest_prefix(sequence)
+        shared, source = longest_prefix
         origin = (self._kept | self._open)[source] if shared else _Held()
-        held = _Held(pages=origin.pages[: shared // PAGE_TOKENS], scope=sequence.scope)
+        held = _Held(pages=origin.pages[: shared // PAGE_TOKENS], kin=sequence.kin)
         in_use = {page for each in (*self._open.values(), held) for page in each.pages}
         # A spare page for each of the others keeps a newcomer from being evicted as soon as it is computed.
         if len(in_use) + _pages(len(sequence.tokens)) - len(held.pages) + len(self._open) > self._page_count:
@@ -92,7 +104,7 @@ class Pool:
             self._kept[source] = self._kept.pop(source)
         if len(self._open) + len(self._kept) == self._most_sequences:
             self.free(next(iter(self._kept)))
-            return self.open(sequence)  # that may have been its source
+            return self.open(sequence, self.longest_prefix(sequence))  # that may have been its source
         # A fork copies its part page while the source still stands.
         if not self._make_room(1, sparing=source):
             shared -= shared % PAGE_TOKENS
@@ -128,7 +140,7 @@ class Pool:
         held = self._open[sequence.id]
         held.tokens[start:] = tokens
         held.settled = min(len(held.tokens), len(sequence.tokens) - 1)
-        row = Row(sequence=sequence.id, start=start, tokens=tokens, outputs=outputs)
+        row = Row(sequence=sequence.id, start=start, tokens=tokens, outputs=outputs, adapter=sequence.adapter)
         if not held.has_rows:
             held.has_rows = True
             row.sampling.CopyFrom(sequence.sampling)
@@ -152,6 +164,10 @@ class Pool:
                 del self._users[page]
         if held.tokens:
             self._orders.append(CacheOrder(sequence=sequence_id, free=True))
+
+    def free_kept(self, kin: tuple[str, str]) -> None:
+        for sequence_id in [each for each, held in self._kept.items() if held.kin == kin]:
+            self.free(sequence_id)
 
     def take_orders(self) -> list[CacheOrder]:
         orders, self._orders = self._orders, []

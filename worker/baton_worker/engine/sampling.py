@@ -65,6 +65,9 @@ class Sampler:
             history = self._histories[row.sequence]
             history.tokens[row.start :] = array("I", row.tokens)
             own, logits = logits[: row.outputs], logits[row.outputs :]
+            if row.failure:
+                samples += [Sample(sequence=row.sequence, failure=row.failure)] if row.outputs else []
+                continue
             if row.scored:
                 samples += (_score(scores, token, row, history) for scores, token in zip(own, row.scored, strict=True))
                 continue

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Row, Step
-from baton_worker.engine.pool import Pool, Sequence, common_length
+from baton_worker.engine.pool import Pool, Prefix, Sequence, common_length
 
 # How long a step should take. Streams that are decoding wait for a whole step; a cancellation waits for two.
 _STEP_BESIDE_STREAMS_S = 0.5
@@ -20,6 +20,13 @@ _MIN_CHUNK_TOKENS = 32
 _CHUNKS_FOR_EACH_LANE = 4
 _MIN_SPREAD_CHUNK_TOKENS = 64
 
+# How many tokens the slices lack of each running sequence, oldest first: none while its next token is in flight.
+type _Lacking = dict[Sequence, int]
+
+
+def _prompts(lacking: _Lacking) -> _Lacking:
+    return {sequence: count for sequence, count in lacking.items() if count > 1}
+
 
 class Scheduler:
     """First come, first served, over one pool of cache pages, with up to `lanes` steps in flight.
@@ -31,7 +38,7 @@ class Scheduler:
     def __init__(self, pool: Pool, *, parallel: int, lanes: int) -> None:
         self._pool = pool
         self._parallel = parallel
-        self._lanes = self.free_lanes = lanes
+        self._lanes = lanes
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._asked: set[int] = set()  # those whose next token is in flight
@@ -50,19 +57,25 @@ class Scheduler:
             (self._pool.keep if keep else self._pool.free)(sequence.id)
         else:
             self._waiting.remove(sequence)
+        if sequence.adapter and not keep:
+            # A slice may have lacked the adapter for them too, and would fail whatever was forked from them.
+            self._pool.free_kept(sequence.kin)
         self._turns.pop(sequence.id, None)
         self.found_in_cache.pop(sequence.id, None)
 
-    def worth_guessing_for(self) -> list[Sequence]:
+    def worth_guessing_for(self, free_lanes: int) -> list[Sequence]:
         """The streams of the next step; or none if there are prompts, which make better use of its spare room."""
-        has_newcomer = self._waiting and len(self._running) < self._parallel
-        return [] if has_newcomer or self._prompts() else self._due()
+        if self._waiting and len(self._running) < self._parallel:
+            return []
+        lacking = self._lacking()
+        return [] if _prompts(lacking) else self._due(lacking, free_lanes)
 
-    def next_step(self, guesses: Mapping[int, list[int]]) -> Step | None:
+    def next_step(self, guesses: Mapping[int, list[int]], free_lanes: int) -> Step | None:
         """For a free lane. None if there is nothing to do until a step returns or a request comes."""
         self._grow()
-        self._admit()
-        streams, prompts = self._due(), self._prompts()
+        lacking = self._lacking()
+        self._admit(lacking)
+        streams, prompts = self._due(lacking, free_lanes), _prompts(lacking)
         rows, room = [], MAX_STEP_TOKENS - len(streams)
         for sequence in streams:
             rows.append(row := self._decode(sequence, guesses.get(sequence.id, [])[:room]))
@@ -77,14 +90,10 @@ class Scheduler:
             self._turns[row.sequence] = turn
         self._asked.update(row.sequence for row in rows if row.outputs and not row.scored)
         orders = self._pool.take_orders()
-        if not (rows or orders):
-            return None
-        self.free_lanes -= 1
-        return Step(orders=orders, rows=rows)
+        return Step(orders=orders, rows=rows) if rows or orders else None
 
     def returned(self, step: Step, elapsed_s: float) -> None:
         """The caller appends the step's tokens to their sequences before it asks for another."""
-        self.free_lanes += 1
         self._asked.difference_update(row.sequence for row in step.rows if row.outputs and not row.scored)
         tokens = sum(len(row.tokens) for row in step.rows)
         if tokens == len(step.rows) > 0:
@@ -95,14 +104,14 @@ class Scheduler:
     def _uncached(self, sequence: Sequence) -> int:
         return 0 if sequence.id in self._asked else len(sequence.tokens) - self._pool.cached(sequence)
 
-    def _prompts(self) -> list[Sequence]:
-        return [sequence for sequence in self._running if self._uncached(sequence) > 1]
+    def _lacking(self) -> _Lacking:
+        return {sequence: self._uncached(sequence) for sequence in self._running}
 
-    def _due(self) -> list[Sequence]:
+    def _due(self, lacking: _Lacking, free_lanes: int) -> list[Sequence]:
         """An equal share of the streams for each lane, and of those the ones that have waited longest."""
-        ready = [sequence for sequence in self._running if self._uncached(sequence) == 1]
+        ready = [sequence for sequence, count in lacking.items() if count == 1]
         ready.sort(key=lambda sequence: self._turns.get(sequence.id, -1))
-        return ready[: math.ceil(min(len(ready) / self.free_lanes, (len(ready) + len(self._asked)) / self._lanes))]
+        return ready[: math.ceil(min(len(ready) / free_lanes, (len(ready) + len(self._asked)) / self._lanes))]
 
     def _grow(self) -> None:
         for sequence in list(self._running):
@@ -111,51 +120,54 @@ class Scheduler:
                 self._pool.free(youngest.id)
                 self._waiting.appendleft(youngest)
 
-    def _admit(self) -> None:
+    def _admit(self, lacking: _Lacking) -> None:
+        """Adds the newcomers to `lacking` too."""
         for sequence in list(itertools.islice(self._waiting, self._parallel)):
             if len(self._running) == self._parallel or sequence.id in self._asked:
                 return
-            if self._gains_by_waiting(sequence):
+            prefix = self._pool.longest_prefix(sequence)
+            if self._gains_by_waiting(sequence, prefix, lacking):
                 continue
-            if not self._pool.open(sequence):
+            if not self._pool.open(sequence, prefix):
                 return
             self._waiting.remove(sequence)
             self._running.append(sequence)
-            self.found_in_cache.setdefault(sequence.id, self._pool.cached(sequence))
+            lacking[sequence] = self._uncached(sequence)
+            self.found_in_cache.setdefault(sequence.id, len(sequence.tokens) - lacking[sequence])
 
-    def _gains_by_waiting(self, sequence: Sequence) -> bool:
+    def _gains_by_waiting(self, sequence: Sequence, prefix: Prefix, lacking: _Lacking) -> bool:
         """Whether another is about to compute more of its prompt, as when many arrive with one system prompt."""
-        others = [] if sequence.unscored else [other for other in self._prompts() if other.scope == sequence.scope]
+        others = [] if sequence.unscored else [other for other in _prompts(lacking) if other.kin == sequence.kin]
         coming = max((common_length(sequence.tokens, other.tokens) for other in others), default=0)
-        return self._pool.keeps_history and coming > 2 * PAGE_TOKENS + self._pool.longest_prefix(sequence)[0]
+        return self._pool.keeps_history and coming > 2 * PAGE_TOKENS + prefix.tokens
 
     def _decode(self, sequence: Sequence, guesses: list[int]) -> Row:
         if not self._pool.reserve(sequence, len(sequence.tokens) + len(guesses)):
             guesses = []
         return self._pool.row(sequence, len(sequence.tokens) - 1, [sequence.tokens[-1], *guesses], 1 + len(guesses))
 
-    def _chunks(self, prompts: list[Sequence], room: int, most_outputs: int) -> list[Row]:
+    def _chunks(self, lacking: _Lacking, room: int, most_outputs: int) -> list[Row]:
         """Half of the room is the oldest prompt's, so that it ends. The rest goes to the shortest first."""
-        lacking = {sequence: self._uncached(sequence) for sequence in prompts}
-        counts = dict.fromkeys(prompts, 0)
+        counts = dict.fromkeys(lacking, 0)
         for sequence, most in [
-            (prompts[0], room // 2),
-            *((each, room) for each in sorted(prompts, key=lacking.__getitem__)),
+            (next(iter(lacking)), room // 2),
+            *((each, room) for each in sorted(lacking, key=lacking.__getitem__)),
         ]:
             count = min(most, room, lacking[sequence] - counts[sequence])
             counts[sequence] += count
             room -= count
         rows = []
-        spare_outputs = most_outputs - len(prompts)
+        spare_outputs = most_outputs - len(lacking)
         for sequence, count in counts.items():
+            start = len(sequence.tokens) - lacking[sequence]
             if count and sequence.unscored:
                 # Each token is an output. The last goes as a stream's, and draws the answer's first.
-                start, outputs = self._pool.cached(sequence), min(count, lacking[sequence] - 1, 1 + spare_outputs)
+                outputs = min(count, lacking[sequence] - 1, 1 + spare_outputs)
                 spare_outputs -= outputs - 1
                 rows.append(self._pool.row(sequence, start, sequence.tokens[start : start + outputs], outputs))
                 rows[-1].scored[:] = sequence.tokens[start + 1 : start + 1 + outputs]
             elif count:
-                start, outputs = len(sequence.tokens) - lacking[sequence], int(count == lacking[sequence])
+                outputs = int(count == lacking[sequence])
                 rows.append(self._pool.row(sequence, start, sequence.tokens[start : start + count], outputs))
         return rows
 

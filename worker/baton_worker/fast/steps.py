@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
 import numpy as np
 
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS, Row
-from baton_worker.engine.backend import Floats, Progress
+from baton_worker.engine.backend import Floats, ModelError, Progress
 from baton_worker.fast.cache import Cache
 from baton_worker.fast.ends import Embedding
 from baton_worker.fast.library import log
@@ -71,6 +72,12 @@ class GgufSlice:
         self._embedding = embedding
         self._batch = Batch(self._model.width, takes_tokens=takes_tokens)
         self._cache = Cache(context)
+
+    def hold(self, adapter: str, folder: Path) -> None:
+        raise ModelError("A GGUF takes no adapters. Serve the safetensors model, or `baton convert` the adapter.")
+
+    def drop(self, adapter: str) -> None:
+        raise KeyError(adapter)
 
     def forward(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
         self._batch.native.n_tokens = 0

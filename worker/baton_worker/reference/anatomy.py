@@ -43,6 +43,7 @@ class Part:
 
     weight: Tensor
     bias: Tensor | None = None
+    module: nn.Module | None = None  # if an adapter can change it
 
 
 type Matrix = Sequence[Part]
@@ -120,7 +121,7 @@ def read_layer(layer: Any) -> Layer:
 
 
 def read_head(final_norm: nn.Module, head: nn.Module) -> Head:
-    return Head(_norm(final_norm), _matrix(head))
+    return Head(_norm(final_norm), [Part(part.weight, part.bias) for part in _matrix(head)])
 
 
 def _family(module: nn.Module, *roles: str) -> str:
@@ -148,7 +149,7 @@ def _matrix(*modules: nn.Module) -> Matrix:
     for module in modules:
         if type(module) is not WideningLinear:
             raise Unforeseen(type(module).__name__)
-        parts.append(Part(module.weight, module.bias))
+        parts.append(Part(module.weight, module.bias, module))
     return _alike([parts])[0]
 
 

@@ -1,6 +1,7 @@
 """A slice's layers and head as one program of kernels, so that a step on a CPU spends no time in Python.
 
 The program is built once, from the addresses of the weights, the caches and a few buffers that every layer shares.
+A step with adapters runs a second program: the same, with two low-rank stages after each product that they can change.
 """
 
 from collections.abc import Sequence
@@ -11,10 +12,13 @@ import numpy as np
 import torch
 
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS
+from baton_worker.adapters.fitting import Updates
+from baton_worker.adapters.options import MAX_RANK
+from baton_worker.adapters.tables import AdapterTables
 from baton_worker.engine.backend import Floats, Progress
 from baton_worker.reference.anatomy import FeedForward, Head, Layer, Matrix, Norm, Unforeseen
 from baton_worker.reference.inputs import Embedding, RotaryPages
-from baton_worker.reference.kernels import paged, products, rowwise, tuning
+from baton_worker.reference.kernels import lowrank, paged, products, rowwise, tuning
 from baton_worker.reference.kernels.attention import (
     NO_WINDOW,
     PagedCache,
@@ -31,6 +35,10 @@ from baton_worker.reference.paging import LayerCache
 _TICK_PRODUCTS = 1 << 34
 # Reading a weight takes as long as multiplying it by about this many tokens.
 _FREE_TOKENS = 8
+# Only for judging whether a low-rank stage is worth sharing among threads.
+_USUAL_RANK = 16
+# A product has at most the queries, keys and values.
+_MOST_PARTS = 3
 
 
 def warm_up(target: Target, layers: Sequence[Layer]) -> None:
@@ -77,6 +85,7 @@ class _Tokens:
         # The groups start with the count.
         self.groups = self.count_at = address_of(self.table)
         self.sources = address_of(self.rows) if sources else 0
+        self.owners = np.zeros(MAX_STEP_TOKENS, np.int64)  # each one's adapter
 
     def set_count(self, count: int) -> None:
         self.table[:] = count, count > 0, 0, count
@@ -88,6 +97,15 @@ class _Span:
 
     end: int  # of its stages
     weights: int
+
+
+@dataclass(frozen=True)
+class _Routine:
+    program: Program
+    places: Sequence[int]  # in it, of each of the plain program's stages and of their end
+
+    def run(self, start: int, end: int, tokens: int, threads: int) -> None:
+        self.program.run(range(self.places[start], self.places[end]), tokens, threads)
 
 
 class FusedLayers:
@@ -118,6 +136,9 @@ class FusedLayers:
         self._held: list[Any] = [layers, head, caches]
         self._stages: list[Stage] = []
         self._spans: list[_Span] = []
+        self._adapters = AdapterTables()
+        self._low = untouched_floats(MAX_STEP_TOKENS * _MOST_PARTS * MAX_RANK, huge_pages=False)
+        self._low_ranks: dict[int, lowrank.LowRank] = {}  # by the stage that each follows
         for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
             # Once the last keys and values are stored, nothing depends on a token that has no output.
             tokens = self._wanted if head and index == len(layers) - 1 else self._all
@@ -129,12 +150,29 @@ class FusedLayers:
             self._logits = logits.view(MAX_STEP_TOKENS, vocabulary).numpy()
             self._normalise(self._wanted, self._at("normed"), self._at("kept"), head.norm)
             self._multiply(self._wanted, logits.data_ptr(), self._at("normed"), [head.matrix])
-        self._program = Program(self._stages)
+        self._plain = _Routine(Program(self._stages), range(len(self._stages) + 1))
+        self._adapted: _Routine | None = None  # its kernels are compiled only for a slice that needs them
+
+    def hold(self, adapter: str, updates: Updates) -> None:
+        self._adapted = self._adapted or self._with_low_ranks()
+        self._adapters.hold(adapter, updates)
+
+    def drop(self, adapter: str) -> None:
+        self._adapters.drop(adapter)
 
     def run(
-        self, ids: Sequence[int], hidden: Floats | None, layout: StepLayout, wanted: Sequence[int], progress: Progress
+        self,
+        ids: Sequence[int],
+        owners: Sequence[str],
+        hidden: Floats | None,
+        layout: StepLayout,
+        wanted: Sequence[int],
+        progress: Progress,
     ) -> Floats:
-        """The hidden states, or with a head the logits of the `wanted` tokens. The next run overwrites them."""
+        """The hidden states, or with a head the logits of the `wanted` tokens. The next run overwrites them.
+
+        `owners` has each token's adapter, or an empty id.
+        """
         tokens, x = layout.tokens, self._embedding.look_up(ids) if self._embedding else hidden
         # The kernels see only addresses, so a mismatch here would give wrong numbers instead of an error.
         if x is None or x.shape != (tokens, self._width) or tokens > MAX_STEP_TOKENS:
@@ -145,16 +183,32 @@ class FusedLayers:
         self._all.set_count(tokens)
         self._wanted.set_count(len(wanted))
         self._wanted.rows[: len(wanted)] = wanted
+        routine = self._plain
+        if any(owners):
+            self._all.owners[:tokens] = self._adapters.addresses(owners)
+            self._wanted.owners[: len(wanted)] = self._all.owners[self._wanted.rows[: len(wanted)]]
+            assert self._adapted
+            routine = self._adapted
         start = weights = 0
         for layer in self._spans[:-1]:
             weights += layer.weights
             if weights * max(tokens, _FREE_TOKENS) >= _TICK_PRODUCTS:
-                self._program.run(range(start, layer.end), tokens, self._threads)
+                routine.run(start, layer.end, tokens, self._threads)
                 progress.tick()
                 start, weights = layer.end, 0
-        self._program.run(range(start, len(self._stages)), tokens, self._threads)
+        routine.run(start, len(self._stages), tokens, self._threads)
         progress.tick()
         return self._hidden[:tokens] if self._logits is None else self._logits[: len(wanted)]
+
+    def _with_low_ranks(self) -> _Routine:
+        stages, places = [], [0]
+        for index, stage in enumerate(self._stages):
+            stages.append(stage)
+            if job := self._low_ranks.get(index):
+                stages.append(Stage(lowrank.reduce_kernel(self._target), job, _USUAL_RANK * job.parts * job.width))
+                stages.append(Stage(lowrank.expand_kernel(self._target), job, _USUAL_RANK * job.y_stride // 4))
+            places.append(len(stages))
+        return _Routine(Program(stages), places)
 
     def _at(self, buffer: str) -> int:
         return self._buffers[buffer].data_ptr()
@@ -263,3 +317,8 @@ class FusedLayers:
             Stage(products.pack_kernel(self._target, dtype), job, copies * width),
             Stage(products.product_kernel(self._target, dtype), job, copies * width * height),
         ]
+        if modules := [part.module for part in parts if part.module]:
+            self._low_ranks[len(self._stages) - 1] = lowrank.LowRank(
+                tokens.count_at, address_of(tokens.owners), self._adapters.enter(modules), len(parts), job.matrices,
+                x, job.x_stride, sources, width, self._low.data_ptr(), MAX_RANK, y, job.y_stride,
+            )  # fmt: skip

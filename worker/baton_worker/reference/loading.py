@@ -1,7 +1,8 @@
 """Loads one slice of a safetensors model, reading only that slice's tensors."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from baton_worker.reference.files import one_line
 from baton_worker.reference.kernels import machine, tuning
 from baton_worker.reference.parts import common_part, own_part, own_places
 from baton_worker.reference.settings import CONFIG_FILE, Settings, read_settings
-from baton_worker.reference.skeleton import Place, build_skeleton
+from baton_worker.reference.skeleton import Place, Skeleton, build_skeleton
 from baton_worker.reference.slice import ReferenceSlice
 from baton_worker.reference.tokenizer import ReferenceTokenizer
 from baton_worker.reference.weights import WeightReader
@@ -28,7 +29,8 @@ logger = logging.getLogger(__name__)
 _ALIGNMENT_BYTES = 256
 
 
-def load(request: LoadRequest, progress: Progress) -> Loaded:
+def open_slice(request: LoadRequest) -> tuple[Skeleton, range, torch.device]:
+    """Checks the request and the files, and reads no weights."""
     folder, layers = Path(request.path), range(request.first_layer, request.end_layer)
     settings = read_settings(folder)
     _check_request(request, settings)
@@ -37,7 +39,16 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
     checkpoint = read_checkpoint(folder)
     model = build_skeleton(settings, checkpoint)
     refuse_holes(folder, [*common_part(folder, checkpoint).extents, *own_part(folder, model, layers).extents])
-    places = own_places(model, layers)
+    return model, layers, device
+
+
+def describe(device: torch.device) -> str:
+    return tuning.describe() if device.type == "cpu" else f"cuda: {torch.cuda.get_device_name(device)}"
+
+
+def load(request: LoadRequest, progress: Progress) -> Loaded:
+    model, layers, device = open_slice(request)
+    folder, settings, places = Path(request.path), model.settings, own_places(model, layers)
     progress.tick()
     # Building the tokenizer and compiling both take memory for a moment, so they go before the weights.
     tokenizer = ReferenceTokenizer(folder, settings.config) if layers.start == 0 else None
@@ -47,11 +58,11 @@ def load(request: LoadRequest, progress: Progress) -> Loaded:
         if machine.TARGET:
             with suppress(Unforeseen):
                 fused.warm_up(machine.TARGET, [read_layer(model.layers[index]) for index in layers])
-    _fill(places, device, progress)
+    fill(places, device, progress)
     if model.rotary is not None:
         model.rotary.to(device)
     loaded = ReferenceSlice(model, layers, request.cache_tokens // PAGE_TOKENS, device, progress)
-    compute = tuning.describe() if device.type == "cpu" else f"cuda: {torch.cuda.get_device_name(device)}"
+    compute = describe(device)
     if device.type == "cpu" and machine.TARGET:
         try:
             loaded.fuse(machine.TARGET)
@@ -92,7 +103,7 @@ def _device(request: LoadRequest) -> torch.device:
     return torch.device("cuda", cards[0])
 
 
-def _fill(places: list[Place], device: torch.device, progress: Progress) -> None:
+def fill(places: list[Place], device: torch.device, progress: Progress) -> None:
     # A tied head and embedding are two places for one tensor.
     distinct = {place.stored: place for place in places}
     in_file_order = sorted(distinct.values(), key=lambda place: (place.stored.path, place.stored.offset))
@@ -112,8 +123,15 @@ def _fill(places: list[Place], device: torch.device, progress: Progress) -> None
 
 def _try_one_token(loaded: ReferenceSlice, width: int) -> None:
     """This makes the caches, and shows settings that contradict each other now rather than in the first request."""
-    try:
+    with blaming_the_config():
         loaded.forward([Row(sequence=0, tokens=[0], outputs=1)], np.zeros((1, width), np.float32))
+    loaded.free(0)
+
+
+@contextmanager
+def blaming_the_config() -> Iterator[None]:
+    try:
+        yield
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -121,4 +139,3 @@ def _try_one_token(loaded: ReferenceSlice, width: int) -> None:
             f"The model failed on its first token ({one_line(error)}). "
             f"Check that {CONFIG_FILE} is the one that was published with these weights."
         ) from error
-    loaded.free(0)
