@@ -22,7 +22,7 @@ def convert(
     ] = "q8_0",
     name: NameOption = None,
 ) -> None:
-    """Turn a stored safetensors model into a stored GGUF, and print its name: NAME-TYPE, unless --name gives one."""
+    """Turn a stored safetensors model or adapter into a stored GGUF, and print its name: NAME-TYPE, or --name."""
     for ending in (signal.SIGTERM, signal.SIGHUP):
         # As after Ctrl-C, the unfinished file is deleted. nohup's choice stands.
         if signal.getsignal(ending) is signal.SIG_DFL:

@@ -15,10 +15,12 @@ from baton_agent.cli.options import Name
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.terminal import columns, printable, say
 from baton_agent.errors import BatonError
+from baton_agent.models.bases import find_base
 from baton_agent.models.files import quietly
-from baton_agent.models.importing import absolute
+from baton_agent.models.importing import TRAINED, absolute
+from baton_agent.models.record import read_record
 from baton_agent.models.store import Store, StoredModel
-from baton_agent.models.summary import summarise
+from baton_agent.models.summary import refuse_if_needed, summarise
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes, parse_bytes
 
@@ -28,9 +30,14 @@ if TYPE_CHECKING:
 NameOption = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="The name to store it under, and its id in the API.")
 ]
-
-
-_OUTPUT = typer.Option("--output", "-o", metavar="FILE", help="Write it to this file, to carry to another host.")
+BaseOption = Annotated[
+    str | None,
+    typer.Option("--base", metavar="NAME", help="For an adapter: the stored model that it was trained on."),
+]
+_FILE = typer.Option("--output", "-o", metavar="FILE", help="Write it to this file, to carry to another host.")
+_FILE_OR_FOLDER = typer.Option(
+    "--output", "-o", metavar="DIR|FILE.tar", help="A new or empty folder, or a file to carry to another host."
+)
 PartSize = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Cut the file into parts of at most this size. 4GB fits FAT32.")
 ]
@@ -41,16 +48,18 @@ def import_(
     path: Annotated[
         Path,
         typer.Argument(
-            metavar="PATH", help="A folder of safetensors files, a GGUF file, or a carried file or any of its parts."
+            metavar="PATH",
+            help="A folder of safetensors files, a peft adapter, a GGUF file, or a carried file or any of its parts.",
         ),
     ],
     name: NameOption = None,
+    base: BaseOption = None,
 ) -> None:
     """Copy a model into the store, and print its name. Importing it again repairs the stored copy."""
     from baton_agent.models.unpacking import import_path
 
     with showing_progress() as progress:
-        model = import_path(Store(StateFolder.locate().models), path, name, progress)
+        model = import_path(Store(StateFolder.locate().models), path, name, progress, base)
     announce(model)
 
 
@@ -58,6 +67,7 @@ def pull(
     repository: Annotated[str, typer.Argument(metavar="REPO", help="Such as HuggingFaceTB/SmolLM2-360M-Instruct.")],
     *,
     name: NameOption = None,
+    base: BaseOption = None,
     file: Annotated[
         str | None,
         typer.Option(
@@ -73,7 +83,7 @@ def pull(
             help="For a gated or private model. '-' reads it from standard input. Default: HF_TOKEN.",
         ),
     ] = None,
-    output: Annotated[Path | None, _OUTPUT] = None,
+    output: Annotated[Path | None, _FILE] = None,
     part_size: PartSize = None,
     parts: Parts = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the commit and the size.")] = False,
@@ -84,6 +94,8 @@ def pull(
 
     if output is None and (part_size or parts):
         raise BatonError("--part-size and --part are for a file. Add -o FILE.")
+    if output and base:
+        raise BatonError("--base is for the store. Give it to `baton import` on the other host.")
     target = output and _output(output, part_size, parts)
     if token == "-":
         token = getpass.getpass("Token: ") if sys.stdin.isatty() else sys.stdin.readline()
@@ -96,17 +108,43 @@ def pull(
         _list(written)
     else:
         with showing_progress() as progress:
-            model = pull_model(Store(StateFolder.locate().models), wanted, name, progress, say)
+            model = pull_model(Store(StateFolder.locate().models), wanted, name, progress, say, base)
         announce(model)
 
 
-def export(name: Name, output: Annotated[Path, _OUTPUT], part_size: PartSize = None, parts: Parts = None) -> None:
-    """Write a stored model to a file that `baton import` takes on another host. An interrupted export resumes."""
-    from baton_agent.models.packing import export_model
+def export(
+    name: Name,
+    output: Annotated[str, _FILE_OR_FOLDER],
+    *,
+    merged: Annotated[bool, typer.Option("--merged", help="Write an adapter and its base as one model.")] = False,
+    part_size: PartSize = None,
+    parts: Parts = None,
+) -> None:
+    """Write a stored model to a folder that other programs read, or to a file that `baton import` takes elsewhere.
 
+    A name that ends in .tar is a file, and one that ends in / is a folder. Any other new name is a folder for an
+    adapter or a model that was trained here, and else a file. An interrupted file resumes.
+    """
+    from baton_agent.models.exporting import export_folder, export_merged
+    from baton_agent.models.packing import ARCHIVE_ENDINGS, export_model
+
+    store, path = Store(StateFolder.locate().models), absolute(Path(output))
+    is_file = bool(part_size or parts) or output.lower().endswith(ARCHIVE_ENDINGS)
+    if merged and is_file:
+        raise BatonError("--merged writes a folder. To carry the merged model, import that folder and export it.")
     with showing_progress() as progress:
-        written = export_model(Store(StateFolder.locate().models), name, _output(output, part_size, parts), progress)
-    _list(written)
+        model = store.get(name, progress)
+        is_trained = model.base or read_record(model.path.parent).source == TRAINED
+        if is_file or not (merged or is_trained or output.endswith("/") or path.is_dir()):
+            written = export_model(store, name, _output(path, part_size, parts), progress)
+        else:
+            written = []
+            (export_merged if merged else export_folder)(store, name, path, progress)
+    if written:
+        _list(written)
+    else:
+        say(f"It is a peft adapter for {model.base.name}." if model.base and not merged else "It is a whole model.")
+        print(printable(str(path)))
 
 
 def _output(path: Path, part_size: str | None, parts: str | None) -> "Output":
@@ -134,9 +172,13 @@ def _list(written: list[Path]) -> None:
 
 
 def announce(model: StoredModel) -> None:
-    facts = printable(f"{model.manifest.architecture}, {format_bytes(model.size_bytes)}")
+    kind = f"an adapter of {model.base.name}" if model.base else model.manifest.architecture
+    facts = printable(f"{kind}, {format_bytes(model.size_bytes)}")
     print(f"{model.name} ({facts}) is in the store.", file=sys.stderr)
-    if model.manifest.embeds:
+    if model.base:
+        if not find_base(Store(model.path.parents[1]), model.base, quietly):
+            say(f"This host does not store that {model.base.name}. Some node must, for the adapter to be deployed.")
+    elif model.manifest.embeds:
         print("It is an embedding model, so it answers /v1/embeddings and writes no text.", file=sys.stderr)
     elif not model.manifest.has_chat_template:
         print("It has no chat template, so it answers /v1/completions but not chat.", file=sys.stderr)
@@ -169,6 +211,8 @@ def _table(entries: list[dict[str, Any]]) -> str:
     rows = [["NAME", "FORMAT", "ARCHITECTURE", "LAYERS", "CONTEXT", "SIZE", "NODES", "STATE"]]
     for entry in entries:
         facts = [str(entry.get(key, "-")) for key in ("name", "format", "architecture", "layers", "max_context_tokens")]
+        if entry.get("base"):
+            facts[2:] = [f"adapter of {entry['base']}", "-", "-"]
         size = format_bytes(entry["size_bytes"]) if "size_bytes" in entry else "-"
         condition = entry["problem"] or ("deployed" if entry["deployed"] else "stored")
         rows.append([*facts, size, ",".join(entry["nodes"]) or "-", condition])
@@ -187,6 +231,7 @@ def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A name from
         from baton_agent.coordinator.offline import refuse_if_in_use
 
         refuse_if_in_use(state, name)
+        refuse_if_needed(name, summarise(store))
         with showing_progress() as progress:
             store.remove(name, progress)
     print(f"Removed {name}.")

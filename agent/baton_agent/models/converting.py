@@ -1,4 +1,4 @@
-"""Makes a stored GGUF model from a stored safetensors one."""
+"""Makes a stored GGUF model from a stored safetensors one, or from an adapter and its base."""
 
 import dataclasses
 import json
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from baton_agent.errors import BatonError
 from baton_agent.models import names
-from baton_agent.models.files import SPARE_DISK_BYTES, Progress, quietly, too_little_space, writing_to
+from baton_agent.models.exporting import base_to_merge, merge
+from baton_agent.models.files import SPARE_DISK_BYTES, Progress, quietly, require_space, too_little_space, writing_to
 from baton_agent.models.importing import Arrival
 from baton_agent.models.store import Store, StoredModel
 from baton_agent.node.folder import StateFolder
@@ -50,22 +51,34 @@ def convert_model(
             "safetensors, or pull the quantisation that you want."
         )
     default_name = f"{source.name[: names.LONGEST_NAME - len(wanted) - 1]}-{wanted}"
-    name, origin, notes = name or default_name, f"converted {source.content} {wanted}", []
+    content = f"{source.content} on {source.base.content}" if source.base else source.content
+    name, origin, notes = name or default_name, f"converted {content} {wanted}", []
     with store.changing(name, progress) as staging:
         arrival = Arrival(store, store.find(name) or name, staging, progress)
         if (held := arrival.held()) and held.source != origin:
             raise arrival.conflict(f"it is not this host's conversion of {source.name} to {wanted}")
         if not arrival.already_has(origin):
             target = arrival.workspace / f"{default_name}.gguf"
-            notes = _run(arrival, source, wanted, target)
+            notes = _run(arrival, _merged(arrival, source) if source.base else source, wanted, target)
             arrival.take(target, origin=origin)
     return store.get(name, progress), notes
+
+
+def _merged(arrival: Arrival, adapter: StoredModel) -> StoredModel:
+    """A whole model in the workspace, under the adapter's name."""
+    store, folder = arrival.store, arrival.workspace / "merged"
+    base = base_to_merge(store, adapter, arrival.progress)
+    with writing_to(store.folder):
+        folder.mkdir(parents=True)
+    require_space(store.folder, base.size_bytes)
+    merge(store, adapter, base, folder, arrival.progress)
+    return dataclasses.replace(base, name=adapter.name, path=folder)
 
 
 def _run(arrival: Arrival, source: StoredModel, wanted: str, target: Path) -> list[str]:
     folder = arrival.store.folder
     with writing_to(folder):
-        arrival.workspace.mkdir(parents=True)
+        arrival.workspace.mkdir(parents=True, exist_ok=True)
     free_bytes = shutil.disk_usage(folder).free
     order = Order(
         name=source.name,

@@ -87,7 +87,7 @@ class Snapshot:
     @property
     def entry(self) -> str:
         """What to inspect: the folder, or a GGUF's first part."""
-        return "." if any(remote.file == selection.CONFIG for remote in self.remotes) else self.remotes[0].file
+        return first if names.GGUF_ENDING.search(first := self.remotes[0].file) else "."
 
     def __str__(self) -> str:
         count, size = len(self.remotes), format_bytes(sum(remote.size_bytes for remote in self.remotes))

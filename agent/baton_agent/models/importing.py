@@ -12,11 +12,25 @@ from pathlib import Path
 from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models import names
-from baton_agent.models.catalogue import Catalogue, Hasher, divide
+from baton_agent.models.bases import base_hinted, base_named, find_base
+from baton_agent.models.catalogue import Catalogue, Hasher, count_layers, divide
 from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, scan, stamp, writing_to
-from baton_agent.models.record import FileRecord, Record, UnreadableRecord, read_record, without_parts, write_record
+from baton_agent.models.record import (
+    Base,
+    FileRecord,
+    Record,
+    UnreadableRecord,
+    read_record,
+    without_parts,
+    write_record,
+)
 from baton_agent.models.store import FILES, Store, StoredModel
+from baton_agent.models.summary import refuse_if_needed, summarise
 from baton_agent.release import build_name
+from baton_contract.worker_pb2 import Manifest
+
+# The source of a model that Baton trained.
+TRAINED = "trained"
 
 
 def absolute(path: Path) -> Path:
@@ -24,17 +38,42 @@ def absolute(path: Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
-def import_model(store: Store, path: Path, name: str | None = None, progress: Progress = quietly) -> StoredModel:
+def import_model(
+    store: Store, path: Path, name: str | None = None, progress: Progress = quietly, base: str | None = None
+) -> StoredModel:
     """Copies the model at `path`, or repairs the stored copy of it. Blocks until it is safely on disk."""
     path = absolute(path)
     if not path.exists():
         raise BatonError(f"{path} does not exist. Give a folder of safetensors files, a GGUF, or a carried file.")
     name = names.default_name(path) if name is None else names.checked(name)
     with store.changing(name, progress) as staging:
-        arrival = Arrival(store, store.find(name) or name, staging, progress)
+        arrival = Arrival(store, store.find(name) or name, staging, progress, base_named(store, base, progress))
         held = arrival.held()
         if not (held and held.source == _fingerprint(path, held.files) and arrival.is_intact(held)):
             arrival.take(path)
+    return store.get(name, progress)
+
+
+def check_name(store: Store, name: str, *, replace: bool) -> None:
+    """Refuses a name that a model which is yet to be trained could not be stored under."""
+    if stored := store.find(names.checked(name)):
+        if not replace:
+            raise BatonError(
+                f"The store already has a model named {stored}. Choose another name, or delete that one with "
+                f"`baton remove {stored}`."
+            )
+        refuse_if_needed(stored, summarise(store))
+
+
+def store_trained(
+    store: Store, folder: Path, name: str, *, base: Base | None, replace: bool = False, progress: Progress = quietly
+) -> StoredModel:
+    """Takes in an adapter of `base`, or else a whole model. The files are linked, and must never be written again."""
+    with store.changing(names.checked(name), progress) as staging:
+        if replace:
+            check_name(store, name, replace=True)
+        arrival = Arrival(store, store.find(name) or name, staging, progress, base, replaces=replace)
+        arrival.take(absolute(folder), origin=TRAINED)
     return store.get(name, progress)
 
 
@@ -46,6 +85,8 @@ class Arrival:
     name: str
     staging: Path
     progress: Progress
+    base: Base | None = None  # An adapter's. Without it, the adapter's own files must tell.
+    replaces: bool = False
 
     @property
     def folder(self) -> Path:
@@ -57,11 +98,16 @@ class Arrival:
         return self.staging / "work"
 
     def held(self) -> Record | None:
-        """What the store already has under this name."""
+        """What the store already has under this name, and is to keep."""
         try:
-            return read_record(self.folder)
+            held = read_record(self.folder)
         except UnreadableRecord:
             return None
+        if self.replaces:
+            return None
+        if self.base and not (held.base and held.base.content == self.base.content):
+            raise self.conflict(f"it is not an adapter of this {self.base.name}")
+        return held
 
     def is_intact(self, held: Record) -> bool:
         return not self.store.examine(self.name, held, self.progress)[1]
@@ -89,6 +135,9 @@ class Arrival:
         spans = divide(manifest, {file: path.stat().st_size for file, path in paths.items()})
         hashers = {file: Hasher(spans[file]) for file in paths}
         held = self.held()
+        base = self._base(manifest, held)
+        if base and origin != TRAINED and (model := find_base(self.store, base, self.progress)):
+            self.store.check_adapter(path, self.name, model, self.progress)
         kept = self._still_good(held, paths, hashers) if held else {}
         staged = self._stage(
             {file: paths[file] for file in paths if file not in kept}, hashers, link=origin is not None
@@ -102,19 +151,27 @@ class Arrival:
         record = Record(
             created=held.created if held else int(time.time()),
             source=origin or fingerprint,
-            entry=str(path.relative_to(source)) if path.name in paths and path != source else ".",
+            entry=str(path.relative_to(source)) if path.name in paths and path != source and not base else ".",
             files=kept | staged,
             catalogue=Catalogue(
-                layer_count=len(manifest.cpu.layer_bytes), files={file: hashers[file].listing for file in paths}
+                layer_count=count_layers(manifest), files={file: hashers[file].listing for file in paths}
             ),
             release=build_name(),
             serialised_manifest=without_parts(manifest),
+            base=base,
         )
         with writing_to(self.store.folder):
             if held:
                 self._repair(record, staged)
             else:
                 self._publish(record)
+
+    def _base(self, manifest: Manifest, held: Record | None) -> Base | None:
+        if manifest.HasField("adapter"):
+            return self.base or (held and held.base) or base_hinted(self.store, manifest.adapter.base_hint)
+        if self.base:
+            raise BatonError(f"{self.name} is a whole model, not an adapter. Leave out --base.")
+        return None
 
     def _still_good(self, held: Record, paths: dict[str, Path], hashers: dict[str, Hasher]) -> dict[str, FileRecord]:
         """The stored files that need no repair. Refuses a source that differs from them."""
@@ -160,10 +217,7 @@ class Arrival:
         for folder in (self.staging / FILES).glob("**/"):
             sync(folder)
         write_record(self.staging, record)
-        # Anything here has lost its record, and no command can use it.
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.staging.rename(self.folder)
-        sync(self.store.folder)
+        self.store.put(self.name, self.staging)
 
     def _repair(self, record: Record, staged: Iterable[str]) -> None:
         """Each file is replaced by a rename, so a worker that has the old one mapped is not disturbed."""

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from google.protobuf.message import DecodeError
 
 from baton_agent.errors import BatonError
+from baton_agent.models.catalogue import count_layers
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.jobs import Job, run_job
 from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, Inspection, Manifest
@@ -21,9 +22,10 @@ class ModelRefused(BatonError):
     """The model itself cannot be served, so trying again will not help."""
 
 
-def inspect_model(state: StateFolder, path: Path) -> Manifest:
+def inspect_model(state: StateFolder, path: Path, base: Path | None = None) -> Manifest:
+    """An adapter is refused unless it fits the model in the folder `base`."""
     job = Job(
-        ["inspect", str(path.absolute())],
+        ["inspect", *(str(each.absolute()) for each in (path, base) if each)],
         f"inspects {path}",
         MEMORY_LIMIT_BYTES,
         TIME_LIMIT_S,
@@ -35,11 +37,12 @@ def inspect_model(state: StateFolder, path: Path) -> Manifest:
     if inspection.refusal:
         raise ModelRefused(inspection.refusal)
     names = [PurePosixPath(name) for name in inspection.manifest.files]
-    if not names or not inspection.manifest.cpu.layer_bytes:
+    if not names or not count_layers(inspection.manifest):
         raise job.failure("gave no manifest")
     if outside := [name for name in names if name.is_absolute() or ".." in name.parts]:
         raise ModelRefused(f"{path} refers to {outside[0]}, which is outside its folder. Keep all its files together.")
     manifest, folder = inspection.manifest, path if path.is_dir() else path.parent
-    if manifest.format == FORMAT_SAFETENSORS and _SCORES not in manifest.files and (folder / _SCORES).is_file():
+    has_tokenizer = manifest.format == FORMAT_SAFETENSORS and not manifest.HasField("adapter")
+    if has_tokenizer and _SCORES not in manifest.files and (folder / _SCORES).is_file():
         manifest.files.append(_SCORES)
     return manifest

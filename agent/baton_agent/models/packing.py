@@ -33,6 +33,7 @@ from baton_agent.service.account import as_operator
 from baton_agent.sizes import format_bytes
 
 UNFINISHED = ".partial"
+ARCHIVE_ENDINGS = (".tar", ".baton")
 _FAT32 = "FAT32 holds no file of 4 GiB or more. Add --part-size 4GB."
 
 # Bytes [start, end) of the model's file of that name.
@@ -65,7 +66,7 @@ def export_model(store: Store, name: str, output: Output, progress: Progress = q
     model = store.get(name, progress)
     record = read_record(model.path.parent)
     items = [make_item(file, facts.size_bytes, facts.sha256) for file, facts in sorted(record.files.items())]
-    parcel = make_parcel(model.name, record.entry, items, None, output.part_bytes)
+    parcel = make_parcel(model.name, record.entry, items, None, output.part_bytes, record.base)
     with as_operator():
         return pack(parcel, output, lambda file, start, end: read_chunks(model.path / file, start, end), progress)
 
@@ -78,7 +79,7 @@ def pack(parcel: Parcel, output: Output, read: Read, progress: Progress) -> list
         part: output.path_of(parcel, part) for part in parcel.parts if part.number in (output.only or [part.number])
     }
     folder = output.path.parent
-    with _writing_to(folder):
+    with writing_outside(folder):
         for part, path in paths.items():
             _refuse_to_overwrite(parcel, path)
             _refuse_to_overwrite(parcel, _unfinished(path))
@@ -212,7 +213,8 @@ def _file_system(folder: Path) -> str:
 
 
 @contextlib.contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
+def writing_outside(folder: Path) -> Iterator[None]:
+    """Puts into words what goes wrong in a folder of the operator's."""
     try:
         if not folder.is_dir():
             raise BatonError(f"There is no folder {folder}. Make it, or mount its disk.")

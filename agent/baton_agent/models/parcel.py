@@ -23,6 +23,7 @@ import pydantic
 
 from baton_agent.errors import BatonError
 from baton_agent.models import names
+from baton_agent.models.record import Base
 from baton_agent.sizes import format_bytes
 
 VERSION = 1
@@ -56,6 +57,7 @@ class Description(pydantic.BaseModel, frozen=True):
     items: Annotated[tuple[Item, ...], pydantic.Field(max_length=2000)]
     origin: Origin | None  # None if it was written from a store.
     part_bytes: int | None
+    base: Base | None = None  # An adapter's, if it was written from a store.
 
     @pydantic.model_validator(mode="after")
     def _is_one_model(self) -> Self:
@@ -137,7 +139,7 @@ class Parcel:
         if origin := self.origin:
             words = ["baton", "pull", origin.repository, "--revision", origin.commit, "--name", self.name]
             words += ["--file", origin.gguf] if origin.gguf else []
-        words += ["-o", "FILE"]
+        words += ["-o", "FILE" if origin else "FILE.tar"]
         if part_bytes := self.description.part_bytes:
             words += ["--part-size", f"{part_bytes}B"]
         if len(numbers) < len(self.parts):
@@ -178,9 +180,18 @@ class Parcel:
         return f"baton/part-{number:03}-{self.id}.json"
 
 
-def make_parcel(name: str, entry: str, items: Sequence[Item], origin: Origin | None, part_bytes: int | None) -> Parcel:
-    description = Description(name=name, entry=entry, items=tuple(items), origin=origin, part_bytes=part_bytes)
-    return Parcel(f"{description.model_dump_json(indent=1)}\n".encode())
+def make_parcel(
+    name: str,
+    entry: str,
+    items: Sequence[Item],
+    origin: Origin | None,
+    part_bytes: int | None,
+    base: Base | None = None,
+) -> Parcel:
+    description = Description(
+        name=name, entry=entry, items=tuple(items), origin=origin, part_bytes=part_bytes, base=base
+    )
+    return Parcel(f"{description.model_dump_json(indent=1, exclude=None if base else {'base'})}\n".encode())
 
 
 def make_item(name: str, size_bytes: int, sha256: str) -> Item:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from baton_agent.errors import BatonError
 from baton_agent.models import names
+from baton_agent.models.bases import base_named
 from baton_agent.models.files import Meter, Progress, quietly, require_space, sha256_of, size_of, writing_to
 from baton_agent.models.hub import Remote, Snapshot, Wanted
 from baton_agent.models.importing import Arrival
@@ -21,13 +22,18 @@ type Announce = Callable[[str], object]
 
 
 def pull_model(
-    store: Store, wanted: Wanted, name: str | None = None, progress: Progress = quietly, announce: Announce = str
+    store: Store,
+    wanted: Wanted,
+    name: str | None = None,
+    progress: Progress = quietly,
+    announce: Announce = str,
+    base: str | None = None,
 ) -> StoredModel:
     """Blocks until the model is in the store. One that was pulled before and is intact needs no network."""
     name = wanted.default_name if name is None else names.checked(name)
     origin = f"huggingface {wanted.repository}@{wanted.revision or ''} {wanted.gguf or ''}".strip()
     with store.changing(name, progress) as staging:
-        arrival = Arrival(store, store.find(name) or name, staging, progress)
+        arrival = Arrival(store, store.find(name) or name, staging, progress, base_named(store, base, progress))
         if not arrival.already_has(origin):
             snapshot = Snapshot(wanted, progress)
             announce(str(snapshot))

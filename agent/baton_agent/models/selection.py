@@ -24,6 +24,9 @@ BESIDE_THE_WEIGHTS = (
     "vocab.txt",
     "chat_template.jinja",
 )
+ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
+# An adapter's chat template is not stored, but must be seen to be its base's.
+_BESIDE_AN_ADAPTER = ("tokenizer_config.json", "chat_template.jinja")
 # What sentence-transformers adds: its list of modules, its settings, and a folder for each module, such as 1_Pooling.
 MODULES = "modules.json"
 _OF_MODULES = re.compile(
@@ -33,12 +36,14 @@ _OF_MODULES = re.compile(
 
 
 def select(repository: str, files: Sequence[str], gguf: str | None) -> list[str]:
-    """One GGUF's parts, or else a safetensors model, short of the shards that its index names."""
+    """One GGUF's parts, an adapter, or else a safetensors model, short of the shards that its index names."""
     files = [file for file in files if not file.startswith("/") and ".." not in PurePosixPath(file).parts]
     weights = next((file for file in (INDEX, WEIGHTS) if file in files), None)
     if gguf is None and weights and CONFIG in files:
         of_modules = sorted(filter(_OF_MODULES.fullmatch, files)) if MODULES in files else []
         return [weights, *(file for file in BESIDE_THE_WEIGHTS if file in files), *of_modules]
+    if gguf is None and all(file in files for file in ADAPTER):
+        return [*ADAPTER, *(file for file in _BESIDE_AN_ADAPTER if file in files)]
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         # An mmproj file is a vision model's image encoder.
@@ -49,7 +54,8 @@ def select(repository: str, files: Sequence[str], gguf: str | None) -> list[str]
     if not models:
         raise BatonError(
             f"{repository} has no model that Baton reads: neither {CONFIG} with {WEIGHTS} (or its index) at the top "
-            "level, nor a GGUF file. Pickle weights (.bin, .pt) are never loaded. Look for a safetensors or GGUF copy."
+            f"level, nor {ADAPTER[0]}, nor a GGUF file. Pickle weights (.bin, .pt) are never loaded. Look for a "
+            "safetensors or GGUF copy."
         )
     matches = list(models) if gguf is None else _matching(list(models), GGUF_ENDING.sub("", gguf))
     if len(matches) == 1:

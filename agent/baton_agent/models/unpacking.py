@@ -15,28 +15,32 @@ from pathlib import Path
 from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models import names
+from baton_agent.models.bases import base_named
 from baton_agent.models.files import Meter, Progress, quietly, require_space, sha256_of, writing_to
 from baton_agent.models.importing import Arrival, absolute, import_model
 from baton_agent.models.inspection import ModelRefused
-from baton_agent.models.packing import UNFINISHED, series_of
+from baton_agent.models.packing import ARCHIVE_ENDINGS, UNFINISHED, series_of
 from baton_agent.models.parcel import Parcel, Part, Piece, looks_like_part
 from baton_agent.models.parts import DamagedPart, Take, check_part, first_block, label_of, parcel_of
 from baton_agent.models.store import FILES, Store, StoredModel
 
 _MODEL_ENDINGS = (".gguf", ".safetensors")
-_ARCHIVE_ENDINGS = (".tar", ".baton")
 
 
-def import_path(store: Store, path: Path, name: str | None = None, progress: Progress = quietly) -> StoredModel:
+def import_path(
+    store: Store, path: Path, name: str | None = None, progress: Progress = quietly, base: str | None = None
+) -> StoredModel:
     """Takes all that `import_model` does, and also a carried file, any of its parts, or a folder that holds them."""
     given = _carried_file(absolute(path))
     if given is None:
-        return import_model(store, path, name, progress)
+        return import_model(store, path, name, progress, base)
     neighbours = [given, *sorted(set(given.parent.glob("*")) - {given})]
     parcel = _describe(given, neighbours)
     name = parcel.name if name is None else names.checked(name)
+    own_base = base_named(store, base, progress) or parcel.description.base
     with store.changing(name, progress) as staging:
-        _Unpacker(Arrival(store, store.find(name) or name, staging, progress), parcel, given, neighbours).run()
+        arrival = Arrival(store, store.find(name) or name, staging, progress, own_base)
+        _Unpacker(arrival, parcel, given, neighbours).run()
         shutil.rmtree(store.downloads(name), ignore_errors=True)
     return store.get(name, progress)
 
@@ -54,7 +58,7 @@ def _carried_file(path: Path) -> Path | None:
     if looks_like_part(first_block(path)):
         return path
     if path.exists() and not series_of(path)[1]:
-        return path if path.suffix.lower() in _ARCHIVE_ENDINGS else None
+        return path if path.suffix.lower() in ARCHIVE_ENDINGS else None
     # By its name, it may be a part that has lost its start, or what the parts were named after.
     series = [file for file in sorted(path.parent.glob("*")) if series_of(file)[0] == series_of(path)[0]]
     return next((file for file in series if looks_like_part(first_block(file))), path if path.exists() else None)
