@@ -1,18 +1,7 @@
 // Line charts. Lines stretch with their box, and labels are plain text beside them, so that they stay legible.
 
 import { h } from "console/dom.js";
-import { number, sum, whole } from "console/format.js";
-
-const MOST_POINTS = 500;
-
-// More points than a chart has room for are averaged with their neighbours.
-export function thinned(points) {
-  const size = Math.ceil(points.length / MOST_POINTS);
-  const mean = (group) => [0, 1].map((axis) => sum(group.map((point) => point[axis])) / group.length);
-  return Array.from({ length: Math.ceil(points.length / size) }, (_, index) =>
-    mean(points.slice(index * size, (index + 1) * size)),
-  );
-}
+import { number, whole } from "console/format.js";
 
 // `points` are `[x, y]`. A y that is not a number breaks the line, and a lone point is drawn as a dot.
 function trace(points, [left, right], [bottom, top]) {

@@ -99,8 +99,10 @@ function deployForm({ model, deployment, plan, error }) {
       ),
   ];
   const content = [
-    deployment && h("p.muted", {}, "It is deployed already. These settings replace all of the present ones."),
-    model.base ? h("p.muted", {}, `An adapter runs in the slices of its base, ${model.base}.`) : options,
+    deployment?.kind === "model" &&
+      h("p.muted", {}, "It is deployed already. These settings replace all of the present ones."),
+    model.base && h("p.muted", {}, `An adapter runs in the slices of its base, ${model.base}.`),
+    !status.value.deployments.some(({ name }) => name === model.base) && options,
     h(
       "div.plan",
       { "aria-live": "polite", hidden: Boolean(error) },

@@ -13,17 +13,15 @@ const NODE_WORDS = { dead: "is not responding", suspect: "has missed its probes"
 // Nodes come first, since a deployment's trouble often follows from theirs.
 export function troubles({ nodes, relays, deployments }) {
   const ofSlice = (name, part) =>
-    [part.failure, part.shortage, part.waiting_for, part.without_draft]
-      .filter(Boolean)
-      .map((detail) => ({
-        headline: `Layers ${layers(part.layers)} of ${name} are in trouble on ${part.node}`,
-        detail,
-      }));
+    [part.failure, part.shortage, part.waiting_for, part.without_draft].filter(Boolean).map((detail) => ({
+      headline: `Layers ${layers(part.layers)} of ${name} are in trouble on ${part.node}`,
+      detail,
+    }));
   const isUnwell = ({ state }) => state !== "ready" && state !== "loading";
   return [
-    ...nodes
-      .filter(({ state }) => state in NODE_WORDS)
-      .map(({ name, state }) => ({ headline: `Node ${name} ${NODE_WORDS[state]}` })),
+    ...Object.entries(NODE_WORDS).flatMap(([state, words]) =>
+      nodes.filter((node) => node.state === state).map(({ name }) => ({ headline: `Node ${name} ${words}` })),
+    ),
     ...nodes
       .filter(({ state, links }) => state === "alive" && !links)
       .map(({ name }) => ({ headline: `Node ${name} gave no report in time` })),
@@ -33,12 +31,10 @@ export function troubles({ nodes, relays, deployments }) {
         headline: `Relay ${name} is out of reach`,
         detail: `Its address is ${address}.`,
       })),
-    ...deployments
-      .filter(isUnwell)
-      .map(({ name, state, reason }) => ({
-        headline: `${name} ${state === "failed" ? "has" : "is"} ${state}`,
-        detail: reason,
-      })),
+    ...deployments.filter(isUnwell).map(({ name, state, reason }) => ({
+      headline: `${name} ${state === "failed" ? "has" : "is"} ${state}`,
+      detail: reason,
+    })),
     ...deployments.flatMap(({ name, slices, reason }) =>
       slices.flatMap((part) => ofSlice(name, part)).filter(({ detail }) => !reason?.includes(detail)),
     ),
@@ -50,22 +46,33 @@ export function troubles({ nodes, relays, deployments }) {
 
 export function failures(status) {
   const present = ({ headline, detail }) =>
-    h("li", {}, h("header", {}, h("strong", {}, headline), h("small", {}, "now")), detail && h("p", {}, prose(detail)));
-  const past = ({ kind, node, time_s: timeS, headline, remedy, evidence, count, over }) =>
     h(
-      "li",
-      { key: `${kind} ${node} ${timeS}`, class: over && "over" },
-      h(
-        "header",
-        {},
-        h("strong", {}, headline),
-        h("small", {}, [moment(timeS), count > 1 && `${count} times`, over && "over"].filter(Boolean).join(" · ")),
-      ),
-      h("p", {}, prose(remedy)),
-      evidence.length > 0 && h("details", {}, h("summary", {}, "Evidence"), h("pre", {}, evidence.join("\n"))),
+      "li.now",
+      {},
+      h("header", {}, h("strong", {}, headline), h("small", {}, "now")),
+      detail && h("p", {}, prose(detail)),
     );
-  const [now, earlier] = [troubles(status).map(present), (recent.value ?? []).map(past)];
+  const [now, earlier] = [troubles(status).map(present), (recent.value ?? []).map(finding)];
   const list =
     now.length + earlier.length > 0 ? h("ul.failures", {}, now, earlier) : recent.value && empty("None lately.");
   return card("Failures", null, problem(recent.trouble), list);
+}
+
+function finding({ kind, node, time_s: timeS, mended_s: mendedS, count, headline, doubt, remedy, ...rest }) {
+  const when = [moment(timeS), count > 1 && `${count} times`, mendedS && `mended at ${moment(mendedS)}`];
+  const facts = [...rest.evidence, ...rest.consequences];
+  return h(
+    "li",
+    { key: `${kind} ${node} ${Math.round(timeS)}`, class: mendedS && "over" },
+    h("header", {}, h("strong", {}, headline), h("small", {}, when.filter(Boolean).join(" · "))),
+    h("p", {}, prose([doubt, remedy].filter(Boolean).join(" "))),
+    facts.length + rest.last_lines.length > 0 &&
+      h(
+        "details",
+        {},
+        h("summary", {}, "Evidence"),
+        facts.map((fact) => h("p.muted", {}, fact)),
+        rest.last_lines.length > 0 && h("pre", {}, rest.last_lines.join("\n")),
+      ),
+  );
 }

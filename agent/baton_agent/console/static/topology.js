@@ -6,12 +6,13 @@ import { colour, tone } from "console/parts.js";
 
 const WIDTH = 400;
 const RADIUS = 21;
-// Beyond this many nodes, round trips would cover each other, and only those of this node's own links are written.
-const MOST_LABELLED = 5;
+const LABEL_HEIGHT = 20;
+// Where along its link a label may stand, best first.
+const SPOTS = [0.5, 0.4, 0.6, 0.3, 0.7];
 const PATHS = ["direct", "relayed", "none"];
 
 // One for each pair that either end has spoken of. Where the ends disagree, the worse path is the one that matters.
-export function links(status) {
+function links(status) {
   const found = new Map();
   const isGone = (node) => node.state === "dead" || node.state === "left";
   for (const node of status.nodes) {
@@ -54,22 +55,6 @@ export function topology(status) {
       h("title", {}, `${link.ends.join(" and ")}: ${words(link)}`),
     );
   };
-  const label = (link) => {
-    const [from, to] = link.ends.map((name) => places.get(name));
-    // Off centre where lines cross, since two of them may share their middle.
-    const along = places.size > 3 ? 0.38 : 0.5;
-    const width = 14 + 7.2 * words(link).length;
-    return h(
-      "g.link-label",
-      {
-        class: link.path,
-        transform: `translate(${from.x + along * (to.x - from.x)} ${from.y + along * (to.y - from.y)})`,
-      },
-      h("rect", { x: -width / 2, y: -10, width, height: 20, rx: 10 }),
-      h("text", { y: 4 }, words(link)),
-    );
-  };
-  const labelled = all.filter(({ ends }) => places.size <= MOST_LABELLED || ends.includes(status.node));
   const spoken = all.map(
     (link) => `${link.ends.join(" to ")}: ${link.path === "direct" ? "direct " : ""}${words(link)}.`,
   );
@@ -77,9 +62,39 @@ export function topology(status) {
     "svg.topology",
     { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": ["Nodes and links.", ...spoken].join(" ") },
     all.map(line),
-    labelled.map(label),
+    labels(all, places, status.node),
     status.nodes.map((node) => mark(status, node, places.get(node.name), height)),
   );
+}
+
+// Labels never cover each other. This node's links choose first, and one that finds no room keeps only its tooltip.
+function labels(all, places, own) {
+  const taken = [...places.values()].map((place) => ({ ...place, width: 2 * RADIUS + 8, height: 2 * RADIUS + 8 }));
+  const isFree = (box) =>
+    taken.every(
+      ({ x, y, width, height }) =>
+        2 * Math.abs(x - box.x) > width + box.width || 2 * Math.abs(y - box.y) > height + box.height,
+    );
+  return all
+    .toSorted((one, other) => other.ends.includes(own) - one.ends.includes(own))
+    .map(({ ends, path, ms }) => {
+      const words = path === "none" ? "no link" : milliseconds(ms);
+      const [from, to] = ends.map((name) => places.get(name));
+      const size = { width: 14 + 6.8 * words.length, height: LABEL_HEIGHT };
+      const box = SPOTS.map((along) => ({
+        x: from.x + along * (to.x - from.x),
+        y: from.y + along * (to.y - from.y),
+        ...size,
+      })).find(isFree);
+      if (!box) return null;
+      taken.push(box);
+      return h(
+        "g.link-label",
+        { class: path, transform: `translate(${box.x} ${box.y})` },
+        h("rect", { x: -size.width / 2, y: -size.height / 2, ...size, rx: size.height / 2 }),
+        h("text", { y: 4 }, words),
+      );
+    });
 }
 
 function mark(status, node, { x, y }, height) {

@@ -1,28 +1,24 @@
 // The tab of fine-tuning jobs, each with its loss curve.
 
 import { poll } from "console/api.js";
-import { curve, thinned } from "console/chart.js";
+import { curve } from "console/chart.js";
 import { administering, feed } from "console/cluster.js";
 import { h } from "console/dom.js";
 import { moment, number, whole } from "console/format.js";
 import { badge, button, card, empty, problem, progress, prose } from "console/parts.js";
 
-const PAGE = 100;
+const FIRST_PAGE_EVENTS = 1000;
+const PAGE_EVENTS = 100;
+const PAGE_JOBS = 5;
 const ENDED = ["succeeded", "failed", "cancelled"];
 
-let shownCount = 5;
+let shownCount = PAGE_JOBS;
 const histories = new Map(); // by job: `{newest, metrics, words, finishedS}, and what is drawn of them`
 
 const jobs = feed(readJobs, 3000, administering("training"));
 
 async function readJobs() {
-  const page = { data: [], has_more: true };
-  while (page.has_more && page.data.length < shownCount) {
-    const next = await poll(
-      `/v1/fine_tuning/jobs?${query(Math.min(PAGE, shownCount - page.data.length), page.data.at(-1))}`,
-    );
-    Object.assign(page, { data: [...page.data, ...next.data], has_more: next.has_more });
-  }
+  const page = await poll(`/v1/fine_tuning/jobs?${query(shownCount)}`);
   for (const job of page.data)
     if (!job.finished_at || histories.get(job.id)?.finishedS !== job.finished_at) await readEvents(job);
   return page;
@@ -35,7 +31,9 @@ async function readEvents(job) {
   const known = histories.get(job.id);
   const news = [];
   for (let more = true; more;) {
-    const page = await poll(`/v1/fine_tuning/jobs/${job.id}/events?${query(PAGE, news.at(-1))}`);
+    const page = await poll(
+      `/v1/fine_tuning/jobs/${job.id}/events?${query(known ? PAGE_EVENTS : FIRST_PAGE_EVENTS, news.at(-1))}`,
+    );
     const end = page.data.findIndex(({ id }) => id === known?.newest);
     news.push(...(end < 0 ? page.data : page.data.slice(0, end)));
     more = end < 0 && page.has_more;
@@ -62,7 +60,7 @@ function drawing(metrics) {
   );
   return {
     last: steps.at(-1),
-    series: series.map(([name, points]) => ({ name, points: thinned(points) })),
+    series: series.map(([name, points]) => ({ name, points })),
     losses: series
       .map(([name, points]) => `${name} loss from ${number(points[0][1])} to ${number(points.at(-1)[1])}`)
       .join(", "),
@@ -72,7 +70,7 @@ function drawing(metrics) {
 export function training() {
   if (!jobs.value) return problem(jobs.trouble) || empty("Asking the cluster…");
   const more = () => {
-    shownCount += 5;
+    shownCount += PAGE_JOBS;
     jobs.refresh();
   };
   return card(
@@ -84,9 +82,24 @@ export function training() {
   );
 }
 
-function job({ id, model, status, created_at: createdS, fine_tuned_model: result, trained_tokens: tokens, error }) {
+function job({
+  estimated_finish: endS,
+  id,
+  model,
+  status,
+  created_at: createdS,
+  fine_tuned_model: result,
+  trained_tokens: tokens,
+  error,
+}) {
   const { words, last, series, losses } = histories.get(id);
-  const facts = [id, `from ${model}`, `begun ${moment(createdS)}`, tokens && `${whole(tokens)} tokens`, losses];
+  const facts = [
+    id,
+    result && `from ${model}`,
+    `created ${moment(createdS)}`,
+    tokens && `${whole(tokens)} tokens`,
+    losses,
+  ];
   const isLive = !ENDED.includes(status);
   return h(
     "article.job",
@@ -94,7 +107,12 @@ function job({ id, model, status, created_at: createdS, fine_tuned_model: result
     h("header", {}, h("h3", {}, result ?? model), badge(status)),
     h("p.muted", {}, facts.filter(Boolean).join(" · ")),
     error?.message ? h("p.reason", {}, prose(error.message)) : isLive && words && h("p", {}, prose(words)),
-    isLive && last && progress(`Step ${whole(last.step)} of ${whole(last.total_steps)}`, last.step / last.total_steps),
+    isLive &&
+      last &&
+      progress(
+        `Step ${whole(last.step)} of ${whole(last.total_steps)}${endS ? `, until about ${moment(endS)}` : ""}`,
+        last.step / last.total_steps,
+      ),
     series.length > 0 && curve(`Loss curve: ${losses}`, series, last.total_steps),
   );
 }
