@@ -105,6 +105,17 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             await context.abort(failure, _within_metadata_limit(str(error)))
         return pb.CheckpointReply()
 
+    async def Adapt(self, request: pb.AdaptRequest, context: Context) -> pb.AdaptReply:
+        if self._stage is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This worker serves no slice that writes text.")
+        try:
+            await self._compute(backends.adapt, self._stage, request.paths)
+        except ModelError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, _within_metadata_limit(str(error)))
+        except OutOfMemory as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _within_metadata_limit(str(error)))
+        return pb.AdaptReply()
+
     # The two streams use gRPC's writing style, which its stubs leave out: a generator would not be closed promptly.
 
     async def Link(self, frames: AsyncIterator[pb.Frame], context: Context) -> None:  # type: ignore[override]

@@ -50,8 +50,8 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
         return _as_lines(orders.follow(cluster, orders.DEPLOY, order))
 
     @app.post("/control/undeploy")
-    async def undeploy(order: Order) -> None:
-        await orders.send(cluster, orders.UNDEPLOY, order)
+    async def undeploy(order: Order) -> str | None:
+        return await orders.send(cluster, orders.UNDEPLOY, order)
 
     @app.post("/control/remove")
     async def remove(order: Order) -> list[str]:

@@ -54,7 +54,7 @@ class Agent:
         self._entries = Entries(cluster, self._slices)
         self.ring = Ring(cluster, self._slices)
         Reporter(cluster, self._slices, self._entries, state)
-        Meter(cluster, self._slices, self._entries)
+        Meter(cluster, self._slices, self._entries, self.router.delivered_tokens)
         self.doctor = Doctor(cluster, state, policy.program)
         serve_inventory(mesh, Store(state.models), self._slices.library)
         self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
