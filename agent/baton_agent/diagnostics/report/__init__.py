@@ -1,0 +1,1 @@
+"""Turns the nodes' events into findings, a summary and a bundle."""

@@ -1,0 +1,146 @@
+"""When nodes lost each other, and when processes were not running. `silences` judges the one by the other."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from baton_agent.diagnostics import events
+from baton_agent.diagnostics.report.evidence import Evidence, Life, Moment
+from baton_agent.diagnostics.report.finding import earliest
+
+# Zenoh gives a link up after this long, so a path that ends was last good that much earlier.
+_LEASE_S = 5.0
+# A session that reopens is without its relay for less than this.
+_BLINK_S = 8.0
+# Nodes boot in any order, and one that has just started may take this long to make itself heard.
+_BOOT_S = 30.0
+# Shorter pauses are those of any busy machine, and cost no node its place.
+SHORTEST_FREEZE_S = 2.0
+
+
+@dataclass
+class Loss:
+    """One node's view that another is dead, or that a relay is out of reach."""
+
+    observer: str
+    peer: str
+    from_s: float  # when it was first suspected
+    dead_s: float
+    relayed: bool  # the last path that worked
+    verdict: events.MemberChanged | None  # a relay is no member
+    until_s: float | None = None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.from_s, self.until_s or math.inf
+
+
+@dataclass(frozen=True)
+class Outage:
+    node: str
+    how: Literal["stopped", "killed", "rebooted", "frozen"]
+    from_s: float
+    until_s: float | None
+    proof: str = ""
+
+    def covers(self, from_s: float, until_s: float) -> bool:
+        return self.from_s - 2 <= until_s and from_s <= (self.until_s or math.inf) + _LEASE_S
+
+
+def losses(evidence: Evidence) -> list[Loss]:
+    found: list[Loss] = []
+    open_: dict[tuple[str, str], Loss] = {}
+    relayed: dict[tuple[str, str], bool] = {}
+    suspected: dict[tuple[str, str], tuple[float, bool]] = {}
+    changes: list[Moment[events.MemberChanged] | Moment[events.PathChanged]]
+    changes = [*evidence.of(events.MemberChanged), *evidence.of(events.PathChanged)]
+    for moment in sorted(changes, key=lambda moment: moment.time_s):
+        change, time_s = moment.event, moment.time_s
+        pair = (moment.node, change.peer)
+        if change.path != "none":
+            relayed[pair] = change.path == "relayed"
+        if isinstance(change, events.MemberChanged):
+            state, verdict = change.state, change
+        elif evidence.is_relay(change.peer):
+            state, verdict = "dead" if change.path == "none" else "alive", None
+            suspected[pair] = (time_s - _LEASE_S, False)
+        else:
+            continue
+        if state == "suspect":
+            suspected[pair] = (time_s, relayed.get(pair, False))
+        elif state != "dead":
+            suspected.pop(pair, None)
+            if loss := open_.pop(pair, None):
+                loss.until_s = time_s
+        elif pair not in open_ and change.peer != moment.node:
+            from_s, was_relayed = suspected.pop(pair, (time_s - 2 * _LEASE_S, relayed.get(pair, False)))
+            open_[pair] = Loss(*pair, from_s, time_s, was_relayed, verdict)
+            found.append(open_[pair])
+    for loss in open_.values():
+        loss.until_s = _moot_s(evidence, loss)
+    return [loss for loss in found if _matters(evidence, loss)]
+
+
+def _moot_s(evidence: Evidence, loss: Loss) -> float | None:
+    """A view that was never taken back stops counting when either node is revoked, or its holder has stopped."""
+    last = evidence.lives(loss.observer)[-1]
+    stopped_s = last.last_s if last.stopped and last.last_s < evidence.end_s - _BOOT_S else None
+    return earliest(evidence.revoked_s.get(loss.peer), evidence.revoked_s.get(loss.observer), stopped_s)
+
+
+def _matters(evidence: Evidence, loss: Loss) -> bool:
+    if min(evidence.revoked_s.get(node, math.inf) for node in (loss.observer, loss.peer)) <= loss.dead_s + _BOOT_S:
+        # Revoking a node that has died is its remedy, and does not unmake the death.
+        return evidence.revoked_s.get(loss.peer, -math.inf) > loss.dead_s
+    if loss.verdict is None:
+        return (loss.until_s or evidence.lives(loss.observer)[-1].last_s) - loss.dead_s >= _BLINK_S
+    return loss.verdict.incarnation > 0 or loss.span[1] - loss.dead_s >= _BOOT_S
+
+
+def outages(evidence: Evidence) -> Iterator[Outage]:
+    """Those that are certain. A node whose events merely end has none."""
+    farewells: dict[str, list[float]] = {}
+    left_s: dict[str, float] = {}
+    for moment in evidence.of(events.MemberChanged):
+        peer, state = moment.event.peer, moment.event.state
+        if state == "left":
+            farewells.setdefault(peer, []).append(moment.time_s)
+            left_s.setdefault(peer, moment.time_s)
+        elif state == "alive" and peer in left_s:
+            yield Outage(peer, "stopped", left_s.pop(peer), moment.time_s)
+    for peer, time_s in left_s.items():
+        yield Outage(peer, "stopped", time_s, evidence.superseded_s(peer, time_s))
+    for node in list(evidence.histories):
+        for life, later in itertools.zip_longest(lives := evidence.lives(node), lives[1:]):
+            until_s = later.first_s if later else evidence.revoked_s.get(node)
+            said_farewell = any(
+                life.last_s - _LEASE_S <= at_s <= (until_s or math.inf) for at_s in farewells.get(node, ())
+            )
+            if life.stopped or said_farewell:
+                yield Outage(node, "stopped", life.last_s, until_s)
+            elif outage := _death(evidence, node, life, later):
+                yield outage
+    for pause in evidence.of(events.Paused):
+        if pause.event.late_s >= SHORTEST_FREEZE_S:
+            yield Outage(pause.node, "frozen", pause.time_s - pause.event.late_s, pause.time_s)
+
+
+def _death(evidence: Evidence, node: str, life: Life, later: Life | None) -> Outage | None:
+    """Of a process that recorded no stop."""
+    if later is None:
+        is_idle = node == evidence.vantage.idle_node
+        return Outage(node, "killed", life.last_s, None, "It is not running now.") if is_idle else None
+    if later.started is None:
+        return None  # its stop may be among the events that are missing
+    if life.started and life.started.boot != later.started.boot:
+        return Outage(node, "rebooted", life.last_s, later.first_s, "Its next process ran under another boot.")
+    if (
+        life.started
+        and life.started.program == "relay"
+        and life.started.pid == later.started.pid
+        and not life.heartbeat_s
+    ):
+        return None  # a relay replaces its own program once it has joined
+    return Outage(node, "killed", life.last_s, later.first_s, "Another process took its place.")
