@@ -85,18 +85,12 @@ class _Wording:
     """Shows other nodes by name. Whatever spans lines is indented, so that no text can pass for an event."""
 
     def __init__(self, collector: str | None) -> None:
-        self._names: dict[str, str] = {}
-        # Each node has the last word on its own name, since a roster may be old, or a compute node's invention.
-        rosters = list(reading.records(StateFolder.locate(), Query(kinds=(Enrolled.kind,), latest=64), collector))
-        for record in rosters:
-            assert isinstance(record.event, Enrolled)
-            self._names = record.event.names | self._names
-        self._names |= {record.node: record.name for record in rosters}
+        self._names = reading.names(StateFolder.locate(), collector)
 
     def line(self, record: Record) -> str:
         self._names[record.node] = record.name
         if isinstance(record.event, Enrolled):
-            self._names = record.event.names | self._names
+            self._names = record.event.names | self._names  # a node has the last word on its own name
         fields = dataclasses.asdict(record.event)
         last_lines = fields.pop("last_lines", ())
         words = " ".join(f"{name}={_shown(value)}" for name, value in fields.items() if value not in (None, "", ()))

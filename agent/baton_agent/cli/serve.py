@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import ssl
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,15 +17,15 @@ from baton_agent.api import server
 from baton_agent.cli.options import Context, Draft, Parallel, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout
-from baton_agent.cli.terminal import printable
 from baton_agent.coordinator import offline, orders
 from baton_agent.coordinator.listings import Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.diagnostics.logs import log_to_standard_error
+from baton_agent.diagnostics.recorder import Recorder
 from baton_agent.durable import replace_file
 from baton_agent.errors import COMPUTE_ONLY, BatonError
 from baton_agent.mesh.addresses import Address
-from baton_agent.mesh.invites import Invite
 from baton_agent.mesh.roster import checked_name
 from baton_agent.mesh.settings import Settings
 from baton_agent.models import names
@@ -36,7 +35,15 @@ from baton_agent.node.agent import DRAIN_S, Agent
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy
 from baton_agent.service import account, notify
-from baton_agent.service.options import PrintSettings, SettingsFile, checked_by, judging_settings
+from baton_agent.service.options import (
+    Collector,
+    PrintSettings,
+    Run,
+    SettingsFile,
+    blaming,
+    checked_by,
+    judging_settings,
+)
 from baton_agent.sizes import parse_bytes
 from baton_agent.waiting import race
 
@@ -54,6 +61,7 @@ def _option(metavar: str, check: Callable[[str], object], meaning: str) -> Any:
 
 
 def serve(
+    command: typer.Context,
     model: Annotated[str | None, typer.Argument(help="A model's name in the store, or a path to import first.")] = None,
     slices: Slices = None,
     context: Context = None,
@@ -63,13 +71,15 @@ def serve(
     listen: Annotated[str, _option("HOST:PORT", Address.parse, "Where the API listens.")] = "127.0.0.1:8000",
     name: Annotated[str | None, _option("NODE", checked_name, "This node's name. Default: the host's.")] = None,
     memory: Annotated[str | None, _option("8GB", parse_bytes, "The most that all workers may use.")] = None,
-    join: Annotated[str | None, _option("INVITE", Invite.parse, "From `baton invite` on a member.")] = None,
+    join: Annotated[str | None, typer.Option(metavar="INVITE", help="From `baton invite` on a member.")] = None,
     mesh: Annotated[str | None, _option("HOST:PORT", Address.parse, "Where other nodes connect, on UDP.")] = None,
     advertise: Annotated[
         str | None, _option("HOST:PORT", Address.parse, "How other nodes reach this one, if through a forwarded port.")
     ] = None,
     tls_cert: Annotated[Path | None, _option("FILE", os.stat, "Your own certificate for the API.")] = None,
     tls_key: Annotated[Path | None, _option("FILE", os.stat, "That certificate's key.")] = None,
+    collector: Collector = None,
+    run: Run = None,
     settings_file: SettingsFile = None,
     print_settings: PrintSettings = False,
 ) -> None:
@@ -85,15 +95,20 @@ def serve(
         settings = Settings(name, mesh_at, advertised, join, api_hosts=(Address.parse(listen).host,))
         tls = server.operators_tls(tls_cert, tls_key)
         state = StateFolder.locate()
-    _log_to_standard_error()
+    log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an import cleans up after itself
-    with state.claim(), server.listen(listen) as listener:
-        is_alone = join is None and offline.is_alone(state)
-        with judging_settings():
-            order = None if model is None else _prepare(state, model, wishes, cap_bytes, is_alone=is_alone)
-        account.give_up_root()
-        with judging_settings(_NothingToServe):
-            asyncio.run(_run(Agent.running(state, settings, Policy(), cap_bytes), state, listener, tls, order))
+    with state.claim(), Recorder.running(state, settings, collector, run) as recorder, recorder.logging():
+        if join is not None:  # only now, so that a collector hears of a damaged one
+            with judging_settings(), blaming(command, "BATON_JOIN", join):
+                recorder.check_invite(join)
+        with server.listen(listen) as listener:
+            is_alone = join is None and offline.is_alone(state)
+            with judging_settings():
+                order = None if model is None else _prepare(state, model, wishes, cap_bytes, is_alone=is_alone)
+            account.give_up_root()
+            with judging_settings(_NothingToServe):
+                running = Agent.running(state, settings, Policy(), cap_bytes, recorder)
+                asyncio.run(_run(running, state, listener, tls, order))
 
 
 def _prepare(state: StateFolder, model: str, wishes: Wishes, cap_bytes: int | None, *, is_alone: bool) -> Order:
@@ -163,15 +178,3 @@ def _count_signals() -> asyncio.Semaphore:
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
     return signals
-
-
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar stands in for it. It may lead to a full disk or a closed pipe.
-        with contextlib.suppress(OSError):
-            print(printable(self.format(record)), file=sys.stderr, flush=True)
-
-
-def _log_to_standard_error() -> None:
-    logging.basicConfig(handlers=[_Terminal()], format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("baton_agent").setLevel(logging.INFO)

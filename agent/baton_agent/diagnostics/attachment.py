@@ -25,7 +25,7 @@ async def attached(recorder: Recorder, mesh: Mesh, cluster: Cluster | None, stat
     if store:
         collect(mesh, Intake(store))
     gathering.serve(mesh, recorder.keeper, store)
-    courier, watcher = Courier(mesh, recorder), Watcher(mesh, cluster, state.root)
+    courier, watcher = Courier(mesh, cluster, recorder), Watcher(mesh, cluster, state.root)
     async with mesh:
         tasks = [asyncio.create_task(duty) for duty in (courier.run(), watcher.run())]
         for task in tasks:

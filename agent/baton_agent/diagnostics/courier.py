@@ -20,6 +20,7 @@ from baton_agent.diagnostics.pages import in_thread
 from baton_agent.diagnostics.query import Marks
 from baton_agent.diagnostics.recorder import Recorder
 from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh, Route
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import Stream
@@ -53,8 +54,9 @@ def collect(mesh: Mesh, intake: Intake) -> None:
 
 
 class Courier:
-    def __init__(self, mesh: Mesh, recorder: Recorder) -> None:
+    def __init__(self, mesh: Mesh, cluster: Cluster | None, recorder: Recorder) -> None:
         self._mesh = mesh
+        self._cluster = cluster
         self._recorder = recorder
         self._due = asyncio.Event()
 
@@ -79,7 +81,10 @@ class Courier:
                         return
 
     def _has_a_way(self) -> bool:
-        return self._mesh.is_coordinator or self._mesh.path(self._mesh.roster.coordinator) is not Route.NONE
+        if self._mesh.is_coordinator:
+            return True
+        collector = self._mesh.roster.coordinator
+        return not (self._cluster and self._cluster.absence(collector)) and self._mesh.path(collector) is not Route.NONE
 
     async def _try(self, *, goes_on: bool) -> bool:
         with contextlib.suppress(BatonError, OSError, ValueError):

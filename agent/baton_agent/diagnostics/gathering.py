@@ -31,6 +31,9 @@ type _Reader = Callable[[Question], Iterator[Page]]
 
 # A node reads its own files without the mesh, which would take most of a large bundle's time.
 _READERS: weakref.WeakKeyDictionary[Mesh, dict[str, _Reader]] = weakref.WeakKeyDictionary()
+_LATEST: weakref.WeakKeyDictionary[Mesh, dict[Query, tuple[dict[str, Marks], list[Record]]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def serve(mesh: Mesh, keeper: Keeper, store: Store | None) -> None:
@@ -73,10 +76,17 @@ async def pages(cluster: Cluster, question: Question) -> AsyncGenerator[Page]:
 
 
 async def latest(cluster: Cluster, kinds: Collection[str], count: int) -> list[Record]:
-    """Oldest first."""
-    question = Question(Query(kinds=tuple(kinds), latest=count))
-    lines = [line async for page in pages(cluster, question) for line in page.lines.splitlines()]
-    return sorted(parsed(lines), key=lambda record: record.wall_s)[-count:]
+    """Oldest first. Only the first call searches the whole past, so it may be called again and again."""
+    query = Query(kinds=tuple(kinds), latest=count)
+    known = _LATEST.setdefault(cluster.mesh, {})
+    before, records = known.get(query, ({}, []))
+    after = {node: dict(marks) for node, marks in before.items()}
+    async with aclosing(pages(cluster, Question(query, before))) as answer:
+        async for page in answer:
+            page.note(after)
+            records = sorted([*records, *parsed(page.lines.splitlines())], key=lambda record: record.wall_s)[-count:]
+    known[query] = (after, records)
+    return list(records)
 
 
 async def copy(cluster: Cluster, into: Path, query: Query = Query()) -> Gathered:  # noqa: B008 (it is frozen)

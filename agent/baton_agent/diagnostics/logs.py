@@ -52,9 +52,12 @@ class JournalHandler(logging.Handler):
         super().__init__()
         self.lock = None  # the journal has its own, and logs while it holds it
         self.setFormatter(Formatter())
+        self._journal = journal
         self._lines = Lines(journal, "agent")
 
     def handle(self, record: logging.LogRecord) -> bool:
+        if event := getattr(record, "event", None):  # from code that also runs where there is no node
+            self._journal.record(event)
         level = {logging.INFO: "info", logging.WARNING: "warning"}.get(record.levelno, "error")
         self._lines.add(self.format(record), level)
         return True

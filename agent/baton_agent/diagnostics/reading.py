@@ -35,6 +35,12 @@ def copy(state: StateFolder, into: Path, query: Query = Query(), collector: str 
     return gathered
 
 
+def names(state: StateFolder, collector: str | None = None) -> dict[str, str]:
+    """Of the nodes that have records, by id."""
+    pages = _pages(state, Question(Query(latest=1)), collector)
+    return {record.node: record.name for page in pages for record in parsed(page.lines.splitlines())}
+
+
 def records(
     state: StateFolder, query: Query, collector: str | None = None, on_gap: Callable[[str], None] = lambda _: None
 ) -> Iterator[Record]:

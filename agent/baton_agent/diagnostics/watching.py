@@ -38,6 +38,7 @@ class Watcher:
         self._record = mesh.journal.record
         self._roster_version = -1
         self._paths: dict[str, Route] = {}
+        self._seen: dict[str, Route] = {}
         self._names: dict[str, tuple[Entry, NameView]] = {}
         self._workers: set[int] = set()
         self._has_changed = False
@@ -49,7 +50,7 @@ class Watcher:
         async for _ in (self._cluster.changes if self._cluster else Changes()).watch(LOOK_S):
             self._look_at_roster()
             self._look_at_names()
-            if (now_s := time.monotonic()) - looked_s >= LOOK_S / 4:
+            if (now_s := time.monotonic()) - looked_s >= LOOK_S / 2:
                 looked_s = now_s
                 self._look_at_paths()
             if now_s - snapshot_s >= (_SOONEST_SNAPSHOT_S if self._has_changed else SNAPSHOT_S):
@@ -93,9 +94,12 @@ class Watcher:
                 self._record(events.RegisterName(view.name, view.version, view.address, view.node, not entry.value))
 
     def _look_at_paths(self) -> None:
-        before, self._paths = self._paths, self._mesh.paths()
-        for peer, path in self._paths.items():
-            if path is not (previous := before.get(peer, Route.NONE)):
+        last_seen, self._seen = self._seen, self._mesh.paths()
+        for peer, path in self._seen.items():
+            # A node that is joining comes under its invite's certificate, and looks relayed for that moment.
+            is_settled = path is not Route.RELAYED or last_seen.get(peer) is path
+            if is_settled and path is not (previous := self._paths.get(peer, Route.NONE)):
+                self._paths[peer] = path
                 self._record(events.PathChanged(peer, previous.value, path.value))
 
     def _snapshot(self, memory: MemoryView, disk_free_bytes: int) -> events.Snapshot:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import math
 import os
 import selectors
@@ -17,11 +18,14 @@ from typing import IO
 
 import psutil
 
+from baton_agent.diagnostics import events
 from baton_agent.errors import BatonError
 from baton_agent.node import exits, runtime
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes
 from baton_contract.jobs import REFUSED_STATUS, Progress, read_progress
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _READ_BYTES = 1 << 16
@@ -60,8 +64,8 @@ class Job:
     output_limit_bytes: float = math.inf
 
     def failure(self, ending: str, last_lines: Sequence[str] = (), limit: Limit | None = None) -> JobFailed:
-        log = "".join(f"\n  {line}" for line in last_lines)
-        sentences = (f"The job that {self.purpose} {ending}.", self.remedy, log and f"Its last lines were:{log}")
+        lines = "".join(f"\n  {line}" for line in last_lines)
+        sentences = (f"The job that {self.purpose} {ending}.", self.remedy, lines and f"Its last lines were:{lines}")
         return JobFailed(" ".join(filter(None, sentences)), ending, limit)
 
 
@@ -72,6 +76,18 @@ def run_job(
 
     Another thread can end it by setting `unwanted`.
     """
+    unwanted = unwanted or threading.Event()
+    try:
+        return _run(state, job, progress, unwanted)
+    except JobFailed as failure:
+        if not unwanted.is_set():
+            # Its purpose and its last lines may quote a document or an example.
+            event = events.JobFailed(job.arguments[0], failure.ending)
+            log.info("The %s job %s.", event.job, event.cause, extra={"event": event})
+        raise
+
+
+def _run(state: StateFolder, job: Job, progress: Progress, unwanted: threading.Event) -> bytes:
     name, *arguments = job.arguments
     kills = exits.memory_kills()
     with (
@@ -89,7 +105,7 @@ def run_job(
     ):
         watch = _Watch(job, process, progress)
         try:
-            watch.to_the_end(unwanted or threading.Event())
+            watch.to_the_end(unwanted)
         finally:
             process.kill()
             process.wait()

@@ -125,7 +125,7 @@ def test_a_wrong_value_names_its_line_and_stops_the_unit_from_restarting(file, l
     file.write_text(f"\n{line}\n")
     result = invoke(serve, "--settings", file)
     assert result.exit_code == 2
-    assert result.stderr.startswith(f"Error: {settings.key_for(line.split('=')[0])} ({file}, line 2)")
+    assert result.stderr.splitlines()[-1].startswith(f"Error: {settings.key_for(line.split('=')[0])} ({file}, line 2)")
     assert "baton1_x" not in result.stderr
 
 
@@ -133,7 +133,7 @@ def test_the_blank_file_sets_nothing_and_offers_every_flag_of_serve(file):
     blank = invoke(serve, "--print-settings").stdout
     assert settings.parse(blank, "blank", ()) == {}
     offered = {line[1:].split("=")[0] for line in blank.splitlines() if line.startswith(("#BATON", "#CUDA"))}
-    flags = set(serve.__annotations__) - {"return", "settings_file", "print_settings"}
+    flags = set(serve.__annotations__) - {"return", "command", "settings_file", "print_settings"}
     assert offered == {*map(settings.key_for, flags), "BATON_RELAY", "CUDA_VISIBLE_DEVICES"}
     assert settings.parse(blank.replace("\n#B", "\nB").replace("\n#C", "\nC"), "blank", offered).keys() == offered
 

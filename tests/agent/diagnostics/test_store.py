@@ -1,0 +1,69 @@
+import json
+import os
+
+import pytest
+
+from baton_agent.diagnostics.query import Query
+from baton_agent.diagnostics.shelf import Limits
+from baton_agent.diagnostics.store import Room, Source, Store, admitted
+from tests.agent.diagnostics.records import NODE, OTHER, line, record
+
+ROOM = Room(Limits(100_000, 1000), 1_000_000)
+
+
+def test_a_node_that_floods_the_store_pushes_out_only_its_own_past(tmp_path):
+    store = Store(tmp_path, ROOM)
+    for node, count in ((NODE, 30), (OTHER, 400)):
+        for n in range(1, count + 1):
+            store.append(node, [line(n, node=node, text="x" * 10_000)])
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.jsonl")) <= ROOM.total_bytes
+    assert len(list(store.records(NODE))) == 30
+    flood = [each.sequence for each in store.records(OTHER)]
+    assert flood == list(range(flood[0], 401)) and 300 < flood[0] < 360
+    assert Store(tmp_path).nodes() == [Source(NODE, "node-a"), Source(OTHER, "node-b")]
+
+
+def test_newcomers_beyond_the_room_displace_only_a_node_that_has_long_been_silent(tmp_path):
+    store, nodes = Store(tmp_path, ROOM), [digit * 16 for digit in "1234"]
+    for node in nodes[:3]:
+        store.append(node, [line(1, node=node)])
+    with pytest.raises(OSError, match="as many nodes"):
+        store.append(nodes[3], [line(1, node=nodes[3])])
+    os.utime(store.shelf(nodes[1]).files()[0], (0, 0))
+    store.append(nodes[3], [line(1, node=nodes[3])])
+    assert [source.id for source in store.nodes()] == [nodes[0], *nodes[2:]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"node": OTHER},
+        {"name": "a\nb"},
+        {"run": 7},
+        {"process": "../x"},
+        {"sequence": "1"},
+        {"sequence": 0},
+        {"wall_s": 1e300},
+        {"monotonic_s": None},
+        {"kind": "invented"},
+        {"kind": []},
+        {"event": {"source": 1}},
+        {"event": {"source": "", "level": "", "text": "x" * 300_000}},
+        {"extra": 1},
+    ],
+)
+def test_a_record_that_is_unsound_or_anothers_is_dropped_and_its_neighbours_kept(change):
+    unsound = json.dumps(json.loads(line(2)) | change).encode()
+    assert admitted(b"\n".join([line(1), unsound, b"[]", b"\xff{", line(3)]), NODE) == [line(1), line(3)]
+
+
+def test_a_sender_cannot_choose_its_name_where_the_roster_gives_one():
+    assert json.loads(*admitted(line(1), NODE, "rented"))["name"] == "rented"
+
+
+def test_a_damaged_line_costs_only_itself(tmp_path):
+    Store(tmp_path).add(Source(NODE, "a"), [record(n, text=f"text {n}") for n in (1, 2, 3)])
+    (file,) = (tmp_path / NODE).iterdir()
+    file.write_bytes(file.read_bytes().replace(b'"text 2"', b"\xff\0"))
+    assert [each.sequence for each in Store(tmp_path).records(NODE)] == [1, 3]
+    assert b"text 3" in b"".join(page.line() for page in Store(tmp_path).pages(Query(run="run"), {}))
