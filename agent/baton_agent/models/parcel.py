@@ -139,7 +139,7 @@ class Parcel:
         if origin := self.origin:
             words = ["baton", "pull", origin.repository, "--revision", origin.commit, "--name", self.name]
             words += ["--file", origin.gguf] if origin.gguf else []
-        words += ["-o", "FILE" if origin else "FILE.tar"]
+        words += ["-o", "FILE" if origin or self.description.part_bytes else "FILE.tar"]
         if part_bytes := self.description.part_bytes:
             words += ["--part-size", f"{part_bytes}B"]
         if len(numbers) < len(self.parts):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from baton_contract.worker_pb2 import LoadRequest, Row
+from baton_worker.engine.backend import ModelError
+from baton_worker.engine.stage import Stage
 from tests.parity.fast_models import LAYERS, load_slice, load_whole, write_model
 from tests.worker.engine.grammar.test_guide import CITIES, are_cities, wanting
 from tests.worker.engine.ring import Ring
@@ -27,3 +29,9 @@ def test_a_gguf_scores_a_prompt_and_follows_a_schema(tmp_path, cuts):
         (_, echo, _), text = ring.play(scene)
     assert [each.logprob for each in echo.echo.tokens[1:]] == pytest.approx(expected, abs=0.02)
     assert are_cities(text)
+
+
+def test_a_gguf_refuses_adapters(tmp_path):
+    stage = Stage(load_whole(write_model(tmp_path / "tiny.gguf")).slice, is_last=True)
+    with pytest.raises(ModelError, match="A GGUF takes no adapters"):
+        stage.adapt({"a": str(tmp_path)})
