@@ -18,6 +18,7 @@ from baton_agent.coordinator.listings import Listing
 from baton_agent.coordinator.orders import Invitation, Order
 from baton_agent.coordinator.views import View
 from baton_agent.diagnostics import metrics
+from baton_agent.diagnostics.report.service import report_routes
 from baton_agent.diagnostics.routes import journal_routes
 from baton_agent.errors import BatonError
 from baton_agent.keys.ledger import Key
@@ -85,6 +86,7 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
 
     app.include_router(_key_routes(keys))
     app.include_router(journal_routes(cluster))
+    app.include_router(report_routes(cluster, agent.state))
     app.include_router(training_routes(Desk(cluster)))
     app.mount("/", openai)
     return app

@@ -45,11 +45,11 @@ _POLL_S = 0.2
 
 class Agent:
     def __init__(self, mesh: Mesh, state: StateFolder, policy: Policy, cap_bytes: int | None) -> None:
+        self.state = state
         self.is_member = mesh.node.role is Role.MEMBER
         self.cluster = cluster = Cluster(mesh, state.names)
         self.router = Router(cluster)
         self.keys = Keys(cluster, state) if self.is_member else None
-        self._key_file = state.key_file
         self._slices = Slices(cluster, state, policy, cap_bytes)
         self._entries = Entries(cluster, self._slices)
         self.ring = Ring(cluster, self._slices)
@@ -123,7 +123,7 @@ class Agent:
 
     def _has_key_or_no_hope(self) -> bool:
         """Whether there is no more reason to wait before `baton key` is recommended."""
-        return bool((self.key and self._key_file.exists()) or self.cluster.absence(self.cluster.coordinator))
+        return bool((self.key and self.state.key_file.exists()) or self.cluster.absence(self.cluster.coordinator))
 
 
 def _forget_former_cluster(state: StateFolder) -> None:
