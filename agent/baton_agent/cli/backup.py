@@ -1,21 +1,15 @@
 """`baton backup` and `baton restore`."""
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
 import typer
 
+from baton_agent.cli.output import replacing
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.terminal import printable, say
-from baton_agent.durable import DRAFT_PREFIX, sync
-from baton_agent.errors import BatonError
 from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder
-from baton_agent.service.account import as_operator
 from baton_agent.state import backup as backups
 
 
@@ -26,7 +20,7 @@ def backup(
     """Write this node's keys, cluster and deployments to a file. The node may be running."""
     state, path = StateFolder.locate(), output.expanduser().resolve()
     backups.refuse_to_overwrite(state, path)
-    with _replacing(path) as file, showing_progress() as progress:
+    with replacing(path, "back up") as file, showing_progress() as progress:
         header = backups.back_up(state, file, progress, with_models=models)
     say(f"Backed up {state.root}. Keep the file secret: it holds this node's keys, and is not encrypted.")
     if header.models and not models:
@@ -58,24 +52,3 @@ def restore(
         say("An API key that was revoked after the backup works again, unless another member knows. Revoke it anew.")
     command = "relay" if node.node.role is Role.RELAY else "serve"
     say(f"Make sure that the original no longer runs. Then start the service, or `baton {command}`.")
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file for its owner alone, which takes the name once it is whole."""
-    try:
-        with as_operator():
-            descriptor, draft = tempfile.mkstemp(prefix=DRAFT_PREFIX, dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(descriptor)
-            with as_operator():
-                Path(draft).replace(path)
-        finally:
-            with as_operator():
-                Path(draft).unlink(missing_ok=True)
-        sync(path.parent)
-    except OSError as error:
-        raise BatonError(f"Could not back up to {path}: {error}. Check its folder, and the space there.") from error
