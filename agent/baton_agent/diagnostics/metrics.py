@@ -8,6 +8,7 @@ import asyncio
 import bisect
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, get_args, get_type_hints
@@ -48,7 +49,7 @@ class Durations:
 
 @dataclass
 class Tally:
-    """Of the requests for one deployment that one node took, counted as each ends."""
+    """Of the requests for one deployment that one node took, counted as each ends, but for generated tokens."""
 
     requests: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_OUTCOMES, 0))
     prompt_tokens: int = 0
@@ -65,7 +66,6 @@ class Tally:
         self.requests[request.outcome] += 1
         self.prompt_tokens += request.prompt_tokens
         self.cached_tokens += request.cached_tokens
-        self.generated_tokens += request.completion_tokens
         self.accepted_guesses += request.accepted_guesses
         self.rejected_guesses += request.rejected_guesses
         self.first_token_s.observe(request.first_token_s)
@@ -107,7 +107,9 @@ _FIGURES: Call[None, NodeFigures] = Call("figures", None, NodeFigures)
 class Meter:
     """Keeps one node's counters, from its journal's events, and tells them to any member."""
 
-    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries) -> None:
+    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries, delivered: Counter[str]) -> None:
+        """`delivered` counts tokens by deployment as they leave, since an answer can take minutes to end."""
+        self._delivered = delivered
         self._cluster = cluster
         self._listings = Listings(cluster)
         self._slices = slices
@@ -137,6 +139,9 @@ class Meter:
     async def _figures(self, question: None) -> NodeFigures:
         await asyncio.gather(*(part.worker.pulse(_FRESH_PULSE_S) for part in self._slices.live() if part.worker))
         self._follow_listings()
+        for name, tally in self._tallies.items():
+            tally.generated_tokens += self._delivered[name]
+        self._delivered.clear()
         queues, slices = {}, []
         for name, listing in self._listings.all().items():
             if (placement := listing.current or listing.next) is None:

@@ -20,8 +20,9 @@ from baton_agent.waiting import race
 
 _ECHO = "doctor/echo"
 _RECEIPT = struct.Struct("!dI")  # the receiver's clock, and the CRC-32 of the message
+# Enough that the median outvotes a few lost packets, each of which costs a long link seconds.
 _PINGS = 9
-_PINGING_S = 2.0
+_PINGING_S = 10.0
 _BLOCK_BYTES = 64 << 10
 _MOST_BLOCKS = 256
 # A long link takes several round trips to reach its speed.
@@ -162,9 +163,10 @@ def _verdict(sender: Node, receiver: Node, reading: Reading) -> tuple[Level, str
         effect = "clients may reject the API's certificate" if is_far else "times in their logs disagree"
         cause = f"The clock of {receiver.name} is {gap} that of {sender.name}, so {effect}."
         return Level.FAULT if is_far else Level.WARNING, cause, "Set the wrong one, and keep both right with chrony."
-    remedy = f"Improve {between}, or keep a model's slices on nodes that are near each other."
-    if reading.round_trip_s > _SLOW_ROUND_TRIP_S:
-        return Level.WARNING, f"A round trip {link} takes {round_trip}, and each token pays half of that.", remedy
-    if reading.bytes_per_s < _SLOW_BYTES_PER_S:
-        return Level.WARNING, f"The link {link} carries only {speed}, so prompts and copies are slow.", remedy
-    return Level.OK, f"{reading.path.capitalize()}, {round_trip}, {speed}, clock {reading.clock_ahead_s:+z.3f} s.", None
+    measured = f"{reading.path.capitalize()}, {round_trip}, {speed}, clock {reading.clock_ahead_s:+z.3f} s."
+    costs = [" Each token pays half of that round trip."] * (reading.round_trip_s > _SLOW_ROUND_TRIP_S)
+    costs += [" Prompts and copies of models are slow at that rate."] * (reading.bytes_per_s < _SLOW_BYTES_PER_S)
+    if costs:
+        remedy = f"Check {between} for loss, or keep a model's slices on nodes that are near each other."
+        return Level.WARNING, "".join([measured, *costs]), remedy
+    return Level.OK, measured, None
