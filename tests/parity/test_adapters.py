@@ -11,9 +11,9 @@ from baton_worker.adapters.tables import AdapterTables
 from baton_worker.reference import fused
 from baton_worker.reference.architectures import ARCHITECTURES
 from baton_worker.reference.kernels import lowrank
-from baton_worker.reference.kernels.machine import AVX2, AVX512
 from tests.parity.proof import DEVICES, STEPS, TOLERANCE, A, D, Oracle, Pipeline, random_tokens
 from tests.parity.test_fused import FAMILIES, fused_pipeline, save_wide, threads
+from tests.parity.test_kernels import TARGETS
 from tests.parity.tiny import save_model
 from tests.parity.tiny_adapters import PeftOracle
 
@@ -91,7 +91,7 @@ def test_a_full_step_that_threads_share_and_that_pauses_between_layers_is_right(
     assert largest_error(pipeline, oracles, [([], parts)]) < TOLERANCE
 
 
-@pytest.mark.parametrize("target", [AVX2, AVX512], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [target for target in TARGETS if target], ids=lambda target: target.name)
 def test_the_low_rank_kernels_of_every_target_add_each_tokens_own_update(target):
     generator, module, tables = torch.Generator().manual_seed(0), nn.Identity(), AdapterTables()
     x, y, a, b = (torch.randn(shape, generator=generator) for shape in ((31, 64), (31, 528), (19, 64), (528, 19)))
