@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from baton_worker.reference.architectures import ARCHITECTURES
-from baton_worker.training import attention, passes, service
+from baton_worker.training import attention, loading, passes, service
 from baton_worker.training import slice as training_slice
 from tests.parity.proof import TOLERANCE, Oracle, on_every_device
 from tests.parity.tiny import save_model
@@ -123,7 +123,7 @@ def test_all_weights_have_the_gradients_that_transformers_gives(unfrozen, model_
 @pytest.mark.parametrize("graph_bytes", [0, 100_000])
 def test_layers_that_are_computed_again_give_the_same_gradients(unfrozen, monkeypatch, graph_bytes):
     folder, expected = unfrozen("granitemoe")
-    monkeypatch.setattr(passes, "GRAPH_BYTES_PER_LAYER", graph_bytes)
+    monkeypatch.setattr(loading, "graph_bytes_per_layer", lambda *_: graph_bytes)
     assert max(errors(TrainingRing(folder, (3,), rank=0), expected).values()) < TOLERANCE
 
 

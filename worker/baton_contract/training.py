@@ -5,16 +5,19 @@ The job's request is a `Finishing` as JSON, and its result is a `Finished` as JS
 
 from dataclasses import dataclass
 
-from baton_contract.worker_pb2 import Footprint, Manifest, Training
+from baton_contract.worker_pb2 import Footprint, Manifest, Training, TrainingSizes
 
 LORA_LEARNING_RATE = 3e-4
 FULL_LEARNING_RATE = 2e-5
 
+# For a worker that trains, and assumed by `footprint`. Aligning a tensor leaves slivers beside it. While malloc keeps
+# those in its caches they cannot merge with the freed tensor, which is then too short to align again: the heap grows.
+ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
 # Short examples are packed into a micro-batch up to this many tokens. A longer one is a micro-batch by itself.
 MICRO_BATCH_TOKENS = 256
-# For each of its layers, a slice keeps this much of what the backward pass needs. The rest is computed again.
-GRAPH_BYTES_PER_LAYER = 64 << 20
 
+_MOST_GRAPH_BYTES_PER_LAYER = 64 << 20
 _FLOAT_BYTES = 4
 # A weight, its gradient, and AdamW's two moments.
 _TRAINED_BYTES = 4 * _FLOAT_BYTES
@@ -53,13 +56,17 @@ def tokens_in_flight(longest_tokens: int) -> int:
     return 4 * max(longest_tokens, MICRO_BATCH_TOKENS)
 
 
+def graph_bytes_per_layer(sizes: TrainingSizes, longest_tokens: int) -> int:
+    """A slice's room for what the backward pass needs. Beyond that it keeps a layer's input, and computes it again."""
+    return min(_MOST_GRAPH_BYTES_PER_LAYER, tokens_in_flight(longest_tokens) * sizes.scratch_bytes_per_token)
+
+
 def footprint(manifest: Manifest, training: Training, longest_tokens: int, *, on_card: bool) -> Footprint:
     """In place of `manifest.cuda` or `manifest.cpu`. No term depends on a context, a cache or a count of sequences."""
     serving, sizes = manifest.cuda if on_card else manifest.cpu, manifest.training
     batch_tokens, flying_tokens = max(longest_tokens, MICRO_BATCH_TOKENS), tokens_in_flight(longest_tokens)
-    graph_bytes = min(GRAPH_BYTES_PER_LAYER, flying_tokens * sizes.scratch_bytes_per_token)
-    # The allocator leaves gaps between what is kept.
-    kept_bytes = (flying_tokens * sizes.kept_bytes_per_token + graph_bytes) * 3 // 2
+    # The allocator leaves gaps between the layers' inputs.
+    kept_bytes = 2 * flying_tokens * sizes.kept_bytes_per_token + graph_bytes_per_layer(sizes, longest_tokens)
     frame_bytes = (flying_tokens + _FRAME_COPIES * batch_tokens) * sizes.kept_bytes_per_token
     result = Footprint(
         cache_bytes_per_token=[0] * len(serving.layer_bytes),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from baton_contract.training import graph_bytes_per_layer
 from baton_contract.worker_pb2 import Example, LoadRequest, MicroBatch, TrainingStep
 from baton_worker.engine.backend import Progress
 from baton_worker.reference.kernels import tuning
@@ -16,6 +17,7 @@ from baton_worker.training.layout import Stamp
 from baton_worker.training.learner import Learner
 from baton_worker.training.optimiser import Optimiser
 from baton_worker.training.passes import Passes
+from baton_worker.training.sizes import training_sizes
 from baton_worker.training.slice import TrainingSlice
 from baton_worker.tuning import reuse_large_blocks
 
@@ -27,6 +29,7 @@ def load(request: LoadRequest, progress: Progress) -> Learner:
         own_places(model, layers),
         trainable.parameter_places(model, layers),
     )
+    graph_bytes = len(layers) * graph_bytes_per_layer(training_sizes(model), request.context_tokens)
     if not training.rank:
         places = [replace(place, as_stored=False) for place in places]
     progress.tick()
@@ -46,7 +49,7 @@ def load(request: LoadRequest, progress: Progress) -> Learner:
     if training.rank:
         optimiser.begin()
     tied = None if training.rank else _tied(model, layers)
-    passes = Passes(model, layers, device, progress)
+    passes = Passes(model, layers, device, graph_bytes, progress)
     loaded = TrainingSlice(model, layers, device, passes, optimiser, tied, describe(device))
     with blaming_the_config():
         _try_one_token(loaded, model.settings.config.hidden_size)

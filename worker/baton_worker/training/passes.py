@@ -8,13 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton_contract.training import GRAPH_BYTES_PER_LAYER
 from baton_contract.worker_pb2 import Example
 from baton_worker.engine.backend import Progress
 from baton_worker.reference.skeleton import Skeleton
 from baton_worker.reference.slice import Layers
 from baton_worker.training.attention import ATTENTION
 from baton_worker.training.batches import input_tokens
+from baton_worker.training.shelf import Shelf
 from baton_worker.training.sizes import loss_chunk_tokens
 
 
@@ -24,8 +24,7 @@ class _Link:
 
     run: Callable[[Tensor], Tensor]
     x: Tensor
-    y: Tensor | None
-    graph_bytes: int
+    y: Tensor | None  # if its graph is on the shelf
 
 
 @dataclass
@@ -37,17 +36,18 @@ class _Tape:
 class Passes(Layers):
     """Examples lie end to end, as [1, tokens, width]. Gradients are added to those that the weights have."""
 
-    def __init__(self, model: Skeleton, layers: range, device: torch.device, progress: Progress) -> None:
+    def __init__(
+        self, model: Skeleton, layers: range, device: torch.device, graph_bytes: int, progress: Progress
+    ) -> None:
         super().__init__(model, layers, device, progress)
         self._config._attn_implementation = ATTENTION
         self._tapes: deque[_Tape] = deque()
-        self._graph_bytes = 0
         weights = (each for index in layers for each in model.layers[index].parameters())
-        self._weight_storages = {each.untyped_storage().data_ptr() for each in weights}
+        self._shelf = Shelf(graph_bytes, weights, device)
 
     def forget(self) -> None:
         self._tapes.clear()
-        self._graph_bytes = 0
+        self._shelf.clear()
 
     def forwards(self, examples: Sequence[Example], hidden: Tensor | None, *, learning: bool) -> Tensor:
         """`hidden` is None on the first slice. If `learning`, `backwards` must follow, in the same order."""
@@ -64,7 +64,10 @@ class Passes(Layers):
                 run = partial(self._run_layer, index, lengths, positions, rotation)
                 if learning:
                     # Nothing needs the gradient of a frozen embedding.
-                    x = self._record(tape, run, x.detach().requires_grad_(index > 0 or x.requires_grad))
+                    x = x.detach().requires_grad_(index > 0 or x.requires_grad)
+                    y, shelved = self._shelf.run(run, x)
+                    tape.links.append(_Link(run, x, y if shelved else None))
+                    x = y = y.detach()
                 else:
                     x = run(x)
                 self._progress.tick()
@@ -76,12 +79,13 @@ class Passes(Layers):
         """For the oldest micro-batch that has gone forwards. Gives the gradient of its input, if that has one."""
         tape = self._tapes.popleft()
         passed: Tensor | None = gradient
+        shelved = sum(link.y is not None for link in tape.links)
         while tape.links:
             link = tape.links.pop()
             torch.autograd.backward(link.run(link.x) if link.y is None else link.y, passed)
             passed = link.x.grad
-            self._graph_bytes -= link.graph_bytes
             self._progress.tick()
+        self._shelf.release(shelved)
         if tape.embedded is not None:
             torch.autograd.backward(tape.embedded, passed)
         return passed
@@ -121,22 +125,3 @@ class Passes(Layers):
         result = self._model.layers[index](x, attention_mask=mask, position_ids=positions, position_embeddings=rotation)
         y: Tensor = result[0] if isinstance(result, tuple) else result
         return y
-
-    def _record(self, tape: _Tape, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Runs a layer, and keeps its graph if the slice has room for what autograd really saved."""
-        sizes_bytes: dict[int, int] = {}
-
-        def note(saved: Tensor) -> Tensor:
-            storage = saved.untyped_storage()
-            sizes_bytes[storage.data_ptr()] = storage.nbytes()
-            return saved.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-            y = run(x)
-        graph_bytes = sum(size for address, size in sizes_bytes.items() if address not in self._weight_storages)
-        if self._graph_bytes + graph_bytes > GRAPH_BYTES_PER_LAYER * len(self._layers):
-            tape.links.append(_Link(run, x, None, 0))
-        else:
-            tape.links.append(_Link(run, x, y, graph_bytes))
-            self._graph_bytes += graph_bytes
-        return y.detach()
