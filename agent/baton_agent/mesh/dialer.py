@@ -67,7 +67,11 @@ class Dialer:
 
     async def look_up(self) -> None:
         """A session never says that a name fails. A look-up can hang, so each has a thread that nobody waits for."""
-        for address in self._wanted()[1]:
+        wanted = self._wanted()[1]
+        for address in self._unresolved.copy() - wanted:
+            self._unresolved.discard(address)
+            self._record(address, "dialing", "it is no longer dialled")
+        for address in wanted:
             began_s, thread = self._look_ups.get(address, (0.0, None))
             is_due = thread is None or (not thread.is_alive() and time.monotonic() >= began_s + _LOOK_UP_EVERY_S)
             if is_due and not as_ip(address.host):
@@ -101,7 +105,7 @@ class Dialer:
                 self._record(address, "unresolved", f"{address} does not resolve: {error.strerror}")
         else:
             if address in self._unresolved:
-                self._unresolved.remove(address)
+                self._unresolved.discard(address)
                 self._record(address, "dialing", "its name now resolves")
 
     def _record(self, address: Address, outcome: Dialing, reason: str = "") -> None:
