@@ -59,7 +59,7 @@ export function failures(status) {
 }
 
 function finding({ kind, node, time_s: timeS, mended_s: mendedS, count, headline, doubt, remedy, ...rest }) {
-  const when = [moment(timeS), count > 1 && `${count} times`, mendedS && `mended at ${moment(mendedS)}`];
+  const when = [moment(rest.last_s), count > 1 && `${count} times`, mendedS && `mended at ${moment(mendedS)}`];
   const facts = [...rest.evidence, ...rest.consequences];
   return h(
     "li",

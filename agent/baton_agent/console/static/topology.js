@@ -62,14 +62,17 @@ export function topology(status) {
     "svg.topology",
     { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": ["Nodes and links.", ...spoken].join(" ") },
     all.map(line),
-    labels(all, places, status.node),
+    labels(all, places, status.node, height),
     status.nodes.map((node) => mark(status, node, places.get(node.name), height)),
   );
 }
 
 // Labels never cover each other. This node's links choose first, and one that finds no room keeps only its tooltip.
-function labels(all, places, own) {
-  const taken = [...places.values()].map((place) => ({ ...place, width: 2 * RADIUS + 8, height: 2 * RADIUS + 8 }));
+function labels(all, places, own, pictureHeight) {
+  const taken = [...places.values()].flatMap(({ x, y }) => [
+    { x, y, width: 2 * RADIUS + 8, height: 2 * RADIUS + 8 },
+    { x, y: captionY(y, pictureHeight) + y, width: 86, height: 28 },
+  ]);
   const isFree = (box) =>
     taken.every(
       ({ x, y, width, height }) =>
@@ -97,11 +100,13 @@ function labels(all, places, own) {
     });
 }
 
+// The middle of a node's two lines of text, which stand on its outer side.
+const captionY = (y, height) => (y < height / 2 - 1 ? -1 : 1) * (RADIUS + 22);
+
 function mark(status, node, { x, y }, height) {
   const held = status.deployments.flatMap(({ slices }) => slices.filter((part) => part.node === node.name));
   const work =
     held.length === 1 ? `layers ${layers(held[0].layers)}` : held.length ? `${held.length} slices` : "no slices";
-  const [nameY, noteY] = y < height / 2 - 1 ? [-RADIUS - 24, -RADIUS - 9] : [RADIUS + 18, RADIUS + 33];
   const isAlive = node.state === "alive";
   return h(
     "g.node",
@@ -112,7 +117,11 @@ function mark(status, node, { x, y }, height) {
     h("path", {
       d: node.state === "dead" ? "M-7-7 7 7M7-7-7 7" : "M-9-8h18v6h-18zM-9 2h18v6h-18zM-5.5-5h.1M-5.5 5h.1",
     }),
-    h("text.name", { y: nameY }, node.name.length > 17 ? `${node.name.slice(0, 7)}…${node.name.slice(-9)}` : node.name),
-    h("text.note", { y: noteY }, isAlive ? work : node.state),
+    h(
+      "text.name",
+      { y: captionY(y, height) - 3 },
+      node.name.length > 17 ? `${node.name.slice(0, 7)}…${node.name.slice(-9)}` : node.name,
+    ),
+    h("text.note", { y: captionY(y, height) + 12 }, isAlive ? work : node.state),
   );
 }
