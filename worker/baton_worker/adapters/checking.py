@@ -51,6 +51,7 @@ def _selected(options: Options, modules: Iterable[str]) -> set[str]:
 
 def _template(folder: Path) -> str:
     """The default one, without what differs between two savings of it."""
+    text: object
     if is_there(folder / _TEMPLATE_FILE):
         with opened(folder / _TEMPLATE_FILE) as file:
             text = file.read().decode("utf-8-sig", "replace")
