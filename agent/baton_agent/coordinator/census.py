@@ -9,7 +9,7 @@ from baton_agent.coordinator import balance
 from baton_agent.coordinator import placement as planner
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import SlicePlan
-from baton_agent.coordinator.listings import Adapter, Placement, adapter_bytes, stop_job
+from baton_agent.coordinator.listings import Adapter, Placement, adapter_bytes
 from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining, with_layer_bytes
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -239,7 +239,7 @@ class Census:
         for other in beside:
             promised = format_bytes(other.plan.total.estimated_bytes)
             if training := other.cargo.training:
-                words.append(f"The job {training.job} has {promised}. {stop_job(training.job)}")
+                words.append(f"The job {training.job} has {promised} until it ends, or is paused.")
             else:
                 words.append(f"`baton undeploy {other.cargo.name}` would free {promised}.")
         return DoesNotFit(" ".join(words), error.needed_bytes, error.alternatives)

@@ -3,42 +3,27 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 from baton_agent.coordinator import adapters, health
 from baton_agent.coordinator.census import Census, find_models, stores
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.listings import Adapter, Listing, Listings, Placement, refuse_if_job, with_adapters
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.rollout import Rollout, wait_until_held, wait_until_ready
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.coordinator.tending import Tending, is_unplaced, new_placement
 from baton_agent.coordinator.training import TrainingRings
 from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
-from baton_agent.node.pipeline import Phase
-from baton_agent.node.reports import SliceReport, reports_on, wait_until_released
+from baton_agent.node.reports import wait_until_released
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
-PROGRESS_EVERY_S = 0.25
 _STOPPING = "The coordinator is stopping."
-
-
-@dataclass(eq=False)
-class Rollout:
-    """One `deploy`. It goes on whether or not anyone is watching."""
-
-    name: str
-    wishes: Wishes
-    placement: Placement | None = None  # once its turn has come and it is planned
-    slices: list[SliceReport] = field(default_factory=list)
-    notes: tuple[str, ...] = ()
-    base: str | None = None  # an adapter's, if this deploys it too
-    withdrawn: str | None = None  # why the task was cancelled
-    task: asyncio.Task[str | None] = field(init=False)  # gives the reason if it failed
 
 
 class Coordinator:
@@ -69,7 +54,7 @@ class Coordinator:
         if desire.model.base:
             adapter, desire = await self._find_base(desire)
             unlisted.append(adapter)
-        is_deployed = self._desired.holds(desire.name)
+        is_deployed = self._desired.get(desire.name) is not None
         listing = self._listings.get(desire.name)
         if (placement := listing.current if unlisted and listing else self._running_as(desire)) is None:
             placement = (await self._plan(desire, *unlisted))[1]
@@ -191,18 +176,18 @@ class Coordinator:
         planned = None if self._running_as(desire) else await self._plan(desire)
         # Or it may have found room in the meantime.
         if planned is None or self._running_as(desire):
-            await self._wait_until_ready(rollout, desire.name, lambda listing: listing.current)
+            await wait_until_ready(self._cluster, rollout, desire.name, lambda listing: listing.current)
         else:
             await self._replace(rollout, desire, *planned)
 
     async def _deploy_adapter(self, rollout: Rollout, desire: Desire) -> None:
         """One that it replaces answers until it can. If it fails, a base that came with it goes too."""
         adapter, base = await self._find_base(desire)
-        name, is_deployed = adapter.name, self._desired.holds(base.name)
+        name, is_deployed = adapter.name, self._desired.get(base.name) is not None
         rollout.notes = (adapters.note(adapter, is_deployed=is_deployed),)
         if is_deployed:
             await self._wait_until_placed(base.name)
-            await self._wait_until_ready(rollout, base.name, lambda listing: listing.current)
+            await wait_until_ready(self._cluster, rollout, base.name, lambda listing: listing.current)
             if (listing := self._listings.get(base.name)) and listing.current:
                 await self._require_room(adapter, listing.current)
         before = self._listings.get(name)
@@ -212,7 +197,7 @@ class Coordinator:
             self._listings.put((before or Listing(name=name, base=base.name)).but(next_adapter=adapter))
             if not is_deployed:
                 await self._deploy_model(rollout, base)
-            await self._wait_until_held(adapter)
+            await wait_until_held(self._cluster, adapter)
             self._desired.confirm(name, desire := desire.but(adapter=adapter))
         except BaseException:
             self._desired.forget_unconfirmed()
@@ -236,7 +221,7 @@ class Coordinator:
         overlaps = is_whole and census.has_room(self._listings.promised(new).plan, listed)
         self._listings.put(before.but(current=before.current if overlaps else None, next=new))
         try:
-            await self._wait_until_ready(rollout, name, lambda listing: listing.next)
+            await wait_until_ready(self._cluster, rollout, name, lambda listing: listing.next)
             self._desired.confirm(name, desire)
         except BatonError:
             await self._roll_back(before, new, was_stopped=not overlaps)
@@ -254,47 +239,10 @@ class Coordinator:
         await wait_until_released([failed], self._cluster)
         if was_stopped and before.current:
             with contextlib.suppress(BatonError):
-                await self._wait_until_ready(
-                    Rollout(before.name, Wishes()), before.name, lambda listing: listing.current
+                await wait_until_ready(
+                    self._cluster, Rollout(before.name, Wishes()), before.name, lambda listing: listing.current
                 )
 
     async def _wait_until_placed(self, name: str) -> None:
         """After a restart, tending is about to place what was deployed."""
         await self._cluster.changes.until(lambda: not is_unplaced(self._listings.get(name)))
-
-    async def _wait_until_held(self, adapter: Adapter) -> None:
-        async for _ in self._cluster.changes.watch(PROGRESS_EVERY_S):
-            if (base := self._listings.get(adapter.base)) is None:
-                raise BatonError(f"{adapter.base} was undeployed.")
-            reports = await reports_on(base.current, self._cluster) if base.current else {}
-            phase, reason = health.adapter_state(adapter, base, self._cluster, reports)
-            if phase is Phase.READY:
-                return
-            if phase in (Phase.WAITING, Phase.FAILED):
-                raise BatonError(reason)
-
-    async def _wait_until_ready(
-        self, rollout: Rollout, name: str, choose: Callable[[Listing], Placement | None]
-    ) -> None:
-        cluster = self._cluster
-        async for _ in cluster.changes.watch(PROGRESS_EVERY_S):
-            listing = self._listings.get(name) or Listing(name=name)
-            placement = choose(listing)
-            if placement is None or (listing.trouble and placement is listing.current):
-                raise BatonError(listing.trouble.reason if listing.trouble else f"{name} was undeployed.")
-            rollout.placement = self._listings.promised(placement)
-            reports = await reports_on(placement, cluster)
-            rollout.slices = parts = health.slice_reports(placement, reports)
-            if health.pipeline_state(placement, reports)[0] is Phase.READY:
-                return
-            if failure := health.failure(placement, reports):
-                raise BatonError(failure)
-            if placement is listing.current:
-                continue  # it is being tended, and so is mended or given its trouble
-            shortages = " ".join(f"Node {part.shortage}." for part in parts if part.shortage)
-            if setback := health.absences(placement, cluster) or shortages:
-                raise BatonError(f"{setback} Run `baton deploy` again to place the model on what remains.")
-            if any(part.waiting_for for part in parts):
-                census = await Census.take(cluster, placement.cargo.digest)
-                if not census.silent:
-                    census.require_weights(placement.plan)

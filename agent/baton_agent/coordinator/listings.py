@@ -179,7 +179,7 @@ def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:
 
 def adapters_of(base: str, content: str, listings: Mapping[str, Listing]) -> list[Adapter]:
     listed = (adapter for listing in listings.values() for adapter in listing.adapters)
-    return [adapter for adapter in listed if (adapter.base, adapter.base_content) == (base, content)]
+    return [adapter for adapter in listed if (adapter.base.lower(), adapter.base_content) == (base.lower(), content)]
 
 
 def adapter_bytes(adapters: Iterable[Adapter]) -> list[int]:
@@ -198,17 +198,17 @@ def refuse_if_relied_on(name: str, listings: Mapping[str, Listing]) -> None:
     """For a model that is about to be removed."""
     for listing in listings.values():
         if listing.job and (listing.base or "").lower() == name.lower():
-            raise BatonError(f"The job {listing.job} is training {name}. {stop_job(listing.job)}")
+            raise BatonError(f"The job {listing.job} is training {name}. {_stop_job(listing.job)}")
         if any(each.cargo.draft and each.cargo.draft.name.lower() == name.lower() for each in listing.placements):
             raise BatonError(f"{name} is the draft of {listing.name}. Deploy that without --draft, or undeploy it.")
 
 
 def refuse_if_job(name: str) -> None:
     if name.lower().startswith(TRAINING):
-        raise BatonError(f"{name} is a fine-tuning job, and not a deployment. {stop_job(name[len(TRAINING) :])}")
+        raise BatonError(f"{name} is a fine-tuning job, and not a deployment. {_stop_job(name[len(TRAINING) :])}")
 
 
-def stop_job(job: str) -> str:
+def _stop_job(job: str) -> str:
     return f"Wait for it to end, or run `baton jobs cancel {job}`."
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import secrets
+from collections.abc import Callable, Sequence
 
 from baton_agent.coordinator import health
 from baton_agent.coordinator.census import Census, OutOfReach, find_models
@@ -16,8 +17,8 @@ from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import StreamError
+from baton_agent.node.output import timestamp
 from baton_agent.node.reports import SliceReport, reports_on
-from baton_agent.node.worker import timestamp
 from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,10 @@ def new_placement(desire: Desire, plan: Plan) -> Placement:
 
 def is_unplaced(listing: Listing | None) -> bool:
     return listing is not None and not (listing.placements or listing.adapters or listing.trouble)
+
+
+def _outlook(listing: Listing) -> str:
+    return f"The {'job goes on' if listing.job else 'model returns'} by itself when it can."
 
 
 def _gist(listing: Listing) -> str:
@@ -128,13 +133,15 @@ class Tending:
             return
         except (DoesNotFit, OutOfReach) as error:
             lost = health.absences(listing.current, self._cluster) if listing.current else ""
-            outlook = f"The {'job goes on' if listing.job else 'model returns'} by itself when it can."
-            changed = listing.but(trouble=Trouble(reason=f"{lost} {error} {outlook}".lstrip(), temporary=True))
+            reason = f"{lost} {error} {_outlook(listing)}".lstrip()
+            changed = listing.but(trouble=Trouble(reason=reason, temporary=True))
         except BatonError as error:
             reason = str(error) if listing.job else f"{error}\n`baton deploy {listing.name}` tries it again."
             changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False))
-        if self._listings.get(listing.name) != listing or _gist(changed) == _gist(listing):
-            return
+        if self._listings.get(listing.name) == listing and _gist(changed) != _gist(listing):
+            self._publish(changed, listing)
+
+    def _publish(self, changed: Listing, listing: Listing) -> None:
         if trouble := changed.trouble:
             log.error("%s cannot %s. %s", listing.name, "go on" if listing.job else "answer", trouble.reason)
             change = DeploymentChanged(listing.name, "troubled" if trouble.temporary else "failed", trouble.reason)
@@ -155,8 +162,9 @@ class Tending:
         desire = await find_models(self._cluster, known.model.name, known.wishes, known)
         desire = desire.but(training=known.training)
         census = await Census.take(self._cluster, desire.model.digest)
+        adapters = self._listings.adapters(listing.name, desire.model.content)
         try:
-            plan = await self.plan(census, desire)
+            plan = await self._before_jobs(listing, census, lambda beside: census.place(desire, beside, adapters))
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
@@ -191,11 +199,10 @@ class Tending:
             if not lost:
                 census.require_weights(placement.plan)
                 return listing.but(trouble=None)
-            async with self._planning:
-                listings = self._listings
-                beside = [listings.promised(each) for key, each in listings.placements().items() if key != placement.id]
-                adapters = listings.adapters(listing.name, placement.cargo.content)
-                plan = await asyncio.to_thread(census.mend, self._desire(listing), placement, lost, beside, adapters)
+            desire, adapters = self._desire(listing), self._listings.adapters(listing.name, placement.cargo.content)
+            plan = await self._before_jobs(
+                listing, census, lambda beside: census.mend(desire, placement, lost, beside, adapters)
+            )
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing
@@ -203,6 +210,26 @@ class Tending:
         cause = health.absences(placement, cluster) or f"Node {parts[lost[0]].shortage}."
         mended = placement.but(id=secrets.token_hex(8), plan=plan, rebuilt=f"It was rebuilt at {timestamp()}. {cause}")
         return listing.but(current=placement if plan.slices == slices else mended, trouble=None)
+
+    async def _before_jobs(
+        self, listing: Listing, census: Census, solve: Callable[[Sequence[Placement]], Plan]
+    ) -> Plan:
+        """A deployment that cannot otherwise answer takes the memory of jobs, which go back to their checkpoints."""
+        listings = self._listings
+        async with self._planning:
+            beside = [listings.promised(each) for each in listings.placements().values() if each != listing.current]
+            serving = [each for each in beside if not each.cargo.training]
+            try:
+                return await asyncio.to_thread(solve, beside)
+            except DoesNotFit:
+                if listing.job or serving == beside or census.silent:
+                    raise
+            plan = await asyncio.to_thread(solve, serving)
+        for job in listings.all().values():
+            if job.job and job.current and not {*job.current.plan.nodes}.isdisjoint(plan.nodes):
+                reason = f"It gave its memory to {listing.name}, which had too little. {_outlook(job)}"
+                self._publish(job.but(current=None, trouble=Trouble(reason=reason, temporary=True)), job)
+        return plan
 
     def _desire(self, listing: Listing) -> Desire:
         if (desire := self._desired.get(listing.name)) is None:

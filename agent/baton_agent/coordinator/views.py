@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import asdict
 from typing import Any
 
-from baton_agent.coordinator.coordinator import PROGRESS_EVERY_S, Rollout
 from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.plan import Plan
+from baton_agent.coordinator.rollout import PROGRESS_EVERY_S, Rollout
 
 type View = dict[str, Any]
 type Names = Callable[[str], str]  # a node's name, from its id

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,10 @@ import grpc
 from baton_agent.coordinator.listings import Adapter, Listings, SliceTask
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
-from baton_agent.models.catalogue import ADAPTER_LAYERS
+from baton_agent.models.catalogue import ADAPTER_LAYERS, layers_in_words
 from baton_agent.models.library import Library
 from baton_agent.node.supervisor import Supervisor
-from baton_agent.node.worker import Worker, WorkerEnded
+from baton_agent.node.worker import Worker, WorkerEnded, failure_in_words
 from baton_agent.waiting import race
 from baton_contract.worker_pb2 import AdaptRequest
 
@@ -54,14 +54,30 @@ def state_on_ring(content: str, slices: Iterable[Mapping[str, AdapterState]]) ->
     return least_ready(map(on_slice, slices))
 
 
-class Adapters:
-    def __init__(
-        self, task: SliceTask, cluster: Cluster, library: Library, sources: Callable[[], Sequence[str]]
-    ) -> None:
-        self._task = task
-        self._cluster = cluster
+class AdapterFiles:
+    """A node's slices take turns to ask for an adapter, so that none seems to be stuck while another copies it."""
+
+    def __init__(self, library: Library, sources: Callable[[], Sequence[str]]) -> None:
         self._library = library
         self._sources = sources
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def obtain(self, adapter: Adapter) -> Path:
+        async with self._turns[adapter.digest]:
+            return await self._library.obtain(adapter.digest, ADAPTER_LAYERS, self._sources, lambda *_: None)
+
+    def why_stuck(self, adapter: Adapter) -> str | None:
+        if (cause := self._library.waiting_for(adapter.digest, ADAPTER_LAYERS)) is None:
+            return None
+        cause = cause.replace(layers_in_words(ADAPTER_LAYERS), "the files that were deployed")
+        return f"{cause}. If it has been trained again, `baton deploy {adapter.name}` serves the new one"
+
+
+class Adapters:
+    def __init__(self, task: SliceTask, cluster: Cluster, files: AdapterFiles) -> None:
+        self._task = task
+        self._cluster = cluster
+        self._files = files
         self._worker: Worker | None = None
         self._held: dict[Adapter, Path] = {}
         self._waiting: dict[Adapter, str | None] = {}
@@ -115,11 +131,6 @@ class Adapters:
                 fetch.cancel()
 
     async def _fetch(self, adapter: Adapter) -> Path:
-        unoffered = (
-            "no node that is up offers the files that were deployed. If it has been trained again, "
-            f"`baton deploy {adapter.name}` serves the new one"
-        )
-
         def note(cause: str | None) -> None:
             reason = cause and f"Node {self._cluster.mesh.node.name} cannot get {adapter.name}: {cause.rstrip('.')}."
             if reason != self._waiting.get(adapter):
@@ -129,13 +140,12 @@ class Adapters:
         async def watch() -> Path:
             while True:
                 await asyncio.sleep(_PATIENCE_S)
-                note(self._library.waiting_for(adapter.digest, ADAPTER_LAYERS) and unoffered)
+                note(self._files.why_stuck(adapter))
 
         try:
             while True:
                 try:
-                    obtaining = self._library.obtain(adapter.digest, ADAPTER_LAYERS, self._sources, lambda *_: None)
-                    return await race(obtaining, watch())
+                    return await race(self._files.obtain(adapter), watch())
                 except (BatonError, OSError) as error:
                     note(str(error))
                 await asyncio.sleep(_PATIENCE_S)
@@ -169,7 +179,7 @@ async def _adapt(worker: Worker, held: Mapping[Adapter, Path]) -> str | None:
         except grpc.aio.AioRpcError as error:
             if error.code() not in _REFUSALS:
                 raise
-            return error.details() or error.code().name
+            return failure_in_words(error)
         return None
 
     if worker.ended.done():

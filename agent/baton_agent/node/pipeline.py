@@ -18,8 +18,9 @@ from baton_agent.mesh.streams import Priority, Stream
 from baton_agent.node.adapting import AdapterState, state_on_ring
 from baton_agent.node.ring import LINK, Interrupted, LinkNews, Seat
 from baton_agent.node.slices import Slices
-from baton_agent.node.worker import EXIT_NEWS_S, Worker
+from baton_agent.node.worker import EXIT_NEWS_S, Worker, failure_in_words
 from baton_agent.waiting import race
+from baton_contract import tracebacks
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, TokenIds, Train
 
 __all__ = ["LAST_EVENTS", "AdapterAbsent", "Interrupted", "Phase", "Pipeline", "SliceFailed"]
@@ -107,7 +108,7 @@ class Epoch:
         except grpc.aio.UsageError:
             pass  # the worker has just ended, and its channel is closed
         except grpc.aio.AioRpcError as error:
-            symptom = error.details() or error.code().name
+            symptom = failure_in_words(error)
         except asyncio.CancelledError:
             # gRPC raises this for a cancelled call too, which is how `close` wakes us.
             task = asyncio.current_task()
@@ -172,7 +173,8 @@ class Pipeline:
                 except BatonError as ending:
                     self._enter(Phase.LOADING if self.phase is Phase.LOADING else Phase.RESTARTING, str(ending))
                 except Exception as fault:
-                    reason = f"This is a fault in Baton, in linking {self._placement.cargo.name}: {fault!r}"
+                    name = self._placement.cargo.name
+                    reason = f"This is a fault in Baton, in linking {name}: {tracebacks.summary(fault)}"
                     if reason != self.reason:
                         log.exception("%s", reason)
                     self._enter(Phase.FAILED, reason)

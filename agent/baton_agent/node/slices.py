@@ -18,7 +18,7 @@ from baton_agent.models.catalogue import ADAPTER_LAYERS, layers_in_words
 from baton_agent.models.files import SPARE_DISK_BYTES
 from baton_agent.models.store import Store
 from baton_agent.node import memory, resources
-from baton_agent.node.adapting import Adapters
+from baton_agent.node.adapting import AdapterFiles, Adapters
 from baton_agent.node.assignment import assignment
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy, Supervisor
@@ -66,6 +66,7 @@ class Slices:
     def __init__(self, cluster: Cluster, state: StateFolder, policy: Policy, cap_bytes: int | None) -> None:
         self.cap_bytes = cap_bytes
         self.library = library.Library(Store(state.models), state.copies, cluster.mesh.open, self._may_fetch)
+        self._adapter_files = AdapterFiles(self.library, self._sources)
         self._cluster = cluster
         self._listings = Listings(cluster)
         self._state = state
@@ -121,7 +122,7 @@ class Slices:
             leaving.job.cancel()
         for task in tasks:
             if task not in self._wanted:
-                part = self._wanted[task] = LocalSlice(task, Adapters(task, self._cluster, self.library, self._sources))
+                part = self._wanted[task] = LocalSlice(task, Adapters(task, self._cluster, self._adapter_files))
                 part.job = asyncio.create_task(self._run(part))
                 self._all = [*self.live(), part]
 

@@ -14,8 +14,9 @@ from baton_agent.models.importing import import_model
 from baton_agent.models.store import Store
 from baton_agent.node import ring as ring_module
 from baton_agent.node.pipeline import Interrupted, SliceFailed
+from baton_agent.training.queue import Queue
 from baton_contract.worker_pb2 import Example, Train, TrainingSizes
-from tests.agent.coordinator.rig import MB, eventually, live_workers
+from tests.agent.coordinator.rig import ALL, MB, eventually, live_workers
 from tests.agent.models.fakes import LAYERS, Told
 
 pytestmark = pytest.mark.anyio
@@ -23,6 +24,12 @@ pytestmark = pytest.mark.anyio
 # A slice that trains needs 101 MB for its libraries, and 10 MB for each layer.
 ROOMY = 400 * MB
 NAME = "training@job"
+
+
+@pytest.fixture(autouse=True)
+def without_the_queue(monkeypatch):
+    """The tests take its part. It would release a ring that belongs to none of its jobs."""
+    monkeypatch.setattr(Queue, "run", lambda _: asyncio.Event().wait())
 
 
 def rings(rig):
@@ -131,6 +138,18 @@ async def test_after_a_restart_a_deployment_has_the_memory_before_an_older_job(r
     await rig.undeploy()
     assert await step(await ready(rig)) == ("00", 1)
     assert "The job job has" in await rig.try_deploy()
+
+
+async def test_a_job_gives_way_to_a_deployment_that_has_lost_its_node(cluster):
+    a, b = await cluster(200 * MB, ALL)
+    await held(a)
+    await a.deploy()
+    assert (await a.column("node"), await a.column("node", NAME)) == (["b"], ["a"])
+    await b.stop()
+    assert (await a.answer(), await a.column("node")) == ("0", ["a"])
+    await a.until("waiting", NAME)
+    await a.undeploy()
+    assert await step(await ready(a)) == ("00", 1)
 
 
 async def test_a_compute_node_sees_no_data_unless_it_is_asked_to(cluster):
