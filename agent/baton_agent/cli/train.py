@@ -27,7 +27,7 @@ from baton_contract.examples import DEFAULT_MAX_TOKENS, MAX_DATA_BYTES
 
 type View = dict[str, Any]
 
-_LOOK_S = 0.3
+_LOOK_S = 0.5
 # For a node or a coordinator that is restarting.
 _PATIENCE_S = 60.0
 _PIECE_BYTES = 1 << 20
@@ -227,7 +227,7 @@ def follow(job: JobName) -> None:
 
 @jobs.command()
 def pause(job: JobName) -> None:
-    """Stop a job and free its memory. It keeps its examples and its last checkpoint."""
+    """Save a checkpoint of a job, stop it, and free its memory."""
     _report(_order("pause", job))
 
 

@@ -71,7 +71,7 @@ def extract_text(
             raise job.failure("wrote something other than a result") from None
     except JobFailed as failure:
         if not (unwanted and unwanted.is_set()):
-            log.warning("%s", failure)
+            log.warning("The job that extracts a document %s.", failure.ending)
         fault, words = _FAILURES[failure.limit]
         return Outcome(fault=fault, cause=f"{words}: its job {failure.ending}. {_REWRITE}")
 

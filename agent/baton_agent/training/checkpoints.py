@@ -1,9 +1,11 @@
 """Moves a checkpoint's files between the coordinator and the workers of a ring."""
 
 import asyncio
+import contextlib
 import shutil
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
+from typing import Literal
 
 from baton_agent.coordinator.listings import Placement
 from baton_agent.errors import BatonError
@@ -31,10 +33,12 @@ _HEADER_BYTES = 1 << 20
 
 
 class _Errand(Record):
+    """The node first answers with why its disk has no room, or with an empty message."""
+
+    act: Literal["save", "restore", "reset"] = "save"
     seat: Seat
-    saves: bool
     files: dict[str, int]  # the most bytes of each
-    from_start: bool = False  # a restore with no files
+    disk_bytes: int  # that a checkpoint takes on that node, for all of its slices
 
 
 def file_bytes(manifest: worker_pb2.Manifest, rank: int) -> dict[str, int]:
@@ -64,19 +68,20 @@ class Mover:
 
     def __init__(self, mesh: Mesh, placement: Placement, seats: Iterable[Seat], sizes: Mapping[str, int]) -> None:
         self._mesh = mesh
-        self._errands = [
-            (part.node, _Errand(seat=seat, saves=False, files={name: sizes[name] for name in names}))
-            for part, seat in zip(placement.plan.slices, seats, strict=True)
-            for names in [checkpoint_files(part.layers, len(sizes))]
-        ]
+        self._errands: list[tuple[str, _Errand]] = []
+        for part, seat in zip(placement.plan.slices, seats, strict=True):
+            files = {name: sizes[name] for name in checkpoint_files(part.layers, len(sizes))}
+            held = [name for each in placement.plan.on(part.node) for name in checkpoint_files(each.layers, len(sizes))]
+            arriving = list(sizes) if part.node == mesh.node.id else []
+            disk_bytes = sum(sizes[name] for name in held + arriving)
+            self._errands.append((part.node, _Errand(seat=seat, files=files, disk_bytes=disk_bytes)))
 
     async def save(self, folder: Path) -> dict[str, str]:
         """Fills an empty folder with every slice's files, and returns their checksums."""
         checksums = {}
 
         async def fetch(node: str, errand: _Errand) -> None:
-            async with self._mesh.open(node, SERVICE, Priority.BULK) as stream:
-                await stream.send(errand.but(saves=True).encode())
+            async with self._sent(node, errand) as stream:
                 for name, most_bytes in errand.files.items():
                     checksums[name] = await receive_file(stream, folder / name, most_bytes)
 
@@ -87,8 +92,7 @@ class Mover:
         """With no folder, every slice returns to its first weights."""
 
         async def give(node: str, errand: _Errand) -> None:
-            async with self._mesh.open(node, SERVICE, Priority.BULK) as stream:
-                await stream.send(errand.but(from_start=folder is None).encode())
+            async with self._sent(node, errand.but(act="restore" if folder else "reset")) as stream:
                 for path in [folder / name for name in errand.files] if folder else []:
                     require_intact(path, path.is_file() and await send_file(stream, pieces_of(path)), checksums)
                 stream.end()
@@ -96,6 +100,14 @@ class Mover:
                     raise BatonError(f"{stream.peer.name} did not restore its slice.")
 
         await _all(give(node, errand) for node, errand in self._errands)
+
+    @contextlib.asynccontextmanager
+    async def _sent(self, node: str, errand: _Errand) -> AsyncIterator[Stream]:
+        async with self._mesh.open(node, SERVICE, Priority.BULK) as stream:
+            await stream.send(errand.encode())
+            if shortage := await stream.receive():
+                raise JobError("disk_full", shortage.decode(errors="replace"))
+            yield stream
 
 
 def require_intact(path: Path, checksum: object, checksums: Mapping[str, str]) -> None:
@@ -138,20 +150,25 @@ class SliceKeeper:
             earlier.cancel()
             await asyncio.wait([earlier])
         worker, state = self._worker_at(errand.seat), self._state
-        require_disk(state, self._cluster.mesh.node.name, sum(errand.files.values()), "its part of a checkpoint")
+        try:
+            require_disk(state, self._cluster.mesh.node.name, errand.disk_bytes, "its part of a checkpoint")
+        except BatonError as shortage:
+            await stream.send(str(shortage).encode(errors="replace"))
+            return
+        await stream.send(b"")
         with writing_to(state.training), scratch(state.training) as folder:
             paths = {folder / Path(name).name: most_bytes for name, most_bytes in errand.files.items()}
             try:
-                if errand.saves:
+                if errand.act == "save":
                     await worker.ask("save a checkpoint", worker.stub.Save(worker_pb2.Checkpoint(path=str(folder))))
                     for file in paths:
                         await send_file(stream, pieces_of(file))
                 else:
-                    for file in () if errand.from_start else paths:
+                    for file in () if errand.act == "reset" else paths:
                         await receive_file(stream, file, paths[file])
                     # The coordinator ends its side only if what it read from its disk was what it had written.
                     await stream.receive()
-                    request = worker_pb2.Checkpoint(path="" if errand.from_start else str(folder))
+                    request = worker_pb2.Checkpoint(path="" if errand.act == "reset" else str(folder))
                     await worker.ask("restore a checkpoint", worker.stub.Restore(request))
                     await stream.send(_DONE)
             except WorkerEnded as ending:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from baton_agent.coordinator.census import find_model
 from baton_agent.durable import replace_file, sync
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -39,9 +40,17 @@ class Chores:
     def __init__(self, cluster: Cluster, state: StateFolder, library: Library) -> None:
         self._cluster, self._state, self._library = cluster, state, library
 
+    async def base(self, book: Logbook) -> Model:
+        """The same files as ever, as they are described now: an upgrade may have cut them into other pieces."""
+        known = book.folder.model()
+        try:
+            return await find_model(self._cluster, known.name, known)
+        except BatonError:
+            return known
+
     async def prepare(self, book: Logbook) -> None:
         """Checks and tokenises the whole of the data, and gives the job its recipe."""
-        order, folder, model = book.job.order, book.folder, book.folder.model()
+        order, folder, model = book.job.order, book.folder, await self.base(book)
         base = await self._obtain(book, model, range(1))
         max_tokens = order.options.max_tokens or min(DEFAULT_MAX_TOKENS, model.manifest.max_context_tokens)
 
@@ -80,7 +89,7 @@ class Chores:
 
     async def store(self, book: Logbook, checkpoint: Checkpoint, name: str) -> None:
         """After a kill it can be done again, since the same checkpoint gives the same files."""
-        model, rank, source = book.folder.model(), book.recipe.rank, book.folder.place_of(checkpoint)
+        model, rank, source = await self.base(book), book.recipe.rank, book.folder.place_of(checkpoint)
         manifest = model.manifest
         layer_count = len(manifest.cpu.layer_bytes)
         base = "" if rank else await self._obtain(book, model, range(layer_count))

@@ -21,6 +21,7 @@ class Logbook:
         self.checkpoint = folder.checkpoint()
         self.activity: Activity | None = None
         self.left_s: float | None = None
+        self.wants_checkpoint = False  # after the present step, whether or not one is due
         self._journal = journal
 
     @property

@@ -17,7 +17,6 @@ from baton_agent.training.folder import JobFolder
 from baton_agent.training.logbook import Logbook
 from baton_agent.training.queue import Queue
 from baton_agent.training.record import Failure, Job, JobError, Standing, Status
-from baton_agent.training.scratch import in_thread
 from baton_agent.training.transfer import receive_file
 
 
@@ -52,7 +51,8 @@ class Office:
                     await receive_file(stream, folder.data(use), source.size_bytes)
                     if folder.data(use).stat().st_size < source.size_bytes:
                         raise BatonError(f"{source.name} became shorter while it was being read. Try again.")
-                await in_thread(lambda _: [sync(path) for path in (*map(folder.data, order.sources), folder.examples)])
+                    await asyncio.to_thread(sync, folder.data(use))
+                sync(folder.examples)
                 folder.write(job)
         except BaseException:
             folder.delete()
@@ -89,7 +89,7 @@ class Office:
             status = book.job.status
             match request.verb:
                 case "pause" if status.is_active:
-                    await queue.halt(book, Status.PAUSED, "The job was paused.")
+                    await queue.pause(book)
                 case "cancel" if not status.has_ended or book.job.can_resume:
                     await queue.halt(book, Status.CANCELLED, "The job was cancelled, and its examples were deleted.")
                 case "resume" if book.job.can_resume:

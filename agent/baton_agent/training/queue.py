@@ -25,6 +25,7 @@ from baton_agent.training.running import Run, note_setback
 log = logging.getLogger(__name__)
 
 _TIDY_S = 10.0
+_LAST_CHECKPOINT_S, _LOOK_S = 300.0, 0.05
 
 
 class Queue:
@@ -71,6 +72,7 @@ class Queue:
     def start(self, book: Logbook, *, after_restart: bool = False) -> None:
         key = book.job.id
         self.books[key] = book
+        book.show("Starting")
         self._tasks[key] = asyncio.create_task(self._live(book, after_restart))
 
     @contextlib.asynccontextmanager
@@ -80,6 +82,16 @@ class Queue:
             if book.job.id not in self.books:
                 raise JobError("job_not_found", f"{book.job.id} has just been deleted.")
             yield
+
+    async def pause(self, book: Logbook) -> None:
+        """A job that is taking steps first saves the one in hand, if that is soon done."""
+        before, book.wants_checkpoint = book.checkpoint, True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_CHECKPOINT_S):
+                while book.job.status.is_active and not book.activity and book.checkpoint is before:  # noqa: ASYNC110
+                    await asyncio.sleep(_LOOK_S)
+        book.wants_checkpoint = False
+        await self.halt(book, Status.PAUSED, "The job was paused.")
 
     async def halt(self, book: Logbook, status: Status, message: str) -> None:
         """Returns when its memory is free. A job that is storing its model is left to succeed."""
@@ -144,8 +156,9 @@ class Queue:
             book.announce("started")
         await self._release_all_but([job.id])  # one that was just halted may not have got that far
         if book.saved_steps < book.recipe.steps:
-            self.require_disk(job, book.folder.model(), checkpoints=1 if book.checkpoint else 2)
-            await Run(self._cluster, self._rings, book).train(is_patient=after_restart)
+            model = await self.chores.base(book)
+            self.require_disk(job, model, checkpoints=1 if book.checkpoint else 2)
+            await Run(self._cluster, self._rings, book, model).train(is_patient=after_restart)
         await self._release(job.id)
         assert book.checkpoint
         self._storing.add(job.id)
@@ -207,6 +220,9 @@ def _failing(book: Logbook) -> Iterator[None]:
             failure = Failure(code="server_error", message=str(error))
         else:
             log.exception("The job %s failed.", book.job.id)
-            failure = Failure(code="server_error", message=f"This is a fault in Baton: {error!r}.")
+            failure = Failure(
+                code="server_error",
+                message=f"This is a fault in Baton: {type(error).__name__}. The coordinator's log has more.",
+            )
         # With no checkpoint, a new job loses nothing, and so the examples need not be kept.
         book.stop(Status.FAILED, failure.message, failure.but(final=failure.final or not book.checkpoint))

@@ -10,6 +10,7 @@ from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import StreamError
 from baton_agent.models.catalogue import layers_in_words
+from baton_agent.node.inventory import Model
 from baton_agent.node.pipeline import Interrupted, SliceFailed
 from baton_agent.sizes import format_bytes
 from baton_agent.training import chores
@@ -21,12 +22,13 @@ from baton_agent.training.steps import Steps
 # In a row, with no checkpoint between them.
 MAX_SETBACKS = 5
 _RETRY_S = 2.0
+# A shorter wait is only shown, and leaves no event.
+_NOTABLE_WAIT_S = 30.0
 
 
 class Run:
-    def __init__(self, cluster: Cluster, rings: TrainingRings, book: Logbook) -> None:
-        self._cluster, self._rings, self._book = cluster, rings, book
-        self._model = book.folder.model()
+    def __init__(self, cluster: Cluster, rings: TrainingRings, book: Logbook, model: Model) -> None:
+        self._cluster, self._rings, self._book, self._model = cluster, rings, book, model
         self._placement: str | None = None
 
     async def train(self, *, is_patient: bool) -> None:
@@ -69,7 +71,9 @@ class Run:
                 return
             except (DoesNotFit, OutOfReach) as error:
                 if not is_patient:
-                    raise JobError("does_not_fit", str(error)) from None
+                    raise JobError(
+                        "does_not_fit" if isinstance(error, DoesNotFit) else "unavailable", str(error)
+                    ) from None
                 wait.go_on(str(error))
             await asyncio.sleep(_RETRY_S)
 
@@ -119,10 +123,10 @@ class _Wait:
     def go_on(self, reason: str | None, progress: tuple[int, int] = (0, 0)) -> None:
         if progress > self._furthest:
             self._furthest, self._since_s = progress, time.monotonic()
-        if time.monotonic() - self._since_s > chores.PATIENCE_S:
+        if (waited_s := time.monotonic() - self._since_s) > chores.PATIENCE_S:
             raise chores.out_of_patience(reason or "Its slices did not load")
         if reason:
             self._book.show(f"Waiting: {reason.splitlines()[0]}")
-            if not self._has_spoken:
+            if waited_s > _NOTABLE_WAIT_S and not self._has_spoken:
                 self._has_spoken = True
                 self._book.say(f"The job waits. {reason}", "warn")

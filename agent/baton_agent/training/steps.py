@@ -40,8 +40,8 @@ class Steps:
             if step > self._plotted and schedule.is_plotted(recipe, step):
                 self._plotted = step
                 book.say(_in_words(point), point=point)
-            worked_s = now_s - saved_s
-            if step == recipe.steps or schedule.is_checkpoint_due(worked_s, self._checkpoint_s, book.job.setbacks):
+            is_due = schedule.is_checkpoint_due(now_s - saved_s, self._checkpoint_s, book.job.setbacks)
+            if is_due or book.wants_checkpoint or step == recipe.steps:
                 await self._save(train, mover, point)
                 saved_s = time.monotonic()
                 self._checkpoint_s = saved_s - now_s
