@@ -1,4 +1,4 @@
-"""Kills a real process at a chosen point of its work, and gives a real disk that is too small."""
+"""Kills a real process at a chosen point of its work, and gives a real disk, or a memory limit, that is too small."""
 
 import contextlib
 import functools
@@ -58,6 +58,24 @@ def small_disk(folder, size_bytes):
         yield leave
     finally:
         subprocess.run(["umount", folder], check=True)
+
+
+@contextlib.contextmanager
+def small_memory(limit_bytes):
+    """Gives `confine(pid)`, which moves a process into a cgroup under our own. What it already holds does not count."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    first_version = "memory" in groups
+    own = f"/sys/fs/cgroup/memory{groups['memory']}" if first_version else f"/sys/fs/cgroup{groups.get('', '')}"
+    group = Path(own) / f"baton-test-{os.getpid()}"
+    with contextlib.ExitStack() as stack:
+        try:
+            group.mkdir()
+            stack.callback(group.rmdir)
+            (group / ("memory.limit_in_bytes" if first_version else "memory.max")).write_text(str(limit_bytes))
+            (group / ("memory.swappiness" if first_version else "memory.swap.max")).write_text("0")
+        except OSError as error:
+            pytest.skip(f"a memory cgroup cannot be made here: {error}")
+        yield lambda pid: (group / "cgroup.procs").write_text(str(pid))
 
 
 def _watch(made, point, event, arguments):

@@ -105,6 +105,7 @@ def behind_nat(folder, names, *arguments):
 @contextlib.contextmanager
 def _relaying(machine, invite):
     with machine.start("relay", "--listen", f"0.0.0.0:{RELAY_PORT}", "--join", invite, stderr=None) as process:
+        machine.process = process
         try:
             assert process.stdout.readline().startswith("Relaying at "), "the relay's standard error says why"
             yield

@@ -8,7 +8,7 @@ from typing import Literal
 
 from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report.evidence import Evidence, Life, Moment
-from baton_agent.diagnostics.report.finding import earliest
+from baton_agent.diagnostics.report.finding import earliest, episodes, hour
 
 # Zenoh gives a link up after this long, so a path that ends was last good that much earlier.
 _LEASE_S = 5.0
@@ -80,7 +80,16 @@ def losses(evidence: Evidence) -> list[Loss]:
             found.append(open_[pair])
     for loss in open_.values():
         loss.until_s = _moot_s(evidence, loss)
-    return [loss for loss in found if _matters(evidence, loss)]
+    deaths = [loss for loss in found if loss.verdict and _matters(evidence, loss)]
+    relays = [loss for loss in found if not loss.verdict and _matters(evidence, loss)]
+    return sorted(deaths + [loss for loss in relays if _is_felt(evidence, loss, deaths)], key=lambda loss: loss.dead_s)
+
+
+def _is_felt(evidence: Evidence, loss: Loss, deaths: list[Loss]) -> bool:
+    """Whether a relay was out of reach for long, or took another node with it."""
+    lasted_s = (loss.until_s or evidence.lives(loss.observer)[-1].last_s) - loss.dead_s
+    behind = (each for each in deaths if each.observer == loss.observer and each.relayed)
+    return lasted_s >= _BLINK_S or any(abs(each.dead_s - loss.dead_s) <= _BLINK_S for each in behind)
 
 
 def _moot_s(evidence: Evidence, loss: Loss) -> float | None:
@@ -94,9 +103,7 @@ def _matters(evidence: Evidence, loss: Loss) -> bool:
     if min(evidence.revoked_s.get(node, math.inf) for node in (loss.observer, loss.peer)) <= loss.dead_s + _BOOT_S:
         # Revoking a node that has died is its remedy, and does not unmake the death.
         return evidence.revoked_s.get(loss.peer, -math.inf) > loss.dead_s
-    if loss.verdict is None:
-        return (loss.until_s or evidence.lives(loss.observer)[-1].last_s) - loss.dead_s >= _BLINK_S
-    return loss.verdict.incarnation > 0 or loss.span[1] - loss.dead_s >= _BOOT_S
+    return loss.verdict is None or loss.verdict.incarnation > 0 or loss.span[1] - loss.dead_s >= _BOOT_S
 
 
 def outages(evidence: Evidence) -> Iterator[Outage]:
@@ -122,9 +129,19 @@ def outages(evidence: Evidence) -> Iterator[Outage]:
                 yield Outage(node, "stopped", life.last_s, until_s)
             elif outage := _death(evidence, node, life, later):
                 yield outage
+    yield from _freezes(evidence)
+
+
+def _freezes(evidence: Evidence) -> Iterator[Outage]:
+    """A process's threads each tell of the same pause, and a starved one has many in a row."""
+    spans: dict[str, list[tuple[float, float]]] = {}
     for pause in evidence.of(events.Paused):
-        if pause.event.late_s >= SHORTEST_FREEZE_S:
-            yield Outage(pause.node, "frozen", pause.time_s - pause.event.late_s, pause.time_s)
+        spans.setdefault(pause.node, []).append((pause.time_s - pause.event.late_s, pause.time_s))
+    for node, pauses in spans.items():
+        for freeze in episodes(pauses, lambda span: span, 1.0):
+            from_s, until_s = freeze[0][0], max(until_s for _, until_s in freeze)
+            if until_s - from_s >= SHORTEST_FREEZE_S:
+                yield Outage(node, "frozen", from_s, until_s, f"The same process went on at {hour(until_s)}.")
 
 
 def _death(evidence: Evidence, node: str, life: Life, later: Life | None) -> Outage | None:
@@ -136,11 +153,4 @@ def _death(evidence: Evidence, node: str, life: Life, later: Life | None) -> Out
         return None  # its stop may be among the events that are missing
     if life.started and life.started.boot != later.started.boot:
         return Outage(node, "rebooted", life.last_s, later.first_s, "Its next process ran under another boot.")
-    if (
-        life.started
-        and life.started.program == "relay"
-        and life.started.pid == later.started.pid
-        and not life.heartbeat_s
-    ):
-        return None  # a relay replaces its own program once it has joined
     return Outage(node, "killed", life.last_s, later.first_s, "Another process took its place.")

@@ -12,6 +12,7 @@ type _Delay = Moment[events.ReplyDelayed]
 # A lossy link between continents makes a reply this late now and then, so one alone must outlast an outage.
 _LATE_S = 2.0
 _OFTEN = 3
+_STARTING_S = 3.0
 _EPISODE_GAP_S = 30.0
 
 
@@ -30,8 +31,13 @@ def _span(delay: _Delay) -> tuple[float, float]:
 
 
 def _waited_at_an_end(evidence: Evidence, delay: _Delay) -> bool:
-    """Whether either process was paused for so much of the time that the network was not slow."""
+    """Whether either process was still starting, or paused for so much of the time that the network was not slow."""
     sent_s, came_s = _span(delay)
+    lives = (*evidence.lives(delay.node), *evidence.lives(delay.event.peer))
+    if any(
+        life.started and life.enrolled_s and life.first_s <= sent_s <= life.enrolled_s + _STARTING_S for life in lives
+    ):
+        return True
     pauses = evidence.of(events.Paused, sent_s, came_s + _LATE_S)
     paused_s = sum(each.event.late_s for each in pauses if each.node in (delay.node, delay.event.peer))
     return paused_s >= delay.event.delay_s / 3
@@ -71,6 +77,6 @@ def _blame(evidence: Evidence, delays: list[_Delay]) -> Finding:
         doubt,
         (f"{len(delays)} replies came late on {delays[0].event.path} paths, until {hour(until_s)}: {between}.",),
         repeated_s=until_s,
-        involves=nodes,
+        involves=nodes | frozenset(relays if kind is Kind.RELAY else ()),
         via_relay=is_relayed,
     )

@@ -63,7 +63,7 @@ def _unresolved_hosts(evidence: Evidence) -> Iterator[Finding]:
     resolved_s: dict[tuple[str, str], float] = {}
     for moment in reversed(evidence.of(events.Dialed)):
         dial = moment.event
-        if dial.outcome in ("answered", "failed"):
+        if dial.outcome == "answered" or (dial.outcome == "dialing" and dial.reason):  # the reason is that it resolves
             resolved_s[moment.node, dial.address] = moment.time_s
         elif dial.outcome == "unresolved":
             owner = f"node {evidence.name(dial.peer)}" if dial.peer else "a node"

@@ -33,8 +33,8 @@ def silence_findings(evidence: Evidence) -> Iterator[Finding]:
     for outage in absences.outages(evidence):
         outages.setdefault(outage.node, []).append(outage)
     for loss in losses:
-        if not _outage_behind(loss, outages) and (death := _refusal(evidence, loss)):
-            outages.setdefault(loss.peer, []).append(death)
+        if not _outage_behind(loss, outages) and (shown := _refusal(evidence, loss) or _stall(evidence, loss, losses)):
+            outages.setdefault(loss.peer, []).append(shown)
 
     caused: dict[Outage, list[Loss]] = {outage: [] for each in outages.values() for outage in each}
     cuts, unseen = [], []
@@ -78,6 +78,19 @@ def _refusal(evidence: Evidence, loss: Loss) -> Outage | None:
     return None
 
 
+def _stall(evidence: Evidence, loss: Loss, losses: list[Loss]) -> Outage | None:
+    """A cut in either direction fails the probes of both sides. So a node that missed nobody was not probing."""
+    if loss.verdict is None or loss.until_s is None or not evidence.ran(loss.peer, loss.from_s, loss.until_s):
+        return None
+    changes = evidence.of(events.MemberChanged, loss.from_s - _TOGETHER_S, loss.dead_s)
+    if any(each.node == loss.peer and each.event.state == "suspect" for each in changes) or any(
+        other.observer == loss.peer and other.from_s <= loss.dead_s <= other.span[1] for other in losses
+    ):
+        return None
+    proof = "Its process lived, and suspected nobody meanwhile, as it would have if its link were cut."
+    return Outage(loss.peer, "frozen", loss.from_s, loss.until_s, proof)
+
+
 def _last_sign_s(evidence: Evidence, loss: Loss) -> float:
     ends_s = (life.last_s for life in evidence.lives(loss.peer))
     return next((end_s for end_s in ends_s if loss.from_s - _TOGETHER_S <= end_s <= loss.dead_s), loss.from_s)
@@ -114,7 +127,7 @@ def _outage_finding(evidence: Evidence, outage: Outage, losses: list[Loss]) -> F
             remedy = (
                 f"Find what suspended or starved the process on {node}: swapping, a paused virtual machine, or load."
             )
-            facts = [f"The same process went on at {hour(outage.from_s + lasted_s)}."]
+            facts = [outage.proof]
         case "killed":
             kind, headline = Kind.NODE_KILLED, f"{subject} was killed: its process died with no clean stop."
             remedy = (
