@@ -29,7 +29,7 @@ def jobs(monkeypatch, store, source):
 
     def command(name, *arguments):
         names.append(name)
-        return [sys.executable, "-S", "-c", JOB] if name == "convert" else light_command(*arguments)
+        return [sys.executable, "-S", "-c", JOB] if name == "convert" else light_command(name, *arguments)
 
     monkeypatch.setattr(runtime, "command", command)
     import_model(store, source)
