@@ -27,7 +27,7 @@ async def attached(recorder: Recorder, mesh: Mesh, cluster: Cluster | None, stat
     gathering.serve(mesh, recorder.keeper, store)
     courier, watcher = Courier(mesh, cluster, recorder), Watcher(mesh, cluster, state.root)
     async with mesh:
-        tasks = [asyncio.create_task(duty) for duty in (courier.run(), watcher.run())]
+        tasks = [asyncio.create_task(duty) for duty in (courier.run(), watcher.run(), recorder.watch_loop())]
         for task in tasks:
             task.add_done_callback(_report)
         try:

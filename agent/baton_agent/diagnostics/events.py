@@ -107,7 +107,7 @@ class Heartbeat(Event, kind="heartbeat"):
 
 
 class Paused(Event, kind="paused"):
-    """On waking, if the process was kept from a heartbeat for a second or more."""
+    """On waking, if the event loop stood still for a second or more: suspended, starved or blocked."""
 
     late_s: float
 

@@ -4,16 +4,14 @@ import asyncio
 import contextlib
 import weakref
 import zlib
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from pathlib import Path
 
 from baton_agent.diagnostics.delivery import LARGEST_BATCH_BYTES
-from baton_agent.diagnostics.events import Record
 from baton_agent.diagnostics.keeper import Keeper
 from baton_agent.diagnostics.pages import PAGE, QUESTION, Page, Question, in_thread, paginate, written_by
 from baton_agent.diagnostics.query import MOST_MARKS, Marks, Query
-from baton_agent.diagnostics.store import OWN_LIMITS, Gathered, Store, admitted, parsed
+from baton_agent.diagnostics.store import OWN_LIMITS, Store, admitted
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh, Route
@@ -31,9 +29,6 @@ type _Reader = Callable[[Question], Iterator[Page]]
 
 # A node reads its own files without the mesh, which would take most of a large bundle's time.
 _READERS: weakref.WeakKeyDictionary[Mesh, dict[str, _Reader]] = weakref.WeakKeyDictionary()
-_LATEST: weakref.WeakKeyDictionary[Mesh, dict[Query, tuple[dict[str, Marks], list[Record]]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def serve(mesh: Mesh, keeper: Keeper, store: Store | None) -> None:
@@ -73,28 +68,6 @@ async def pages(cluster: Cluster, question: Question) -> AsyncGenerator[Page]:
     async with aclosing(_merged([_beyond(mesh, node, query, after.get(node.id, {})) for node in living])) as merged:
         async for page in merged:
             yield page
-
-
-async def latest(cluster: Cluster, kinds: Collection[str], count: int) -> list[Record]:
-    """Oldest first. Only the first call searches the whole past, so it may be called again and again."""
-    query = Query(kinds=tuple(kinds), latest=count)
-    known = _LATEST.setdefault(cluster.mesh, {})
-    before, records = known.get(query, ({}, []))
-    after = {node: dict(marks) for node, marks in before.items()}
-    async with aclosing(pages(cluster, Question(query, before))) as answer:
-        async for page in answer:
-            page.note(after)
-            records = sorted([*records, *parsed(page.lines.splitlines())], key=lambda record: record.wall_s)[-count:]
-    known[query] = (after, records)
-    return list(records)
-
-
-async def copy(cluster: Cluster, into: Path, query: Query = Query()) -> Gathered:  # noqa: B008 (it is frozen)
-    gathered = Gathered(Store(into))
-    async with aclosing(pages(cluster, Question(query))) as all_pages:
-        async for page in all_pages:
-            await asyncio.to_thread(gathered.take, page)
-    return gathered
 
 
 def _is_living(cluster: Cluster, node: Node) -> bool:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from baton_agent.diagnostics.delivery import ClockSample
 from baton_agent.diagnostics.events import STANDALONE, Heartbeat, JoinFailed, NodeStarted, NodeStopped, Paused
@@ -107,6 +107,14 @@ class Recorder:
         if best is None or sample.round_trip_s < best.round_trip_s:
             self._samples[sample.reference] = sample
 
+    async def watch_loop(self) -> NoReturn:
+        """A node also answers nobody while only its event loop is blocked, which the heartbeat's thread cannot tell."""
+        while True:
+            due_s = time.monotonic() + _PAUSE_S / 2
+            await asyncio.sleep(_PAUSE_S / 2)
+            if (late_s := round(time.monotonic() - due_s, 3)) >= _PAUSE_S:
+                self.journal.record(Paused(late_s))
+
     def _beat(self) -> None:
         while True:
             due_s = time.monotonic() + HEARTBEAT_S
@@ -114,9 +122,7 @@ class Recorder:
             with self._beating:
                 if self._stopped.is_set():
                     return
-                if (late_s := round(max(0.0, time.monotonic() - due_s), 3)) >= _PAUSE_S:
-                    self.journal.record(Paused(late_s))
-                self._record_heartbeat(late_s)
+                self._record_heartbeat(round(max(0.0, time.monotonic() - due_s), 3))
 
     def _record_heartbeat(self, late_s: float) -> None:
         samples, self._samples = dict(self._samples), {}

@@ -21,6 +21,7 @@ from baton_agent.node.folder import PRIVATE, StateFolder
 from baton_agent.node.hangs import HangLimits
 from baton_agent.node.output import timestamp
 from baton_agent.node.worker import End, Worker, WorkerEnded
+from baton_contract import training
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ class Supervisor:
         log_file = self._state.logs / f"{self._source}.log"
         try:
             environment = runtime.environment(self._state, assignment.cards)
+            environment |= training.ENVIRONMENT if assignment.load.HasField("training") else {}
             async with Worker.running(self._title, command, folder, environment, log_file, self._lines.add) as worker:
                 self.worker, began_s = worker, time.monotonic()
                 worker.on_end = lambda end: self._record_end(end, worker)

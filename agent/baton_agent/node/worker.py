@@ -15,7 +15,6 @@ from baton_agent.diagnostics.events import Ending
 from baton_agent.node import exits, hangs
 from baton_agent.node.folder import socket_address
 from baton_agent.node.output import Output
-from baton_agent.node.output import timestamp as timestamp
 from baton_agent.node.process import Process
 from baton_contract import CHANNEL_OPTIONS, SOCKET_NAME, tracebacks
 from baton_contract.worker_pb2 import CONTRACT_VERSION, HelloRequest, LoadRequest, PulseReply, PulseRequest

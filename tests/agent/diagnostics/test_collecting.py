@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from baton_agent.diagnostics.delivery import GREETING, RECEIPT
 from baton_agent.diagnostics.events import Logged
 from baton_agent.diagnostics.pages import QUESTION, Question
 from baton_agent.diagnostics.query import Query
-from baton_agent.diagnostics.store import Store, own_records
+from baton_agent.diagnostics.store import Gathered, Store, own_records, parsed
 from baton_agent.mesh.streams import StreamError
 from tests.agent.coordinator.conftest import anyio_backend, cluster, rig, rigs  # noqa: F401
 from tests.agent.coordinator.rig import ALL, NOTHING, eventually
@@ -44,6 +45,18 @@ async def collected(collector, node_id, wanted):
     return await eventually(arrived)
 
 
+async def gather(member, folder):
+    gathered = Gathered(Store(folder))
+    async for page in gathering.pages(member.agent.cluster, Question(Query())):
+        gathered.take(page)
+    return gathered
+
+
+async def latest(member, kind, count):
+    pages = gathering.pages(member.agent.cluster, Question(Query(kinds=(kind,), latest=count)))
+    return list(parsed([line async for page in pages for line in page.lines.splitlines()]))[-count:]
+
+
 def of(records, kind):
     return [each.event for each in records if isinstance(each.event, kind)]
 
@@ -56,7 +69,7 @@ async def test_a_workers_death_and_last_lines_are_read_from_any_member_after_its
     os.kill(pid, signal.SIGSEGV)
     await collected(a, gone, lambda event: isinstance(event, events.WorkerStarted) and event.restarts)
     await b.stop()
-    gathered = await gathering.copy(c.agent.cluster, tmp_path / "copy")
+    gathered = await gather(c, tmp_path / "copy")
     records = list(gathered.store.records(gone))
     assert is_whole(records) and not gathered.gaps
     crash, stop = of(records, events.WorkerExited)
@@ -80,21 +93,17 @@ async def test_events_are_held_while_the_collector_is_away_and_arrive_once_after
     await a.stop()
     await b.until_sees(a, "left")
     say(b, "meanwhile")
-    gathered = await gathering.copy(b.agent.cluster, tmp_path / "copy")
+    gathered = await gather(b, tmp_path / "copy")
     assert [each.event.text for each in gathered.store.records(node, ["log"])] == ["before", "meanwhile"]
     assert "The collector, a, could not be read (a has left)" in gathered.gaps[0]
-    assert [each.event.text for each in await gathering.latest(b.agent.cluster, ["log"], 2)] == ["before", "meanwhile"]
+    assert [each.event.text for each in await latest(b, "log", 2)] == ["before", "meanwhile"]
     await b.stop()
     await a.boot()
     await b.boot()
     say(b, "after")
     records = await collected(a, node, lambda event: event == Logged("agent", "info", "after"))
     assert is_whole(records) and [each.text for each in of(records, Logged)] == ["before", "meanwhile", "after"]
-    for _ in range(2):
-        assert [each.event.text for each in await gathering.latest(b.agent.cluster, ["log"], 2)] == [
-            "meanwhile",
-            "after",
-        ]
+    assert [each.event.text for each in await latest(b, "log", 2)] == ["meanwhile", "after"]
 
 
 async def test_a_compute_node_sends_its_own_events_but_neither_forges_nor_reads_anothers(cluster, monkeypatch):
@@ -115,7 +124,7 @@ async def test_a_compute_node_sends_its_own_events_but_neither_forges_nor_reads_
         assert a.agent.cluster.journal.process not in RECEIPT.validate_json(await stream.receive()).marks
     b.agent.cluster.journal.name = "a"
     say(b, "unsent")
-    logs = await gathering.latest(a.agent.cluster, ["log"], 10)
+    logs = await latest(a, "log", 10)
     assert [(each.name, each.event.text) for each in logs] == [("b", "renamed"), ("b", "unsent")]
 
 
@@ -135,9 +144,15 @@ async def test_serving_and_reading_go_on_when_the_collector_hangs_or_cannot_stor
             assert await rig.answer("count 3") == "0,1,2,"
         finally:
             released.set()
-        (request,) = await gathering.latest(rig.agent.cluster, ["request_finished"], 1)
+        (request,) = await latest(rig, "request_finished", 1)
         assert request.event.outcome == "ok"
     assert is_whole(await collected(rig, rig.agent.cluster.id, lambda event: event == request.event))
+
+
+async def test_an_event_loop_that_stood_still_says_for_how_long(rig):
+    await collected(rig, rig.agent.cluster.id, lambda _: True)
+    time.sleep(1.6)  # noqa: ASYNC251
+    await collected(rig, rig.agent.cluster.id, lambda event: isinstance(event, events.Paused) and event.late_s > 1)
 
 
 async def test_a_relays_name_that_does_not_resolve_is_recorded_once(rig, monkeypatch):
