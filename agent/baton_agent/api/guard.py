@@ -42,9 +42,8 @@ class RequireKey:
             key, peers = await self._admit(Headers(scope=scope).get("authorization", ""))
         except ApiError as refusal:
             response = refusal.response()
-            if response.status_code == 401 and is_page(scope):
-                response = page(signed_in=False)
-            return await response(scope, receive, send)
+            asks_for_key = response.status_code == 401 and is_page(scope)
+            return await (page(signed_in=False) if asks_for_key else response)(scope, receive, send)
         caller = key.id if key.name else ADMIN
         return await _Flight(peers, receive, send).run(identified(self._app, caller), scope)
 

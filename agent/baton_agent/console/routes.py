@@ -30,6 +30,6 @@ def with_console(api: ASGIApp, control: ASGIApp) -> ASGIApp:
             return await api(scope, receive, send)  # for its usual 404
         if not is_admin:
             return await ApiError(403, _NOT_ADMIN, code="admin_only").response()(scope, receive, send)
-        return await control(scope | {"path": f"/control/{route}"}, receive, send)
+        return await control({**scope, "path": f"/control/{route}"}, receive, send)
 
     return app

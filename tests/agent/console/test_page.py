@@ -98,6 +98,7 @@ def test_the_keyboard_alone_undeploys_and_deploys_and_keeps_its_place_meanwhile(
     press("Models", "link")
     press(f"Undeploy {model}")
     press("Undeploy")
+    expect(page.get_by_role("dialog")).to_be_hidden()
     press(f"Deploy {model}")
     assert node.status()["deployments"] == []
     page.keyboard.type("31")
@@ -135,9 +136,10 @@ def test_a_chat_reads_a_pdf_remembers_it_can_be_stopped_and_leaves_no_file(page,
     button(page, "Stop").click()
     expect(answer).to_contain_text("Stopped.")
     wait_for(lambda: node.deployment()["slices"][0]["sequences"] == 0)
-    with page.expect_response(lambda reply: reply.request.method == "DELETE"):
-        button(page, "New chat").click()
-    assert node.client().files.list().data == []
+    assert "note.pdf" in [file.filename for file in node.client().files.list()]
+    button(page, "New chat").click()
+    expect(page.get_by_role("log")).to_contain_text("Ask anything")
+    wait_for(lambda: page.title() and not node.client().files.list().data)  # the first call lets the page's requests go
 
 
 def test_a_clients_key_gets_only_the_chat_which_shows_text_as_text_until_it_is_revoked(page, node, model):
@@ -153,8 +155,8 @@ def test_a_clients_key_gets_only_the_chat_which_shows_text_as_text_until_it_is_r
     expect(page.get_by_role("log").locator("img, b")).to_have_count(0)
     page.unroute(CHAT)
     node.run("key", "revoke", "ada")
-    expect(page.get_by_role("alert")).to_contain_text("was revoked")
     expect(page.get_by_label("API key")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("was revoked")
 
 
 def test_a_troubled_cluster_is_drawn_and_explained_as_text_on_a_narrow_screen(page, node):

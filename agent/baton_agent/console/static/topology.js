@@ -23,7 +23,10 @@ function links(status) {
       const ends = [node.name, peer.name].sort();
       const other = found.get(ends.join("\n"));
       const path = PATHS[Math.max(PATHS.indexOf(link.path), PATHS.indexOf(other?.path))];
-      found.set(ends.join("\n"), { ends, path, ms: other?.ms ?? link.round_trip_ms });
+      // This node's own figure comes first, since that is the one in the table.
+      const [first, second] =
+        node.name === status.node ? [link.round_trip_ms, other?.ms] : [other?.ms, link.round_trip_ms];
+      found.set(ends.join("\n"), { ends, path, ms: first ?? second });
     }
   }
   return [...found.values()];
