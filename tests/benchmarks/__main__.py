@@ -9,6 +9,8 @@ from pathlib import Path
 
 from baton_build.recipe import CHECKOUT
 from tests.benchmarks import (
+    adapters,
+    bundle,
     cluster,
     copying,
     documents,
@@ -16,6 +18,7 @@ from tests.benchmarks import (
     endurance,
     estimates,
     grammars,
+    journal,
     keys,
     load,
     package,
@@ -23,6 +26,7 @@ from tests.benchmarks import (
     sampling,
     serving,
     settings,
+    training,
 )
 from tests.benchmarks.results import Results, conditions
 from tests.benchmarks.rows import Options, Row, run, select
@@ -36,6 +40,10 @@ ROWS = [
     *grammars.ROWS,
     *embeddings.ROWS,
     Row("documents", documents.measure),
+    *training.ROWS,
+    Row("adapters", adapters.measure),
+    Row("journal", journal.measure),
+    Row("bundle", bundle.measure),
     Row("sampling", sampling.measure),
     Row("keys", keys.measure),
     Row("endurance", endurance.measure),
