@@ -1,6 +1,7 @@
 """A pipeline in this process."""
 
 import asyncio
+from unittest import mock
 
 from baton_worker.engine.draft import Drafter
 from baton_worker.engine.entry import Entry
@@ -8,6 +9,12 @@ from baton_worker.engine.pool import Pool
 from baton_worker.engine.prompts import Prompts
 from baton_worker.engine.speculation import Speculator
 from baton_worker.engine.stage import Stage
+
+
+async def _in_this_thread(work, *arguments):
+    """Another thread would let the host's load decide how many steps pass before a request arrives."""
+    await asyncio.sleep(0)
+    return work(*arguments)
 
 
 class Ring:
@@ -50,7 +57,8 @@ class Ring:
                 self.running.cancel()
             return result
 
-        return asyncio.run(main())
+        with mock.patch("baton_worker.engine.entry.in_turn", _in_this_thread):
+            return asyncio.run(main())
 
     async def _draft(self, step):
         self.now_s += self.draft_token_s * (10 + sum(len(row.tokens) for row in step.rows)) / 11
