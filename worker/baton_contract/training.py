@@ -18,6 +18,7 @@ ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfas
 MICRO_BATCH_TOKENS = 256
 
 _MOST_GRAPH_BYTES_PER_LAYER = 64 << 20
+_MOST_GAP_BYTES = 16 << 20
 _FLOAT_BYTES = 4
 # A weight, its gradient, and AdamW's two moments.
 _TRAINED_BYTES = 4 * _FLOAT_BYTES
@@ -58,15 +59,17 @@ def tokens_in_flight(longest_tokens: int) -> int:
 
 def graph_bytes_per_layer(sizes: TrainingSizes, longest_tokens: int) -> int:
     """A slice's room for what the backward pass needs. Beyond that it keeps a layer's input, and computes it again."""
-    return min(_MOST_GRAPH_BYTES_PER_LAYER, tokens_in_flight(longest_tokens) * sizes.scratch_bytes_per_token)
+    usual_bytes_per_token = sizes.scratch_bytes_per_token // 5  # measured on Llamas
+    return min(_MOST_GRAPH_BYTES_PER_LAYER, tokens_in_flight(longest_tokens) * usual_bytes_per_token)
 
 
 def footprint(manifest: Manifest, training: Training, longest_tokens: int, *, on_card: bool) -> Footprint:
     """In place of `manifest.cuda` or `manifest.cpu`. No term depends on a context, a cache or a count of sequences."""
     serving, sizes = manifest.cuda if on_card else manifest.cpu, manifest.training
     batch_tokens, flying_tokens = max(longest_tokens, MICRO_BATCH_TOKENS), tokens_in_flight(longest_tokens)
-    # The allocator leaves gaps between the layers' inputs.
-    kept_bytes = 2 * flying_tokens * sizes.kept_bytes_per_token + graph_bytes_per_layer(sizes, longest_tokens)
+    input_bytes, graph_bytes = flying_tokens * sizes.kept_bytes_per_token, graph_bytes_per_layer(sizes, longest_tokens)
+    # Inputs and graphs' nodes leave gaps in the heap. Large inputs are mapped apart from it.
+    kept_bytes = input_bytes + graph_bytes + min(input_bytes, _MOST_GAP_BYTES) + graph_bytes // 4
     frame_bytes = (flying_tokens + _FRAME_COPIES * batch_tokens) * sizes.kept_bytes_per_token
     result = Footprint(
         cache_bytes_per_token=[0] * len(serving.layer_bytes),

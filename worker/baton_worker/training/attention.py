@@ -36,8 +36,8 @@ def _packed_attention(
     lengths, window = attention_mask
     examples = zip(*(each.split_with_sizes(lengths, dim=2) for each in (q, k, v)), strict=True)
     results = [
-        _attend(*example, s_aux, _Rule(scaling, window or length, softcap)).transpose(1, 2)
-        for length, example in zip(lengths, examples, strict=True)
+        _attend(queries, keys, values, s_aux, _Rule(scaling, window or queries.shape[2], softcap)).transpose(1, 2)
+        for queries, keys, values in examples
     ]
     return torch.cat(results, dim=1) if len(results) > 1 else results[0], None
 
@@ -68,7 +68,7 @@ class _InBlocks(torch.autograd.Function):
         for rows, seen in _blocks(gradient.shape[2], ctx.rule.window):
             places = [(..., tokens, slice(None)) for tokens in (rows, seen, seen)] + [(...,)]
             parts = [each[place].detach().requires_grad_() for each, place in zip(inputs, places, strict=False)]
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 gradients = torch.autograd.grad(_block(ctx.rule, *parts), parts, gradient[:, :, rows])
             for total, place, part in zip(sums, places, gradients, strict=False):
                 total[place] += part

@@ -14,9 +14,6 @@ from baton_worker.reference.weights import WeightReader
 from baton_worker.training import layout
 from baton_worker.training.trainable import Trainable
 
-# torch's own defaults.
-_SETTINGS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.01}
-
 
 class Optimiser:
     def __init__(
@@ -47,7 +44,8 @@ class Optimiser:
             taken = torch.tensor(float(self.steps), device=mean.device)
             adamw(
                 [each.weight], [each.gradient.mul_(scale)], [mean], [mean_square], [], [taken],
-                fused=True, amsgrad=False, maximize=False, lr=learning_rate, **_SETTINGS,
+                lr=learning_rate, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01,  # torch's own defaults
+                fused=True, amsgrad=False, maximize=False,
             )  # fmt: skip
         self.steps += 1
 
