@@ -20,6 +20,7 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh import credentials
 from baton_agent.mesh.addresses import as_ip
 from baton_agent.node.folder import StateFolder
+from baton_agent.rental.remote import shell_target
 from baton_agent.service import account
 
 type _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -76,7 +77,9 @@ def _find_stage(status: dict[str, Any], name: str, stage: int) -> tuple[str, str
 
 
 def _find_host(state: StateFolder, name: str, host: str | None) -> SshTarget:
-    """From the stored roster, so that it works when that node or this one is down."""
+    """From the record of rentals or the stored roster, so that it works when that node or this one is down."""
+    if rented := shell_target(state.rentals, name):
+        return replace(rented, host=host or rented.host)
     if (held := credentials.load(state.mesh)) is None:
         raise BatonError(f"No node has run in {state.root}, so no host is known. Start one with `baton serve`.")
     if (node := held.roster.named(name)) is None:

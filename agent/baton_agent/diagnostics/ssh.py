@@ -39,10 +39,14 @@ def ssh_command(target: SshTarget, remote: Sequence[str] = ()) -> list[str]:
 
 
 def operators_environment() -> dict[str, str]:
-    """As it was before PyInstaller put the bundle's libraries first, which the system's programs must not load."""
+    """As it was before PyInstaller put the bundle's libraries first, which the system's programs must not load.
+
+    It lacks the provider's key, which an ssh that is configured with SendEnv would hand to a rented host.
+    """
+    variables = {name: value for name, value in os.environ.items() if name != "VAST_API_KEY"}
     if not release_folder():
-        return dict(os.environ)
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(("_PYI_", "LD_LIBRARY_PATH"))}
+        return variables
+    variables = {name: value for name, value in variables.items() if not name.startswith(("_PYI_", "LD_LIBRARY_PATH"))}
     if original := os.environ.get("LD_LIBRARY_PATH_ORIG"):
         variables["LD_LIBRARY_PATH"] = original
     return variables
