@@ -5,12 +5,12 @@ import os
 import re
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.agent.coordinator.rig import QUICK_HANGS, counted, eventually
+from tests.killing import small_memory
 
 pytestmark = pytest.mark.anyio
 
@@ -87,28 +87,13 @@ async def test_a_worker_that_dies_while_another_loads_is_replaced_before_the_rin
 
 @pytest.fixture
 def small_cgroup():
-    """A memory cgroup of 64 MiB under our own."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    first_version = "memory" in groups
-    own = f"/sys/fs/cgroup/memory{groups['memory']}" if first_version else f"/sys/fs/cgroup{groups.get('', '')}"
-    group = Path(own) / f"baton-test-{os.getpid()}"
-    try:
-        group.mkdir()
-        try:
-            (group / ("memory.limit_in_bytes" if first_version else "memory.max")).write_text(str(64 * 2**20))
-            (group / ("memory.swappiness" if first_version else "memory.swap.max")).write_text("0")
-        except OSError:
-            group.rmdir()
-            raise
-    except OSError as error:
-        pytest.skip(f"a memory cgroup cannot be made here: {error}")
-    yield group
-    group.rmdir()
+    with small_memory(64 * 2**20) as confine:
+        yield confine
 
 
 async def test_a_kill_for_memory_is_told_in_words(small_cgroup, rig):
     await rig.deploy(slices=2)
-    (small_cgroup / "cgroup.procs").write_text(str((await rig.column("pid"))[1]))
+    small_cgroup((await rig.column("pid"))[1])
     assert "killed by SIGKILL (out of memory" in await last_exit_after(rig, "3:eat memory")
 
 
