@@ -66,6 +66,10 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     async def revoke(order: Order) -> str:
         return await orders.send(cluster, orders.REVOKE, order)
 
+    @app.post("/control/withdraw")
+    async def withdraw(order: Order) -> bool:
+        return await orders.send(cluster, orders.WITHDRAW, order)
+
     @app.get("/control/cargo")
     async def cargo(name: str) -> View:
         """Which files a deployment was made from."""

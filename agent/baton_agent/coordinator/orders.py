@@ -44,6 +44,8 @@ UNDEPLOY: Call[Order, str | None] = Call("undeploy", Order, str | None)
 REMOVE: Call[Order, list[str]] = Call("remove", Order, list[str])
 INVITE: Call[Invitation, str] = Call("invite", Invitation, str)
 REVOKE: Call[Order, Role] = Call("revoke", Order, Role)
+# The name is the id of an invite's key.
+WITHDRAW: Call[Order, bool] = Call("withdraw", Order, bool)
 
 
 async def send[Question, Answer](cluster: Cluster, call: Call[Question, Answer], order: Question) -> Answer:
@@ -94,9 +96,14 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator) -> None:
         mesh.revoke(order.name)
         return mesh.roster.revoked[-1].node.role
 
+    async def withdraw(order: Order) -> bool:
+        mesh.withdraw(order.name)
+        return True
+
     PLAN.serve(mesh, plan)
     DEPLOY.serve_many(mesh, lambda order: views.progress(coordinator.deploy(order.name, order.wishes), cluster.name))
     UNDEPLOY.serve(mesh, lambda order: coordinator.undeploy(order.name))
     REMOVE.serve(mesh, remove)
     INVITE.serve(mesh, invite)
     REVOKE.serve(mesh, revoke)
+    WITHDRAW.serve(mesh, withdraw)
