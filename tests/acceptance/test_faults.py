@@ -108,9 +108,9 @@ def test_a_run_with_requests_an_undeploy_a_restart_and_a_revocation_is_healthy(t
         bundle = Bundle.of(b)
     assert bundle.title == "# Healthy: nothing went wrong."
     assert bundle.causes == []
-    times_s = [event["time_s"] for event in bundle.lines("timeline.jsonl")]
-    assert times_s == sorted(times_s)
-    assert len(times_s) == sum(len(bundle.lines(f"nodes/{name}/events.jsonl")) for name in "abc")
+    times = [event["time"] for event in bundle.lines("timeline.jsonl")]
+    assert times == sorted(times)
+    assert len(times) == sum(len(bundle.lines(f"nodes/{name}/events.jsonl")) for name in "abc")
     assert Bundle.of(a).causes == []  # from its files, now that all have stopped
 
 
@@ -233,7 +233,7 @@ def test_a_relay_whose_line_holds_messages(tmp_path, network):
         relay.host.reshape(CLEAR)
         until_all_alive(machines)
         bundle = Bundle.of(machines[0])
-    bundle.says_only(r"The relay relay held messages for up to [\d.]+ s.", "relay", "link of relay")
+    bundle.says_only(r"The relay held messages for up to [\d.]+ s.", "relay", "link of relay")
 
 
 def test_a_relay_that_holds_messages_by_freezing(tmp_path, network):
@@ -245,8 +245,8 @@ def test_a_relay_that_holds_messages_by_freezing(tmp_path, network):
         until_all_alive([a, b])
         until_collected(a, "paused", "relay")
         after = Bundle.of(a)
-    during.says_only("The relay relay stopped passing messages to and from a.", "relay", "is running")
-    after.says_only(r"The relay relay held messages: it was frozen for [\d.]+ s.", "relay", "suspended")
+    during.says_only("The relay stopped passing messages to and from a.", "relay", "is running")
+    after.says_only(r"The relay held messages: it was frozen for [\d.]+ s.", "relay", "suspended")
     assert "Consequence: a and b lost each other" in after.summary
 
 

@@ -45,8 +45,12 @@ class Outage:
     until_s: float | None
     proof: str = ""
 
-    def covers(self, from_s: float, until_s: float) -> bool:
-        return self.from_s - 2 <= until_s and from_s <= (self.until_s or math.inf) + _LEASE_S
+    def explains(self, loss: Loss) -> bool:
+        """A pause too short to end a link must fill most of the time in which probes went unanswered."""
+        until_s = self.until_s or math.inf
+        if self.how == "frozen" and until_s - self.from_s < _LEASE_S:
+            return min(until_s, loss.dead_s) - max(self.from_s, loss.from_s) >= (loss.dead_s - loss.from_s) / 2
+        return self.from_s - SHORTEST_FREEZE_S <= loss.dead_s and loss.from_s <= until_s + _LEASE_S
 
 
 def losses(evidence: Evidence) -> list[Loss]:

@@ -1,7 +1,7 @@
 """Writes a bundle from a store of records, in memory that does not grow with them.
 
 summary.md
-timeline.jsonl                  every event, with `time` and `time_s` on one clock
+timeline.jsonl                  every event, with `time` on one clock
 nodes/NAME/events.jsonl         as the node recorded them
 nodes/NAME/snapshots.jsonl
 nodes/NAME/logs/SOURCE.log
@@ -27,8 +27,8 @@ from baton_agent.diagnostics.store import Source, Store
 
 SUMMARY, TIMELINE = "summary.md", "timeline.jsonl"
 _BUFFER_BYTES = 16 << 20
-# The levels above this take twice the time to save a quarter of the bytes.
-_COMPRESSION = 3
+# Higher levels cost a large bundle seconds, and save little of text that repeats so much.
+_COMPRESSION = 2
 
 
 @dataclass(frozen=True)
@@ -77,19 +77,20 @@ def _filed(
 ) -> Iterator[timeline.Entry]:
     """Passes on all the entries, and writes those since `since_s`. However many the files, one is open at a time."""
     homes = _homes(sources)
-    waiting: defaultdict[str, bytearray] = defaultdict(bytearray, {TIMELINE: bytearray()})
-    all_events = waiting[TIMELINE]
+    waiting: defaultdict[str, bytearray] = defaultdict(bytearray)
+    all_events, own_events = waiting[TIMELINE], {node: waiting[f"{home}/events.jsonl"] for node, home in homes.items()}
     for entry in entries:
         time_s, record, line = entry
         if since_s is None or time_s >= since_s:
-            at, event, home = f"{_second(int(time_s))}.{int(time_s % 1 * 1000):03}Z", record.event, homes[record.node]
-            all_events += b'{"time":"%s","time_s":%.6f,%s' % (at.encode(), time_s, line[1:])
-            waiting[f"{home}/events.jsonl"] += line
-            if isinstance(event, Logged):
-                text = printable(event.text).replace("\n", "\n    ")
-                waiting[f"{home}/logs/{_file_name(event.source)}.log"] += f"{at} {text}\n".encode()
-            elif isinstance(event, Snapshot):
-                waiting[f"{home}/snapshots.jsonl"] += line
+            milliseconds, event = round(1000 * time_s), record.event
+            at = b"%b%02d.%03dZ" % (_minute(milliseconds // 60_000), milliseconds // 1000 % 60, milliseconds % 1000)
+            all_events += b'{"time":"%b",%b' % (at, line[1:])
+            own_events[record.node] += line
+            if type(event) is Logged:
+                text = printable(event.text).replace("\n", "\n    ").encode()
+                waiting[f"{homes[record.node]}/logs/{_file_name(event.source)}.log"] += b"%b %b\n" % (at, text)
+            elif type(event) is Snapshot:
+                waiting[f"{homes[record.node]}/snapshots.jsonl"] += line
             if len(all_events) >= _BUFFER_BYTES:
                 _append(folder, waiting)
         yield entry
@@ -120,5 +121,5 @@ def _file_name(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _second(time_s: int) -> str:
-    return stamp(time_s).replace(" ", "T")
+def _minute(number: int) -> bytes:
+    return stamp(60 * number)[:-2].replace(" ", "T").encode()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from baton_agent.diagnostics.events import STANDALONE, Heartbeat, Record
+from baton_agent.diagnostics.report.finding import LATEST_S
 
 # Two samples that differ by less than this, beyond their own errors, are of the same offset.
 _TOLERANCE_S = 0.02
@@ -34,7 +35,12 @@ class Clocks:
         sampled: dict[tuple[str, str, str], list[Offset]] = {}
         for record in heartbeats:
             beat = record.event
-            if isinstance(beat, Heartbeat) and beat.reference and beat.ahead_s is not None:
+            if (
+                isinstance(beat, Heartbeat)
+                and beat.reference
+                and beat.ahead_s is not None
+                and abs(beat.ahead_s) < LATEST_S
+            ):
                 sample = Offset(record.monotonic_s, record.wall_s, beat.ahead_s, (beat.round_trip_s or 0.0) / 2)
                 _take(sampled.setdefault((beat.reference, record.node, record.process), []), sample)
         self.references = {reference for reference, _, _ in sampled}

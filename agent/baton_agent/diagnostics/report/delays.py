@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report.evidence import Evidence, Moment
-from baton_agent.diagnostics.report.finding import Finding, Kind, duration, episodes, hour, listed
+from baton_agent.diagnostics.report.finding import Finding, Kind, duration, episodes, hour, listed, relay_named
 from baton_agent.membership.rules import OUTAGE_S
 
 type _Delay = Moment[events.ReplyDelayed]
@@ -55,7 +55,7 @@ def _blame(evidence: Evidence, delays: list[_Delay]) -> Finding:
     doubt = ""
     if is_relayed and relays and not is_singled_out:
         kind, node = Kind.RELAY, listed(map(evidence.name, relays))
-        headline = f"The relay {node} held messages for up to {longest}."
+        headline = f"The {relay_named(node)} held messages for up to {longest}."
         remedy = (
             f"Check the load and the link of {node}. Or open a UDP port between the nodes, so that they need no relay."
         )

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from baton_agent.diagnostics import events
 from baton_agent.diagnostics.events import Event, Record
+from baton_agent.diagnostics.report.finding import LATEST_S
 from baton_agent.diagnostics.report.tables import Tables
 from baton_agent.diagnostics.report.timeline import Entry
 
@@ -180,7 +181,7 @@ class Evidence:
     def _count(self, request: events.RequestFinished) -> None:
         requests = self.requests[request.deployment]
         requests.outcomes[request.outcome] += 1
-        if request.first_token_s is not None:
+        if request.first_token_s is not None and 0 <= request.first_token_s < LATEST_S:
             milliseconds = round(1000 * request.first_token_s)
             requests.first_token_ms[round(milliseconds, 2 - len(str(milliseconds)))] += 1
 

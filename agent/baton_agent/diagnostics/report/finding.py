@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
+# No clock reads more than this. The durations in events are a node's own word, and may be anything.
+LATEST_S = 2e11
+
 
 class Kind(StrEnum):
     SEGMENTATION_FAULT = "segmentation_fault"
@@ -52,7 +55,7 @@ class Finding:
 
 
 def stamp(time_s: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(time_s))
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(min(max(time_s, 0), LATEST_S)))
 
 
 def hour(time_s: float) -> str:
@@ -72,6 +75,11 @@ def listed(names: Iterable[str], most: int = 6) -> str:
     if len(distinct) > most:
         distinct[most - 1 :] = [f"{len(distinct) - most + 1} more"]
     return " and ".join(filter(None, (", ".join(distinct[:-1]), *distinct[-1:])))
+
+
+def relay_named(name: str) -> str:
+    """To follow "the". A relay that was given no name is called relay."""
+    return "relay" if name == "relay" else f"relay {name}"
 
 
 def sentence(text: str) -> str:

@@ -114,10 +114,17 @@ def _without_consequences(findings: list[Finding]) -> list[Finding]:
     for finding in findings:
         candidates = index.around(finding.time_s, _AFTER_S)
         if cause := next((each for each in candidates if each is not finding and _leads_to(each, finding)), None):
-            effects.setdefault(id(cause), []).append(finding.headline)
+            effects.setdefault(id(cause), []).append(_as_effect(finding))
         else:
             kept.append(finding)
     return [replace(each, consequences=(*each.consequences, *effects.get(id(each), ()))) for each in kept]
+
+
+def _as_effect(finding: Finding) -> str:
+    """These headlines put the blame on a link, which was not at fault after all."""
+    if finding.kind in (Kind.PARTITION, Kind.NODE_SILENT, Kind.RELAY, Kind.SLOW_LINK):
+        return f"Nodes lost touch with {finding.node}." if finding.lasting else "Replies to probes came late."
+    return finding.headline
 
 
 def _leads_to(cause: Finding, effect: Finding) -> bool:

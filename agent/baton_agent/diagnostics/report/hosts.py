@@ -10,7 +10,7 @@ from baton_agent.diagnostics.report.finding import Finding, Kind, duration, earl
 from baton_agent.diagnostics.report.workers import first_after, layers, recoveries
 from baton_agent.sizes import format_bytes
 
-_TRACEBACK = "Traceback (most recent call last)"
+_TRACEBACK = "\nTraceback (most recent call last)"  # one that is quoted from a worker is indented
 _UNRESOLVED = re.compile(r"([^\s;]+:[0-9]+) does not resolve")
 
 

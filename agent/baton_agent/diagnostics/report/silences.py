@@ -12,7 +12,16 @@ from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report import absences
 from baton_agent.diagnostics.report.absences import Loss, Outage
 from baton_agent.diagnostics.report.evidence import Evidence
-from baton_agent.diagnostics.report.finding import Finding, Kind, duration, episodes, hour, listed, once_all
+from baton_agent.diagnostics.report.finding import (
+    Finding,
+    Kind,
+    duration,
+    episodes,
+    hour,
+    listed,
+    once_all,
+    relay_named,
+)
 
 # Losses that begin within this time have one cause.
 _TOGETHER_S = 10.0
@@ -58,13 +67,8 @@ def silence_findings(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _outage_behind(loss: Loss, outages: dict[str, list[Outage]]) -> Outage | None:
-    """A pause explains a loss only if it took up much of the time in which probes went unanswered."""
     own_freezes = (outage for outage in outages.get(loss.observer, ()) if outage.how == "frozen")
-    for outage in (*outages.get(loss.peer, ()), *own_freezes):
-        is_brief = outage.how == "frozen" and (outage.until_s or 0) - outage.from_s < (loss.dead_s - loss.from_s) / 2
-        if outage.covers(loss.from_s, loss.dead_s) and not is_brief:
-            return outage
-    return None
+    return next((outage for outage in (*outages.get(loss.peer, ()), *own_freezes) if outage.explains(loss)), None)
 
 
 def _refusal(evidence: Evidence, loss: Loss) -> Outage | None:
@@ -111,7 +115,7 @@ def _carrier_behind(evidence: Evidence, loss: Loss, outages: Iterable[Outage]) -
 
 def _outage_finding(evidence: Evidence, outage: Outage, losses: list[Loss]) -> Finding | None:
     node, is_relay = evidence.name(outage.node), evidence.is_relay(outage.node)
-    subject = f"The relay {node}" if is_relay else f"Node {node}"
+    subject = f"The {relay_named(node)}" if is_relay else f"Node {node}"
     stranded = [loss for loss in losses if outage.node not in (loss.observer, loss.peer)]
     lasted_s = (outage.until_s or math.inf) - outage.from_s
     facts = [f"Its last event was at {hour(outage.from_s)}, and it recorded no stop. {outage.proof}"]
@@ -166,7 +170,7 @@ def _partition(evidence: Evidence, losses: list[Loss]) -> Finding:
     kept_running = "Their heartbeats went on meanwhile, so every process was running."
     for relay in filter(evidence.is_relay, nodes):
         if len(nodes) > 2 and strangers[relay] == nodes - {relay}:
-            headline = f"The relay {evidence.name(relay)} passed no messages: every node lost it while it ran."
+            headline = f"The {relay_named(evidence.name(relay))} passed no messages: every node lost it while it ran."
             remedy = f"Check the link of {evidence.name(relay)}, and that UDP can reach its port."
             return _lost_link(evidence, Kind.RELAY, [relay], headline, remedy, losses, kept_running)
     # Nodes that lost the same others are one side. Of two equal sides, the one without the coordinator is cut off.
@@ -189,7 +193,7 @@ def _silence(evidence: Evidence, losses: list[Loss]) -> Finding:
     relays = list(filter(evidence.is_relay, peers))
     if relays and all(loss.relayed or loss.peer in relays for loss in losses):
         kind, blamed, names = Kind.RELAY, relays, listed(map(evidence.name, relays))
-        headline = f"The relay {names} stopped passing messages to and from {witnesses}."
+        headline = f"The {relay_named(names)} stopped passing messages to and from {witnesses}."
         remedy = f"Check that {names} is running, and that UDP can reach its port from {witnesses}."
         doubt = (
             f"The evidence cannot tell a relay that is down or holds messages from a cut in the link of {witnesses}."
@@ -262,7 +266,7 @@ def _views(evidence: Evidence, losses: list[Loss]) -> list[str]:
 def describe(evidence: Evidence, loss: Loss) -> str:
     observer, peer = evidence.name(loss.observer), evidence.name(loss.peer)
     if loss.verdict is None:
-        return f"{observer} lost its path to the relay {peer} at {hour(loss.dead_s)}."
+        return f"{observer} lost its path to the {relay_named(peer)} at {hour(loss.dead_s)}."
     probes = "were" if loss.verdict.probes_succeeding else "were not"
     return (
         f"{observer} listed {peer} as dead at {hour(loss.dead_s)}, at incarnation {loss.verdict.incarnation}: "

@@ -106,7 +106,8 @@ def _blocks(evidence: Evidence, diagnosis: Diagnosis, clocks: Clocks) -> Iterato
 def _when(finding: Finding) -> str:
     often = f", and {finding.count - 1:,} more time{'s' * (finding.count > 2)} until {stamp(finding.last_s)}"
     if finding.mended_s is not None:
-        end = f" It was over {duration(max(0.0, finding.mended_s - finding.last_s))} later."
+        soon = f"{duration(max(0.0, finding.mended_s - finding.time_s))} later"
+        end = f" It was over {soon if finding.count == 1 else f'at {stamp(finding.mended_s)}'}."
     else:
         end = " Nothing shows that it is over." if finding.lasting or finding.deployment else ""
     return f"{stamp(finding.time_s)} UTC{often * (finding.count > 1)}.{end}"

@@ -114,16 +114,13 @@ def _classify(end: events.WorkerExited) -> tuple[Kind, str]:
 
 
 def _explain_job(node: str, failure: Moment[events.JobFailed]) -> Finding:
-    job, cause = failure.event.job, failure.event.cause
-    errors = _IMPORT_ERROR.findall(cause)
     return Finding(
-        Kind.IMPORT_ERROR if errors else Kind.WORKER_FAILED,
+        Kind.WORKER_FAILED,
         node,
         failure.time_s,
-        f"The {job} job on node {node} "
-        + sentence(f"met an import error: {errors[-1]}" if errors else f"failed: {cause}"),
-        _REINSTALL.format(node=node) if errors else "Mend what its words name, and give the command again.",
-        last_lines=tuple(cause.splitlines()[1:]),
-        deployment="",
+        f"The {failure.event.job} job on node {node} {sentence(failure.event.cause)}",
+        f"The command that asked for it printed its last lines. If they are lost, run `baton verify` on {node}, and "
+        "give that command again.",
+        deployment="",  # it harms none
         involves=frozenset([failure.node]),
     )

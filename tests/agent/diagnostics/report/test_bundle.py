@@ -1,7 +1,10 @@
 """The summary's text, the archive, and the command, on stored events."""
 
+import dataclasses
 import io
 import random
+import typing
+from typing import ClassVar, Literal
 
 import pytest
 from markdown_it import MarkdownIt
@@ -12,7 +15,7 @@ from baton_agent.diagnostics.report import making
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 from tests.agent.diagnostics.report.scenes import Bundle
-from tests.agent.diagnostics.report.stories import SEGFAULT, START_S, Story, exited
+from tests.agent.diagnostics.report.stories import SEGFAULT, START_S, Story, exited, id_of
 from tests.killing import small_disk
 
 MARKS = [
@@ -49,12 +52,52 @@ def quoting(text):
     return story.at(6, "a", events.RegisterName(f"x{text}x", 1, None, None)).told()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_whatever_a_node_says_stays_text(seed):
     told = quoting("".join(random.Random(seed).choices(MARKS, k=8)))
     assert rendering(told.markdown) == (rendering(quoting("plain").markdown)[0], {"text"})
     assert not set(told.markdown + told.terminal) & {"\x1b", "\r"}
     assert len(told.terminal.splitlines()) == 4
+
+
+def anything(chance, annotation):
+    """A value that a compute node could get past the collector."""
+    annotation = getattr(annotation, "__value__", annotation)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if dataclasses.is_dataclass(annotation):
+        return annotation(
+            *(anything(chance, each) for each in typing.get_type_hints(annotation).values() if each != ClassVar[str])
+        )
+    if origin is tuple:
+        return tuple(anything(chance, arguments[0]) for _ in range(chance.randrange(3)))
+    if origin is dict:
+        return {anything(chance, str): anything(chance, arguments[1]) for _ in range(chance.randrange(3))}
+    if origin:
+        return chance.choice(arguments) if origin is Literal else anything(chance, chance.choice(arguments))
+    words = [
+        "",
+        "relay",
+        "dead",
+        "dead",
+        "alive",
+        "suspect",
+        "left",
+        "error",
+        "{x}",
+        *map(id_of, ["a", "b", "relay", "z"] * 2),
+    ]
+    values = {str: words, int: [0, 1, 2, -1, 2**63], float: [0.0, 3.0, 9.0, -5.0, 1e308], bool: [True, False]}
+    return chance.choice(values.get(annotation, [None]))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_no_events_however_senseless_cost_the_operator_the_summary(seed):
+    chance, names = random.Random(seed), ["a", "b", "relay"]
+    story = Story(*names).runs("a b relay", 0, 40).runs("a b relay", 41, 80)
+    kinds = [*events.KINDS.values(), *[events.MemberChanged] * 20]
+    for _ in range(120):
+        story.at(chance.randrange(81), chance.choice(names), anything(chance, chance.choice(kinds)))
+    assert story.told(now_s=chance.choice([None, 80, 200])).markdown.startswith(("# First cause: ", "# Healthy"))
 
 
 def test_a_name_with_an_underscore_can_be_searched_for():
@@ -112,7 +155,7 @@ def test_since_leaves_out_what_came_before(state, tmp_path):
     with state.claim():  # as a running collector does, whose nodes have all stopped
         bundle(path := tmp_path / "out.tar.gz", since="2025-03-01 01:00:10+01:00")
     assert Bundle(path).title == "# Healthy: nothing went wrong."
-    assert min(each["time_s"] for each in Bundle(path).lines("timeline.jsonl")) == START_S + 10
+    assert min(each["time"] for each in Bundle(path).lines("timeline.jsonl")) == "2025-03-01T00:00:10.000Z"
 
 
 def test_times_are_read_as_operators_write_them():

@@ -37,6 +37,18 @@ def test_a_workers_end_is_named_for_what_it_was(end, kind, words):
     assert words in told.first.headline
 
 
+def test_an_agents_own_traceback_is_a_defect_and_one_that_it_quotes_from_a_worker_is_not():
+    own = events.Logged("agent", "error", "\n".join(["It failed.", *MISSING_MODULE]))
+    quoted = events.Logged("agent", "error", "\n  ".join(["Its last lines:", *MISSING_MODULE]))
+    assert trio().at(5, "a", own).at(5, "b", quoted).told().causes == [(Kind.DEFECT, "a")]
+
+
+def test_a_job_that_crashes_is_a_fault_unless_a_clients_document_made_it():
+    story = trio().at(5, "a", events.JobFailed("extract", "was killed by SIGSEGV"))
+    told = story.at(9, "b", events.JobFailed("convert", "exited with status 1")).told()
+    assert [told.first.headline, *told.diagnosis.others] == ["The convert job on node b exited with status 1."]
+
+
 def test_a_crash_that_repeats_is_one_cause_and_all_that_followed_is_told_under_it():
     story = trio()
     for time_s in (50, 52, 55):
@@ -137,6 +149,7 @@ def test_a_long_pause_is_a_freeze_and_a_short_one_explains_nothing():
     frozen = trio().loses(50, "a b", "c", back_s=71).at(70, "c", events.Paused(19)).delays(70, "a", "c", 19, "direct")
     assert frozen.told().causes == [(Kind.NODE_FROZEN, "c")]
     busy = trio().loses(50, "a b", "c", back_s=71).loses(50, "c", "a b", back_s=71).at(54, "c", events.Paused(2.1))
+    busy.at(49, "a", events.Paused(4))
     assert busy.told().causes == [(Kind.PARTITION, "c")]
     late = events.ReplyDelayed(id_of("c"), "direct", 4.5, 200)
     assert trio().at(54, "c", events.Paused(3)).at(54, "a", late).told().causes == []
@@ -157,7 +170,7 @@ def test_late_replies_between_all_relayed_nodes_are_the_relays_and_so_are_the_de
         story.loses(51, "a", "b c", back_s=62, path="relayed").loses(51, "b c", "a", back_s=62, path="relayed").told()
     )
     assert told.causes == [(Kind.RELAY, "relay")]
-    assert (told.first.headline, told.first.doubt) == ("The relay relay held messages for up to 9.0 s.", "")
+    assert (told.first.headline, told.first.doubt) == ("The relay held messages for up to 9.0 s.", "")
 
 
 def test_late_replies_of_one_relayed_node_are_not_the_relays():
@@ -186,7 +199,7 @@ def test_a_relay_that_has_only_just_been_lost_is_the_cause_and_a_blink_of_one_is
 
 def test_a_relay_that_pauses_briefly_is_the_one_cause_of_the_late_replies():
     told = relayed().at(60, "relay", events.Paused(3)).delays(60, "a", "b", 3).told()
-    assert [told.first.headline, *told.diagnosis.others] == ["The relay relay held messages: it was frozen for 3.0 s."]
+    assert [told.first.headline, *told.diagnosis.others] == ["The relay held messages: it was frozen for 3.0 s."]
 
 
 def test_a_relayed_node_that_is_cut_off_is_not_the_relays_fault():
