@@ -108,7 +108,7 @@ def certify(state: Credentials, key: bytes, role: Role, request: Renewal, now_s:
 
 def revoke(state: Credentials, name: str, now_s: float) -> Credentials:
     authority, roster = Key(held(state).seed), state.roster
-    node = roster.named(name) or roster.get(name)
+    node = roster.get(name) or roster.named(name)
     if node is None:
         raise BatonError(f"No node is named {name!r}. The nodes are {', '.join(each.name for each in roster.nodes)}.")
     if node.id == roster.coordinator:
@@ -116,6 +116,15 @@ def revoke(state: Credentials, name: str, now_s: float) -> Credentials:
     revocation = Revocation(node=node.but(endpoints=()), proof=authority.sign("revoked", node.key))
     remaining = tuple(each for each in roster.nodes if each.id != node.id)
     return with_current_relays(_amended(state, nodes=remaining, revoked=(*roster.revoked, revocation)), now_s)
+
+
+def withdraw(state: Credentials, ticket_id: str, now_s: float) -> Credentials:
+    """Ends an invite, and revokes the node that used it, whatever it calls itself. Harmless a second time."""
+    if (ticket := held(state).tickets.get(ticket_id)) is None:
+        return state
+    if ticket.used_by and state.roster.get(ticket.used_by):
+        return revoke(state, ticket.used_by, now_s)
+    return _noted(state, ticket_id, ticket.but(used_by=ticket.used_by or ""))
 
 
 def with_current_relays(state: Credentials, now_s: float) -> Credentials:

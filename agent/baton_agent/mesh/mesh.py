@@ -149,6 +149,10 @@ class Mesh:
         """By name or id. For the coordinator only."""
         self._board.commit(authority.revoke(self._board.state, name, self._clock()))
 
+    def withdraw(self, ticket_id: str) -> None:
+        """An invite, by the id of its key, and any node that used it. For the coordinator only."""
+        self._board.commit(authority.withdraw(self._board.state, ticket_id, self._clock()))
+
     # Traffic
 
     def send(self, peer: str, datagram: bytes) -> None:
