@@ -53,6 +53,10 @@ class Finding:
     def last_s(self) -> float:
         return self.repeated_s or self.time_s
 
+    @property
+    def stands(self) -> bool:
+        return self.lasting and self.mended_s is None
+
 
 def stamp(time_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(min(max(time_s, 0), LATEST_S)))

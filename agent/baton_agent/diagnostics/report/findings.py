@@ -15,8 +15,6 @@ from baton_agent.diagnostics.report.hosts import host_findings
 from baton_agent.diagnostics.report.silences import silence_findings
 from baton_agent.diagnostics.report.workers import first_after, recoveries, worker_findings
 
-__all__ = ["Diagnosis", "Finding", "Kind", "diagnose"]
-
 # How far back a summary looks, unless it is told.
 WINDOW_S = 86400.0
 # Faults that follow each other within this time are one incident.
@@ -62,10 +60,10 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     causes = _with_symptoms(evidence, _without_consequences(_merged(found)))
     run_s = _current_run_s(evidence)
     since_s = max(evidence.end_s - WINDOW_S, run_s) if evidence.since_s is None else evidence.since_s
-    recent = [each for each in causes if max(each.last_s, each.mended_s or 0 if each.lasting else 0) >= since_s]
-    standing = [each for each in causes if each.lasting and not each.mended_s and run_s <= each.last_s < since_s]
+    recent = [each for each in causes if max(each.last_s, (each.mended_s or 0) * each.lasting) >= since_s]
+    standing = [each for each in causes if each.stands and run_s <= each.last_s < since_s]
     incidents = episodes(recent, lambda each: (each.time_s, each.last_s), INCIDENT_GAP_S)
-    unmended = [incident for incident in incidents if not all(each.mended_s for each in incident)]
+    unmended = [incident for incident in incidents if any(each.stands for each in incident)]
     if evidence.since_s is not None:
         incidents = unmended = incidents[:1]
     first = (unmended or incidents)[-1][0] if incidents else standing[-1] if standing else None
@@ -93,7 +91,7 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
         subject = finding.headline if finding.kind in (*_WORKER_FAULTS, Kind.UNRESOLVED_HOST) else finding.remedy
         key = (finding.kind, finding.node, finding.deployment or "", subject)
         known = merged[latest[key]] if key in latest else None
-        if known and (finding.time_s <= known.last_s + INCIDENT_GAP_S or (known.lasting and not known.mended_s)):
+        if known and (finding.time_s <= known.last_s + INCIDENT_GAP_S or known.stands):
             # A condition that is reported again has not happened again.
             again = not known.lasting or (known.mended_s or math.inf) <= finding.time_s
             merged[latest[key]] = replace(
@@ -171,7 +169,7 @@ class _Index:
     def __init__(self, findings: list[Finding]) -> None:
         self._findings = findings
         self._times_s = [each.time_s for each in findings]
-        self._long = [each for each in findings if each.lasting and not each.mended_s][-_MOST_CANDIDATES:]
+        self._long = [each for each in findings if each.stands][-_MOST_CANDIDATES:]
 
     def around(self, time_s: float, ahead_s: float) -> Iterator[Finding]:
         """Those that were at work then, or began within `ahead_s`. The latest come first."""

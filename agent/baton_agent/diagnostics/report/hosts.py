@@ -8,6 +8,7 @@ from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report.evidence import Evidence
 from baton_agent.diagnostics.report.finding import Finding, Kind, duration, earliest, hour, sentence
 from baton_agent.diagnostics.report.workers import first_after, layers, recoveries
+from baton_agent.membership.rules import UNHEARD_S
 from baton_agent.sizes import format_bytes
 
 _TRACEBACK = "\nTraceback (most recent call last)"  # one that is quoted from a worker is indented
@@ -81,6 +82,10 @@ def _unresolved(
     evidence: Evidence, asker: str, time_s: float, address: str, owner: str, mended_s: float | None
 ) -> Finding:
     node, host = evidence.name(asker), address.rpartition(":")[0]
+    verdicts = (
+        each for each in evidence.of(events.MemberChanged, time_s, time_s + 3 * UNHEARD_S) if each.node == asker
+    )
+    unheard = [each.event.peer for each in verdicts if each.event.incarnation == 0]
     return Finding(
         Kind.UNRESOLVED_HOST,
         node,
@@ -91,7 +96,7 @@ def _unresolved(
         mended_s,
         evidence=(f"{address} is the address of {owner}.",),
         lasting=asker in evidence.roles,
-        involves=frozenset([asker]),
+        involves=frozenset([asker, *unheard]),
     )
 
 
@@ -133,7 +138,9 @@ def _failed_nodes(evidence: Evidence) -> Iterator[Finding]:
         node = evidence.name(identifier)
         # A node that had not joined comes back under another id.
         returns = (each.time_s for each in evidence.of(events.Enrolled, time_s) if evidence.name(each.node) == node)
-        mended_s = next(returns, None)
+        # What stopped as a duplicate has an original that runs on.
+        is_copy = evidence.ran(identifier, time_s, time_s + UNHEARD_S)
+        mended_s = time_s if is_copy else next(returns, evidence.revoked_s.get(identifier))
         if unresolved := _UNRESOLVED.search(reason):
             yield _unresolved(evidence, identifier, time_s, unresolved[1], "the cluster in its invite", mended_s)
         yield Finding(
@@ -143,6 +150,7 @@ def _failed_nodes(evidence: Evidence) -> Iterator[Finding]:
             f"Node {node} {what}: {sentence(reason)}",
             f"Mend what it names, and start {node} again. `baton doctor` there checks the host.",
             mended_s,
+            lasting=identifier in evidence.roles,
             involves=frozenset([identifier]),
         )
 

@@ -20,7 +20,8 @@ from baton_agent.diagnostics.query import Marks, Query
 from baton_agent.diagnostics.report import timeline
 from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence, Vantage
-from baton_agent.diagnostics.report.findings import Finding, diagnose
+from baton_agent.diagnostics.report.finding import Finding
+from baton_agent.diagnostics.report.findings import diagnose
 from baton_agent.diagnostics.store import parsed
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster

@@ -34,7 +34,7 @@ def lead(evidence: Evidence, diagnosis: Diagnosis) -> tuple[str, list[str]]:
         lines = [f"Node: {first.node}", f"Remedy: {first.remedy}", f"When: {_when(first)}"]
         lines += [f"Uncertain: {first.doubt}"] * bool(first.doubt)
         # Those that still do harm, and then the latest.
-        others = sorted(diagnosis.others, key=lambda each: (each.mended_s is not None, -each.last_s))
+        others = sorted(diagnosis.others, key=lambda each: (not each.stands, -each.last_s))
         lines += [f"Also: {each.headline} {_when(each)}" for each in others[:_MOST_IN_LEAD]]
         if len(others) > _MOST_IN_LEAD:
             lines.append(f"Also: {len(others) - _MOST_IN_LEAD:,} more, under Other causes.")

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from baton_agent.diagnostics import events
-from baton_agent.diagnostics.report.findings import Kind
+from baton_agent.diagnostics.report.finding import Kind
 from tests.agent.diagnostics.report.stories import DAY, HOUR, READY, SEGFAULT, START_S, Story, exited, id_of
 
 MISSING_MODULE = ["Traceback (most recent call last):", "  File x", "ModuleNotFoundError: No module named 'torch'"]
@@ -224,6 +224,11 @@ def test_a_host_name_is_the_cause_of_the_failed_join_and_is_over_when_it_resolve
     assert mended.told().first.mended_s == pytest.approx(START_S + 70)
 
 
+def test_a_node_that_restarts_and_cannot_resolve_its_peer_does_not_accuse_that_peer():
+    story = Story("a", "b").runs("b", 0, 60).at(1, "b", events.Dialed("hub.example:7447", "unresolved", False))
+    assert story.sees(10, "b", "a", "dead", "none", 0).told().causes == [(Kind.UNRESOLVED_HOST, "b")]
+
+
 def with_a_name(reaches_c_s):
     story, entry = trio(), events.RegisterName("big", 2, "p", id_of("a"))
     for name, time_s in (("a", 60), ("b", 61), ("c", reaches_c_s)):
@@ -270,6 +275,18 @@ def test_todays_fault_comes_before_this_mornings_and_before_one_that_has_stood_f
     told = story.at(90 * DAY - 60, "c", exited("memory", "SIGKILL")).told()
     assert told.causes == [(Kind.OUT_OF_MEMORY, "c"), (Kind.DISK_FULL, "a"), (Kind.SEGMENTATION_FAULT, "b")]
     assert "Also: The disk of node a is full." in told.terminal
+
+
+def test_a_deploy_that_failed_this_morning_does_not_come_before_a_crash_just_now():
+    story = months().at(89.5 * DAY, "a", troubled("A tensor is missing.", "failed", "small"))
+    told = story.at(90 * DAY - 60, "b", SEGFAULT).at(90 * DAY - 55, "a", READY).told()
+    assert told.causes == [(Kind.SEGMENTATION_FAULT, "b"), (Kind.DEPLOYMENT_FAILED, "a")]
+
+
+def test_a_member_that_failed_last_week_and_is_still_down_is_not_healthy():
+    story = Story("a", "b").runs("a", 0, 9 * DAY, every_s=DAY).runs("b", 0, 50)
+    told = story.at(50, "b", events.NodeStopped(False, "Cannot listen on 10.0.0.5:7447.")).told()
+    assert told.first.headline == "Node b stopped with an error: Cannot listen on 10.0.0.5:7447."
 
 
 def test_revoking_a_dead_node_ends_its_fault():
