@@ -22,7 +22,7 @@ from tests.network.agents import Machine, joined
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RANK = 16
 SPEED_FLOOR, MEMORY_CEILING, SCALING_FLOOR = 1.3, 0.6, 1.6
-# Of each example. With its template's 31 tokens, that is from 47 to 257 tokens. All eight are in every step.
+# Of each example. With the template, that is from 48 to 259 tokens. All eight are in every step.
 WORDS = (76, 226, 16, 136, 196, 46, 166, 106)
 ANSWER_SHARE = 0.7
 _VOCABULARY = ["the", "operator", "carried", "a", "file", "through", "every", "gate", "while", "rain", "fell", "on"]
