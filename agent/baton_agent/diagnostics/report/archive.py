@@ -18,15 +18,17 @@ from typing import IO
 
 from baton_agent.cli.terminal import printable
 from baton_agent.diagnostics.events import Heartbeat, Logged, Snapshot
+from baton_agent.diagnostics.query import place
 from baton_agent.diagnostics.report import summary, timeline
 from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence, Vantage
 from baton_agent.diagnostics.report.finding import stamp
 from baton_agent.diagnostics.report.findings import Diagnosis, diagnose
-from baton_agent.diagnostics.store import Source, Store
+from baton_agent.diagnostics.store import Source, Store, parsed
 
 SUMMARY, TIMELINE = "summary.md", "timeline.jsonl"
-_BUFFER_BYTES = 16 << 20
+_BUFFER_BYTES = 1 << 20
+_ALL_SAMPLES, _ONE_SAMPLE_IN = 300, 10
 # Higher levels cost a large bundle seconds, and save little of text that repeats so much.
 _COMPRESSION = 2
 
@@ -40,7 +42,7 @@ class Report:
 def lay_out(store: Store, folder: Path, vantage: Vantage, reader: str | None, since_s: float | None) -> Report:
     """Fills an empty folder with a bundle's files. The given times are by the clock of the node `reader`, if any."""
     sources = store.nodes()
-    clocks = Clocks(record for source in sources for record in store.records(source.id, [Heartbeat.kind]))
+    clocks = Clocks(parsed(line for source in sources for line in _thinned(store.lines(source.id, [Heartbeat.kind]))))
     if reader:
         vantage = replace(vantage, now_s=vantage.now_s and clocks.corrected_s(reader, vantage.now_s))
         since_s = since_s and clocks.corrected_s(reader, since_s)
@@ -72,6 +74,16 @@ def may_replace(path: Path) -> bool:
         return not path.stat().st_size
 
 
+def _thinned(heartbeats: Iterable[bytes]) -> Iterator[bytes]:
+    """All of a process's first ones, and then enough to follow its clock."""
+    process, count = "", 0
+    for line in heartbeats:
+        if found := place(line):
+            process, count = found[0], count + 1 if found[0] == process else 0
+            if count < _ALL_SAMPLES or count % _ONE_SAMPLE_IN == 0:
+                yield line
+
+
 def _filed(
     entries: Iterable[timeline.Entry], folder: Path, sources: list[Source], since_s: float | None
 ) -> Iterator[timeline.Entry]:
@@ -99,10 +111,11 @@ def _filed(
 
 def _append(folder: Path, waiting: dict[str, bytearray]) -> None:
     for name, data in waiting.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("ab") as file:
-            file.write(data)
-        data.clear()
+        if data or name == TIMELINE:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("ab") as file:
+                file.write(data)
+            data.clear()
 
 
 def _homes(sources: list[Source]) -> dict[str, str]:

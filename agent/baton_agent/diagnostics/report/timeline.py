@@ -1,14 +1,20 @@
 """Merges the nodes' records into one timeline, holding one record of each at a time."""
 
+import dataclasses
+import functools
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 
-from baton_agent.diagnostics.events import Record
+from pydantic import TypeAdapter
+
+from baton_agent.diagnostics.events import KINDS, Record
 from baton_agent.diagnostics.report.clocks import Clocks
 
 type Entry = tuple[float, Record, bytes]  # the corrected time, the record, and its line
+
+_KIND_START = len(b'{"kind":"')
 
 
 def merged(nodes: Iterable[Iterable[bytes]], clocks: Clocks) -> Iterator[Entry]:
@@ -20,10 +26,19 @@ def _corrected(lines: Iterable[bytes], clocks: Clocks) -> Iterator[Entry]:
     process, time_s = "", -math.inf
     for line in lines:
         try:
-            record = Record.parse(line)
-        except ValueError:
+            record = _reader(line[_KIND_START : line.index(b'"', _KIND_START)])(line)
+        except (ValueError, KeyError):
             continue  # it counts among the events that were lost
         # A better sample of the clock must not put an event before the last of the same process.
         time_s = max(clocks.time_s(record), time_s if record.process == process else -math.inf)
         process = record.process
         yield time_s, record, line
+
+
+@functools.cache
+def _reader(kind: bytes) -> Callable[[bytes], Record]:
+    """`Record.parse` for one kind. It runs no Python, which saves a large bundle seconds."""
+    typed = dataclasses.make_dataclass(
+        "Typed", [("event", KINDS[kind.decode()])], bases=(Record,), frozen=True, slots=True
+    )
+    return TypeAdapter(typed).validator.validate_json
