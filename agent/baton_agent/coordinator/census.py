@@ -40,7 +40,7 @@ async def find_models(
 ) -> Desire:
     """`known` is what is deployed under that name, which can go on from copies when its store is out of reach.
 
-    `afresh` lets it give way to a model that has replaced it in every store, as one that was trained again has.
+    `afresh` lets it give way to a model that has replaced it in every store.
     """
     model = await find_model(cluster, name, known.model if known else None, afresh=afresh)
     known_draft = known.draft if known and known.wishes.draft == wishes.draft else None

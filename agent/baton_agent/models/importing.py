@@ -25,7 +25,6 @@ from baton_agent.models.record import (
     write_record,
 )
 from baton_agent.models.store import FILES, Store, StoredModel
-from baton_agent.models.summary import refuse_if_needed, summarise
 from baton_agent.release import build_name
 from baton_contract.worker_pb2 import Manifest
 
@@ -54,26 +53,12 @@ def import_model(
     return store.get(name, progress)
 
 
-def check_name(store: Store, name: str, *, replace: bool) -> None:
-    """Refuses a name that a model which is yet to be trained could not be stored under."""
-    if stored := store.find(names.checked(name)):
-        if not replace:
-            raise BatonError(
-                f"The store already has a model named {stored}. Choose another name, or delete that one with "
-                f"`baton remove {stored}`."
-            )
-        refuse_if_needed(stored, summarise(store))
-
-
 def store_trained(
-    store: Store, folder: Path, name: str, *, base: Base | None, replace: bool = False, progress: Progress = quietly
+    store: Store, folder: Path, name: str, *, base: Base | None, progress: Progress = quietly
 ) -> StoredModel:
     """Takes in an adapter of `base`, or else a whole model. The files are linked, and must never be written again."""
     with store.changing(names.checked(name), progress) as staging:
-        if replace:
-            check_name(store, name, replace=True)
-        arrival = Arrival(store, store.find(name) or name, staging, progress, base, replaces=replace)
-        arrival.take(absolute(folder), origin=TRAINED)
+        Arrival(store, store.find(name) or name, staging, progress, base).take(absolute(folder), origin=TRAINED)
     return store.get(name, progress)
 
 
@@ -86,7 +71,6 @@ class Arrival:
     staging: Path
     progress: Progress
     base: Base | None = None  # An adapter's. Without it, the adapter's own files must tell.
-    replaces: bool = False
 
     @property
     def folder(self) -> Path:
@@ -98,12 +82,10 @@ class Arrival:
         return self.staging / "work"
 
     def held(self) -> Record | None:
-        """What the store already has under this name, and is to keep."""
+        """What the store already has under this name."""
         try:
             held = read_record(self.folder)
         except UnreadableRecord:
-            return None
-        if self.replaces:
             return None
         if self.base and not (held.base and held.base.content == self.base.content):
             raise self.conflict(f"it is not an adapter of this {self.base.name}")
@@ -217,7 +199,10 @@ class Arrival:
         for folder in (self.staging / FILES).glob("**/"):
             sync(folder)
         write_record(self.staging, record)
-        self.store.put(self.name, self.staging)
+        # Anything here has lost its record, and no command can use it.
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.staging.rename(self.folder)
+        sync(self.store.folder)
 
     def _repair(self, record: Record, staged: Iterable[str]) -> None:
         """Each file is replaced by a rename, so a worker that has the old one mapped is not disturbed."""

@@ -4,7 +4,6 @@
     NAME/files/        exactly the manifest's files
     .locks/name        held by whoever changes that model
     .staging/name/     a model on its way in or out, which means nothing once its lock is free
-    .replaced/NAME/    a model that is giving way to another. It returns if that one never arrived
     .downloads/name/   what an unfinished pull has fetched, or the good parts of a carried file
 
 A model appears and disappears by one rename. Names keep their letter case, but no two differ only in it.
@@ -31,7 +30,6 @@ from baton_agent.release import build_name
 from baton_contract.worker_pb2 import Manifest
 
 FILES = "files"
-_REPLACED = ".replaced"
 _CHANGED = "has changed since it was stored"
 
 
@@ -53,10 +51,6 @@ class Store:
         self.folder = folder
 
     def names(self) -> list[str]:
-        # A command that was killed in mid-replacement has released its lock.
-        for aside in list((self.folder / _REPLACED).glob("*")):
-            with contextlib.suppress(OSError), self._lock(aside.name, fcntl.LOCK_NB):
-                self._settle(aside)
         return sorted((path.name for path in self.folder.glob("*/") if is_valid(path.name)), key=str.lower)
 
     def find(self, name: str) -> str | None:
@@ -116,18 +110,6 @@ class Store:
                 sync(self.folder)
             shutil.rmtree(self.downloads(name), ignore_errors=True)
 
-    def put(self, name: str, staging: Path) -> None:
-        """Makes a whole staged model the one of this name, in place of any other. The caller holds its lock."""
-        folder, aside = self.folder / name, self.folder / _REPLACED / name
-        try:
-            if folder.exists():
-                aside.parent.mkdir(exist_ok=True)
-                folder.rename(aside)
-            staging.rename(folder)
-            sync(self.folder)
-        finally:
-            self._settle(aside)
-
     def inspect(self, path: Path, name: str, progress: Progress) -> Manifest:
         progress(f"Inspecting {name}", 0, 0)
         return inspect_model(StateFolder(self.folder.parent), path)
@@ -172,9 +154,6 @@ class Store:
                     stack.enter_context(self._lock(name))
                 shutil.rmtree(staging, ignore_errors=True)
                 self._sweep(staging.parent)
-                for aside in (self.folder / _REPLACED).glob("*"):
-                    if aside.name.lower() == name.lower():
-                        self._settle(aside)
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
             yield staging
 
@@ -196,14 +175,6 @@ class Store:
         return record.model_copy(
             update={"release": build_name(), "serialised_manifest": without_parts(manifest), "catalogue": catalogue}
         )
-
-    def _settle(self, aside: Path) -> None:
-        """Ends a replacement, one way or the other. The caller holds the model's lock."""
-        if aside.exists():
-            folder = self.folder / aside.name
-            # By way of staging, so that a model which is half deleted can never return.
-            aside.rename(self.folder / ".staging" / aside.name.lower() if folder.exists() else folder)
-            shutil.rmtree(self.folder / ".staging" / aside.name.lower(), ignore_errors=True)
 
     def _sweep(self, staging_root: Path) -> None:
         """Deletes what killed commands left. The kernel has released their locks, and a live command holds its own."""

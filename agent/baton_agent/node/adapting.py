@@ -70,7 +70,7 @@ class AdapterFiles:
         if (cause := self._library.waiting_for(adapter.digest, ADAPTER_LAYERS)) is None:
             return None
         cause = cause.replace(layers_in_words(ADAPTER_LAYERS), "the files that were deployed")
-        return f"{cause}. If it has been trained again, `baton deploy {adapter.name}` serves the new one"
+        return f"{cause}. If another is now stored under its name, `baton deploy {adapter.name}` serves the new one"
 
 
 class Adapters:

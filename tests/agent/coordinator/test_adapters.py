@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from baton_agent.cli.backup import backup, restore
 from baton_agent.coordinator import offline, orders
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
@@ -28,9 +30,12 @@ def store_adapter(rig, name, text=None, layer_bytes=1000, base=None):
     manifest = Manifest(
         format=FORMAT_SAFETENSORS, files=["weights"], adapter=Adapter(layer_bytes=[layer_bytes] * LAYERS)
     )
+    store = Told(rig.state.models, manifest)
+    if store.find(name):
+        store.remove(name)  # as on a node that was stopped, and had missed the deploy
     with tempfile.TemporaryDirectory(dir=rig.state.root) as folder:
         Path(folder, "weights").write_text(text or name)
-        store_trained(Told(rig.state.models, manifest), Path(folder), name, base=base, replace=True)
+        store_trained(store, Path(folder), name, base=base)
 
 
 async def attach(rig, name):
@@ -131,7 +136,7 @@ async def test_an_adapter_is_refused_without_its_own_base_or_room(rig):
     assert sorted(await rig.statuses()) == ["C", "alpha"]
 
 
-async def test_a_moved_slice_gets_the_adapter_even_on_a_compute_node(cluster):
+async def test_a_moved_slice_gets_the_adapter_even_on_a_compute_node_and_loses_it_by_remove(cluster):
     a, b, c = await cluster(HALF, HALF, HALF, compute="bc")
     store_adapter(a, "A")
     await a.deploy("A")
@@ -140,6 +145,27 @@ async def test_a_moved_slice_gets_the_adapter_even_on_a_compute_node(cluster):
     await used.stop()
     assert await a.answer(name="A") == "0A 3A"
     assert await a.column("node") == ["a", spare.name]
+
+    copy = spare.state.copies / Store(a.state.models).get("A").digest
+    await a.undeploy("A")
+    assert copy.exists()
+    await a.order(orders.REMOVE, Order("A"))
+    assert not copy.exists()
+
+
+async def test_a_deployed_adapter_comes_back_from_a_backup(cluster, tmp_path, monkeypatch):
+    (rig,) = await cluster(None)
+    store_adapter(rig, "A")
+    await rig.deploy("A")
+    monkeypatch.setenv("BATON_STATE", str(rig.state.root))
+    backup(tmp_path / "node.backup", models=True)
+    await rig.stop()
+    shutil.rmtree(rig.state.root)
+    restore(tmp_path / "node.backup")
+    rig.script()
+    await rig.boot()
+    assert await answers(rig, "A", "alpha") == ["0A", "0"]
+    assert Store(rig.state.models).get("A").base.name == "alpha"
 
 
 async def test_an_adapter_whose_files_are_gone_is_never_answered_by_others(rig, monkeypatch):

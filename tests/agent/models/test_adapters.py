@@ -1,7 +1,6 @@
 """Adapters in the store. A light inspector stands in for the runtime's, which tests/worker/adapters runs."""
 
 import json
-import shutil
 
 import pytest
 from typer.testing import CliRunner
@@ -9,7 +8,7 @@ from typer.testing import CliRunner
 from baton_agent.cli.main import _application
 from baton_agent.errors import BatonError
 from baton_agent.models.exporting import export_folder, export_merged
-from baton_agent.models.importing import check_name, import_model, store_trained
+from baton_agent.models.importing import import_model, store_trained
 from baton_agent.models.packing import Output, export_model
 from baton_agent.models.pull import pull_model
 from baton_agent.models.record import Base
@@ -44,8 +43,6 @@ def test_an_adapter_finds_its_base_by_its_hint_and_keeps_it_from_being_removed(s
     assert [(entry["name"], entry["base"]) for entry in summarise(store)] == [("pirate", "Tiny"), ("Tiny", None)]
     with pytest.raises(BatonError, match="tiny is the base of pirate"):
         refuse_if_needed("tiny", summarise(store))
-    with pytest.raises(BatonError, match="Tiny is the base of pirate"):
-        store_trained(store, source, "tiny", base=None, replace=True)
     import_model(store, source, "twin")
     refuse_if_needed("tiny", summarise(store))
     refuse_if_needed("pirate", summarise(store))
@@ -69,30 +66,16 @@ def test_a_base_that_is_unknown_or_wrong_is_refused(store, source, base, tmp_pat
     assert store.names() == ["narrow", "pirate", "Tiny"]
 
 
-def test_a_trained_adapter_needs_no_base_here_and_replaces_another_only_if_asked(store, adapter, tmp_path):
+def test_a_trained_adapter_needs_no_base_here_and_never_replaces_another(store, adapter, tmp_path):
     elsewhere, again = Base(name="far", content="0" * 64), write_adapter(tmp_path / "again", b"second")
     first = store_trained(store, adapter, "pirate", base=elsewhere)
     assert store_trained(store, adapter, "pirate", base=elsewhere) == first
-    with pytest.raises(BatonError, match="already has a model named pirate"):
-        check_name(store, "PIRATE", replace=False)
     with pytest.raises(BatonError, match="already has a different model"):
         store_trained(store, again, "pirate", base=elsewhere)
-    second = store_trained(store, again, "pirate", base=elsewhere, replace=True)
-    assert (second.base, contents(second.path)) == (elsewhere, contents(again))
-    assert second.content != first.content
-    assert b"first" not in contents(store.folder).values()
+    assert (first.base, contents(first.path)) == (elsewhere, contents(adapter))
     with pytest.raises(BatonError, match="needs the far that it was trained on"):
         export_merged(store, "pirate", tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
-
-
-@pytest.mark.parametrize("arrived", [False, True])
-def test_a_replacement_that_was_killed_leaves_one_whole_model(store, base, arrived):
-    aside = store.folder / ".replaced/Tiny"
-    aside.parent.mkdir()
-    (shutil.copytree if arrived else shutil.move)(store.folder / "Tiny", aside)
-    assert store.get("tiny").content == base.content
-    assert not aside.exists()
 
 
 def test_a_carried_adapter_knows_its_base_even_where_that_is_absent(store, base, adapter, tmp_path):
