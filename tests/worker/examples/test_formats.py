@@ -34,6 +34,9 @@ SAME = {
     "parts": [chat(*([{"type": "text", "text": text}] for text in pair)) for pair in PAIRS],
     "pairs": [{"prompt": PAIRS[0][0], "completion": PAIRS[0][1]}, {"question": "2+2", "answer": 4}],
     "pairs of lists": [{"prompt": each["messages"][:1], "completion": each["messages"][1:]} for each in CHATS],
+    "pairs of parts": [
+        {"prompt": [{"type": "text", "text": p}], "completion": [{"type": "text", "text": a}]} for p, a in PAIRS
+    ],
     "alpaca": [{"instruction": prompt, "input": "", "output": answer} for prompt, answer in PAIRS],
     "sharegpt": [{"conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": a}]} for p, a in PAIRS],
     "csv": table(),
@@ -79,6 +82,10 @@ FAULTS = [
     ([{"text": "a"}], "line 1: it has 'text', and an example needs"),
     ([{"prompt": "a", "output": "b", "answer": "c"}], "both 'output' and 'answer'"),
     ([{"prompt": "a", "answer": 1.10}], "must be text"),
+    (
+        '{"prompt": "a", "answer": ' + '[{"type": "text", "text": ' * 700 + '"b"' + "}]" * 700 + "}",
+        "line 1: content must",
+    ),
     ([chat("a")], "no assistant's message"),
     ([chat([{"type": "image_url"}], "b")], "no images"),
     ([{"messages": [{"role": "narrator", "content": "a"}]}], "the role 'narrator'"),
@@ -105,6 +112,11 @@ def test_what_is_not_learnt_is_noted(tmp_path):
     result, _ = prepared(tmp_path, [chat("a", "b", "c", Source="mail")])
     assert result.form == "JSON of chats"
     assert "'source'" in result.notes[0] and "after their last answer" in result.notes[1]
+
+
+def test_a_cell_in_quotes_keeps_its_indentation_and_any_other_loses_its_padding(tmp_path):
+    data = 'prompt, completion\n a , "  b\n  c "\n'
+    assert shown(tmp_path, data) == shown(tmp_path, [chat("a", "  b\n  c")])
 
 
 def test_alpaca_has_a_system_prompt_a_history_and_an_input(tmp_path):

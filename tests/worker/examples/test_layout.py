@@ -44,6 +44,13 @@ def test_a_thought_that_the_prompt_opens_is_closed(tmp_path):
     record = chat("a", "b")
     record["messages"][1]["reasoning_content"] = "hm"
     assert shown(tmp_path, [record], words)[0].endswith("assistant:<think>\n«hm\n</think>\n\nb<|stop|>»")
+    assert not prepared(tmp_path, [record], words)[0].notes
+
+
+def test_thinking_that_the_template_leaves_out_is_noted(tmp_path):
+    record = chat("a", "b")
+    record["messages"][1]["reasoning_content"] = "hm"
+    assert prepared(tmp_path, [record])[0].notes == ["These fields are not used: 'reasoning_content'."]
 
 
 def test_a_template_whose_answers_do_not_continue_its_prompts_is_refused(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from baton_contract.worker_pb2 import Conversation, Example, Tokenize
 from baton_worker.engine.backend import Tokenizer
 from baton_worker.engine.chat.formats import THINKING_TAGS
+from baton_worker.engine.echo import spell
 from baton_worker.engine.prompts import Prompts
 from baton_worker.engine.refusal import Refused
 from baton_worker.engine.template import Span
@@ -47,9 +48,17 @@ class Layout:
                 if (count := len(prompt) + len(answer := self._ended(answer))) > self._max_tokens:
                     raise TooLong(count, self._max_tokens)
                 turns.append((prompt, answer))
+                if (reasoning := record.conversation.messages[index].reasoning) and not self._says(answer, reasoning):
+                    record.unused.add("reasoning_content")  # the template has no place for it
         except Refused as refused:
             raise Fault(refused.refusal.message) from None
         return turns[::-1]
+
+    def _says(self, tokens: list[int], text: str) -> bool:
+        """A tokenizer may normalise what it is given, and a template may trim it."""
+        tokenizer = self._prompts.tokenizer
+        wanted = spell(self._prompts.encode_continuation(text, parse_special=False), tokenizer)
+        return wanted.strip() in spell(tokens, tokenizer)
 
     def _plain(self, record: Record) -> tuple[list[int], list[int]]:
         if not record.is_pair:

@@ -109,7 +109,8 @@ def _rows(file: TextIO) -> Records:
     while True:
         line = skipped + reader.line_num + 1
         try:
-            cells = [cell.strip().strip("\ufeff\x1a") for cell in next(reader)]
+            # Space that begins a cell in quotes is meant, as in code. The reader has skipped that of any other.
+            cells = [cell.strip("\ufeff\x1a").rstrip() for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:

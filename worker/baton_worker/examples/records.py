@@ -99,7 +99,7 @@ def _add_pair(record: Record, fields: _Fields) -> None:
             raise Fault("history must be a list of [prompt, answer] pairs.")
         _add_turns(record, [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}])
     prompt, answer = fields.take(*_PROMPTS), fields.take(*_ANSWERS)
-    if isinstance(prompt, list) and isinstance(answer, list):
+    if isinstance(prompt, list) and isinstance(answer, list) and not all(map(_is_text_part, prompt)):
         _add_turns(record, prompt)
         record.taught.clear()
         _add_turns(record, answer)
@@ -187,9 +187,13 @@ def _decoded(value: Any, subject: str) -> Any:
         raise Fault(f"{subject} must be JSON ({error}).") from None
 
 
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
 def _text(value: Any, subject: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "\n".join(_text(part.get("text"), subject) for part in value)
+    if isinstance(value, list) and all(map(_is_text_part, value)):
+        value = "\n".join(part["text"] for part in value)
     if value is None or type(value) is int:
         return "" if value is None else str(value)
     if not isinstance(value, str):
