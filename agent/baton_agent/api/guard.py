@@ -6,6 +6,7 @@ import json
 import logging
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_agent.api.caller import ADMIN, identified
@@ -41,9 +42,10 @@ class RequireKey:
         try:
             key, peers = await self._admit(Headers(scope=scope).get("authorization", ""))
         except ApiError as refusal:
-            response = refusal.response()
-            asks_for_key = response.status_code == 401 and is_page(scope)
-            return await (page(signed_in=False) if asks_for_key else response)(scope, receive, send)
+            response: Response = refusal.response()
+            if response.status_code in (401, 403) and is_page(scope):
+                response = page(response.status_code)
+            return await response(scope, receive, send)
         caller = key.id if key.name else ADMIN
         return await _Flight(peers, receive, send).run(identified(self._app, caller), scope)
 

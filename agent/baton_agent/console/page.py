@@ -28,18 +28,17 @@ def is_page(scope: Scope) -> bool:
     return scope["method"] == "GET" and scope["path"] in _PATHS
 
 
-def page(*, signed_in: bool) -> HTMLResponse:
-    template, parts = _read()
+def page(status: int = 200) -> HTMLResponse:
+    """With 401 it asks for a key. With 403, which is a compute node's, it says where the console is."""
+    templates, parts = _read()
     nonce = secrets.token_urlsafe()
     headers = _HEADERS | {"Content-Security-Policy": _POLICY.format(nonce=nonce)}
-    text = template.substitute(parts, nonce=nonce)
-    return HTMLResponse(
-        text, 200 if signed_in else 401, headers | ({} if signed_in else {"WWW-Authenticate": "Bearer"})
-    )
+    text = templates["elsewhere.html" if status == 403 else "index.html"].substitute(parts, nonce=nonce)
+    return HTMLResponse(text, status, headers | ({"WWW-Authenticate": "Bearer"} if status == 401 else {}))
 
 
 @functools.cache
-def _read() -> tuple[Template, dict[str, str]]:
+def _read() -> tuple[dict[str, Template], dict[str, str]]:
     """Modules import each other as `console/NAME.js`, and inherit the nonce of the script that imports the first."""
     folder = resources.files("baton_agent.console") / "static"
     files = {file.name: file.read_bytes() for file in folder.iterdir()}
@@ -49,7 +48,7 @@ def _read() -> tuple[Template, dict[str, str]]:
         "style": b"".join(files[name] for name in sorted(files) if name.endswith(".css")).decode(),
         "icon": _as_url("image/svg+xml", files["icon.svg"]),
     }
-    return Template(files["index.html"].decode()), parts
+    return {name: Template(files[name].decode()) for name in files if name.endswith(".html")}, parts
 
 
 def _as_url(media_type: str, content: bytes) -> str:

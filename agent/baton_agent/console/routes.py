@@ -20,7 +20,7 @@ def with_console(api: ASGIApp, control: ASGIApp) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if is_page(scope):
-            return await page(signed_in=True)(scope, receive, send)
+            return await page()(scope, receive, send)
         if not scope["path"].startswith(PREFIX):
             return await api(scope, receive, send)
         route, is_admin = scope["path"].removeprefix(PREFIX), caller_of(Request(scope)) == ADMIN

@@ -1,1 +1,1 @@
-from tests.agent.coordinator.conftest import anyio_backend, rig, rigs  # noqa: F401
+from tests.agent.coordinator.conftest import anyio_backend, cluster, rig, rigs  # noqa: F401

@@ -6,6 +6,7 @@ from importlib import resources
 import pytest
 
 from baton_agent.console.routes import LENT_ROUTES, PREFIX
+from tests.agent.coordinator.rig import ALL
 from tests.agent.keys.doors import bearing, listening
 
 pytestmark = pytest.mark.anyio
@@ -33,6 +34,27 @@ async def test_the_page_is_a_refusal_without_the_key_and_holds_nothing_of_the_cl
     assert "default-src 'none'" in policy
     assert "frame-ancestors 'none'" in policy
     assert "unsafe" not in policy
+
+
+async def test_a_compute_node_tells_a_browser_where_the_console_is_and_refuses_all_else(cluster):
+    member, compute = await cluster(ALL, ALL, compute="b")
+    async with listening(compute) as web:
+        web.headers.update(bearing(member.state.key()))
+        reply = await web.get("/")
+        assert (reply.status_code, reply.headers["content-type"]) == (403, "text/html; charset=utf-8")
+        assert "The console is on every member" in reply.text
+        assert f'<style nonce="{nonce_of(reply)}">' in reply.text
+        assert "<script" not in reply.text
+        for path in ("/metrics", "/v1/models", f"{PREFIX}session", f"{PREFIX}status"):
+            assert "This is a compute node" in (await web.get(path)).json()["error"]["message"]
+
+
+async def test_every_route_but_health_needs_a_key(rig, web):
+    described = (await web.get("/openapi.json", headers=bearing(rig.state.key()))).json()["paths"]
+    routes = {(method.upper(), path) for path, methods in described.items() for method in methods}
+    assert {("POST", "/v1/fine_tuning/jobs"), ("GET", "/v1/files"), ("GET", "/health")} <= routes
+    routes |= {("GET", "/metrics"), ("GET", "/openapi.json"), ("POST", "/"), ("POST", "/health")}
+    assert [each for each in routes if (await web.request(*each)).status_code != 401] == [("GET", "/health")]
 
 
 async def test_only_a_header_carries_the_key_and_no_other_site_is_allowed_to_send_it(rig, web):
