@@ -19,7 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from baton_agent.coordinator.listings import Listings
+from baton_agent.coordinator.listings import Listing, Listings
 from baton_agent.diagnostics.events import Record, RequestFinished, RequestRecovered
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
@@ -131,10 +131,13 @@ class Meter:
             else:
                 tally.recoveries += 1
 
+    def _served(self) -> dict[str, Listing]:
+        """Any key may read the figures, so they leave out fine-tuning jobs, each of which is one key's own."""
+        return {name: listing for name, listing in self._listings.all().items() if not listing.job}
+
     def _follow_listings(self) -> None:
         """Counters start at zero before the first request, or Prometheus would not see that one."""
-        names = [name for name, listing in self._listings.all().items() if listing.kind != "training"]
-        self._tallies = {name: self._tallies.get(name) or Tally() for name in names}
+        self._tallies = {name: self._tallies.get(name) or Tally() for name in self._served()}
 
     async def _figures(self, question: None) -> NodeFigures:
         await asyncio.gather(*(part.worker.pulse(_FRESH_PULSE_S) for part in self._slices.live() if part.worker))
@@ -143,7 +146,7 @@ class Meter:
             tally.generated_tokens += self._delivered[name]
         self._delivered.clear()
         queues, slices = {}, []
-        for name, listing in self._listings.all().items():
+        for name, listing in self._served().items():
             if (placement := listing.current or listing.next) is None:
                 continue
             for task in placement.tasks:

@@ -1,5 +1,6 @@
 """Real agents, whose figures are read with Prometheus's own parser."""
 
+import asyncio
 import json
 import os
 import re
@@ -12,8 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_agent.api import server
 from baton_agent.diagnostics import metrics
 from baton_agent.diagnostics.events import RequestFinished, RequestRecovered
+from baton_agent.training.queue import Queue
 from tests.agent.coordinator.conftest import anyio_backend, cluster, rig, rigs  # noqa: F401
 from tests.agent.coordinator.rig import HALF, eventually
+from tests.agent.coordinator.test_training import held
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.anyio
@@ -100,3 +103,11 @@ async def test_one_member_shows_a_compute_nodes_slice_the_queue_restarts_links_a
     assert (seen("node_up", node="b"), seen("link_round_trip_seconds")) == ([0], [])
     nodes = json.loads(json.dumps(await metrics.cluster_figures(a.agent.cluster)))["nodes"]
     assert (nodes["b"], nodes["a"]["deployments"]["alpha"]["requests"]["cancelled"]) == (None, 3)
+
+
+async def test_the_figures_which_any_key_may_read_tell_nothing_of_a_fine_tuning_job(cluster, monkeypatch):
+    monkeypatch.setattr(Queue, "run", lambda _: asyncio.Event().wait())  # it would release a ring that is not its own
+    (rig,) = await cluster(None)
+    await held(rig)
+    assert [each["kind"] for each in (await rig.statuses()).values()] == ["training"]
+    assert not [sample for sample in (await scrape(rig)).samples if "deployment" in sample.labels]
