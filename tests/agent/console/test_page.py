@@ -106,6 +106,9 @@ def test_the_keyboard_alone_undeploys_and_deploys_and_keeps_its_place_meanwhile(
     for key in ("Backspace", "Backspace", "1", "Tab", *"4000", "Tab", "2"):
         page.keyboard.press(key)
     expect(page.get_by_role("dialog")).to_contain_text("1 slice · context 4,000 · 2 at once")
+    page.set_viewport_size(NARROW | {"height": 480})
+    page.get_by_role("dialog").evaluate("dialog => dialog.scrollTo(0, dialog.scrollHeight)")
+    expect(button(page, "Deploy")).to_be_in_viewport(ratio=0.99)
     held = []
     page.route("**/console/api/deploy", lambda asked, _: held.append(asked))
     page.keyboard.press("Enter")
@@ -134,6 +137,10 @@ def test_a_chat_reads_a_pdf_remembers_it_can_be_stopped_and_leaves_no_file(page,
     assert (first["content"][0]["type"], "Marmalade" in reply["content"]) == ("file", True)
     expect(answer.locator(".answer")).not_to_be_empty()
     button(page, "Stop").click()
+    expect(answer).to_contain_text("Stopped.")
+    page.route(CHAT, lambda *_: None)  # it is never answered
+    expect(say(page, "Go on.")).not_to_contain_text("Stopped.")
+    page.get_by_role("log").press("Escape")
     expect(answer).to_contain_text("Stopped.")
     wait_for(lambda: node.deployment()["slices"][0]["sequences"] == 0)
     assert "note.pdf" in [file.filename for file in node.client().files.list()]
@@ -174,7 +181,7 @@ def test_a_troubled_cluster_is_drawn_and_explained_as_text_on_a_narrow_screen(pa
         "time_s": 0,
         "last_s": 9,
         "headline": MARKUP,
-        "remedy": "Run `baton doctor`.",
+        "remedy": "Run `baton doctor` or `dmesg`.",
     }
     answer_with(
         page, "failures", [finding | {"evidence": [], "consequences": [], "last_lines": [MARKUP * 9], "count": 2}]
@@ -187,7 +194,7 @@ def test_a_troubled_cluster_is_drawn_and_explained_as_text_on_a_narrow_screen(pa
     )
     expect(region(page, "Deployments")).to_contain_text("3 GB of 2 GB (over)")
     page.get_by_text("Evidence").click()
-    for words in (f"Needs cedar. {MARKUP}", "Run baton doctor.", "2 times", MARKUP * 9):
+    for words in (f"Needs cedar. {MARKUP}", "Run baton doctor or dmesg.", "2 times", MARKUP * 9):
         expect(region(page, "Failures")).to_contain_text(words)
     expect(page.get_by_role("main").locator("img")).to_have_count(0)
     assert fits_the_screen(page)
@@ -195,6 +202,15 @@ def test_a_troubled_cluster_is_drawn_and_explained_as_text_on_a_narrow_screen(pa
         visit(page, name)
         expect(page.get_by_role("main")).to_contain_text(sign)
         assert fits_the_screen(page)
+
+
+def test_a_fault_that_stands_is_the_verdict_though_every_node_is_alive(page, node):
+    full = {"kind": "disk_full", "node": "atlas", "time_s": 0, "last_s": 0, "headline": "The disk of atlas is full."}
+    full |= {"lasting": True, "evidence": [], "consequences": [], "last_lines": []}
+    past = [full | {"kind": "partition", "mended_s": 5}, full | {"kind": "worker_failed", "lasting": False}]
+    answer_with(page, "failures", [*past, full])
+    sign_in(page, node.key)
+    expect(page.get_by_role("heading", name="The disk of atlas is full", exact=True)).to_be_visible()
 
 
 def test_a_loss_curve_spans_pages_of_events_and_takes_the_later_figures_of_a_repeated_step(page, node):

@@ -37,7 +37,7 @@ export function chat() {
     : ["No model is deployed. ", cluster.admin && h("a", { href: "#models" }, "Choose one to serve.")];
   return h(
     "form.card.talk",
-    { onsubmit: send },
+    { onsubmit: send, onkeydown: stopOnEscape },
     h(
       "header",
       {},
@@ -58,6 +58,10 @@ export function chat() {
     problem(served.trouble),
     composer(),
   );
+}
+
+function stopOnEscape({ key }) {
+  if (key === "Escape") answering?.abort();
 }
 
 let showsSettings = false;
@@ -111,7 +115,6 @@ function exchange({ prompt, documents, model, answer, reasoning, note, error, sp
 
 function composer() {
   const onkeydown = (event) => {
-    if (event.key === "Escape") answering?.abort();
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     event.target.form.requestSubmit();

@@ -44,6 +44,12 @@ export function troubles({ nodes, relays, deployments }) {
   ];
 }
 
+// Faults that last, and that only the journals know of, such as a full disk.
+export const standing = () =>
+  (recent.value ?? [])
+    .filter((each) => each.lasting && !each.mended_s)
+    .map(({ headline }) => ({ headline: headline.replace(/\.$/, "") }));
+
 export function failures(status) {
   const present = ({ headline, detail }) =>
     h(
@@ -63,14 +69,14 @@ function finding({ kind, node, time_s: timeS, mended_s: mendedS, count, headline
   const facts = [...rest.evidence, ...rest.consequences];
   return h(
     "li",
-    { key: `${kind} ${node} ${Math.round(timeS)}`, class: mendedS && "over" },
+    { key: `${kind} ${node} ${Math.round(timeS)}`, class: mendedS ? "over" : rest.lasting && "standing" },
     h("header", {}, h("strong", {}, headline), h("small", {}, when.filter(Boolean).join(" · "))),
     h("p", {}, prose([doubt, remedy].filter(Boolean).join(" "))),
     facts.length + rest.last_lines.length > 0 &&
       h(
         "details",
         {},
-        h("summary", {}, "Evidence"),
+        h("summary", {}, "Evidence, with times in UTC"),
         facts.map((fact) => h("p.muted", {}, fact)),
         rest.last_lines.length > 0 && h("pre", {}, rest.last_lines.join("\n")),
       ),

@@ -3,7 +3,7 @@
 import { cluster, status as statusFeed } from "console/cluster.js";
 import { undeployButton } from "console/deploy.js";
 import { h } from "console/dom.js";
-import { failures, troubles } from "console/failures.js";
+import { failures, standing, troubles } from "console/failures.js";
 import { NONE, count, milliseconds } from "console/format.js";
 import { badge, card, empty, nodeName, problem, prose, table } from "console/parts.js";
 import { capacity, layerBar, sliceTable } from "console/placement.js";
@@ -31,7 +31,8 @@ export function overview() {
 function verdict(status) {
   if (cluster.silent || statusFeed.error)
     return h("div.verdict.idle", {}, h("h2", {}, "The cluster's state is not known"));
-  const [first, ...others] = troubles(status);
+  // What the status shows is often a standing fault in other words, so the two are not added up.
+  const [first, ...others] = [troubles(status), standing()].find((found) => found.length) ?? [];
   const present = status.nodes.filter((node) => node.state !== "left");
   const deployments = status.deployments.filter((each) => each.kind !== "training");
   const facts = [

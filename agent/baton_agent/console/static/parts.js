@@ -17,7 +17,7 @@ export const logo = () => h("img", { src: document.querySelector("link[rel=icon]
 
 // Baton's own messages put commands between backquotes.
 export function prose(words) {
-  return words.split(/`(baton[^`\n]*)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
+  return words.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
 }
 
 export function card(title, aside, ...content) {
