@@ -1,6 +1,8 @@
 """`baton doctor`."""
 
 import asyncio
+import contextlib
+import io
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -39,8 +41,8 @@ _Mesh = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="With no no
 def doctor(listen: _Listen = None, mesh: _Mesh = None, as_json: AsJson = False) -> None:
     """Check each host, every link, and a pipeline of stub workers across the cluster.
 
-    It needs no model, so if it passes while a model fails, the fault is the model's. With no node running, it checks
-    this host and one stub. The exit status is 0 unless there is a fault.
+    It needs no model, so if it passes while a model fails, the fault is not the network's. With no node running, it
+    checks this host and one stub. The exit status is 0 unless there is a fault.
     """
     for given in filter(None, (listen, mesh)):
         Address.parse(given)
@@ -70,7 +72,7 @@ def _examine(listen: str | None, mesh: str | None) -> Iterator[Outcome]:
         elif held is None:
             yield from _alone(name, state, "This node has not joined its cluster yet.", "See its output.")
         elif held.node.role is Role.MEMBER:
-            yield from _through_node(state, held)
+            yield from _on_member(state, held)
         else:
             yield ports.judge_held(held.node, None, held.roster.nodes)
             yield from _alone(name, state, f"This is a {held.node.role} node.", "Run `baton doctor` on a member.")
@@ -97,19 +99,24 @@ def _without_node(
     if layout.is_services(state.root):
         remedy = "`journalctl -u baton` says why, and `systemctl start baton` starts it."
         yield Outcome("node", (name,), Level.FAULT, "This host's service is not running.", remedy)
-    defaults = _defaults_of_serve()
-    mesh = mesh or defaults["mesh"]
-    yield from ports.check_free(name, listen or defaults["listen"], Address.parse(mesh) if mesh else None, held)
+    try:
+        defaults = _defaults_of_serve()
+    except typer.Exit as refusal:
+        yield Outcome("settings", (name,), Level.FAULT, str(refusal.__cause__), "Correct it, or no node can start.")
+    else:
+        mesh = mesh or defaults["mesh"]
+        yield from ports.check_free(name, listen or defaults["listen"], Address.parse(mesh) if mesh else None, held)
     yield from _alone(name, state, f"No node is running in {state.root}.", "Start one with `baton serve`.")
 
 
 def _defaults_of_serve() -> dict[str, Any]:
-    """`baton serve`'s own parser reads them, from the environment and the settings file."""
+    """`baton serve`'s own parser reads them, from the environment and the settings file. It exits if one is wrong."""
     from baton_agent.cli.serve import serve  # slow to import
 
     application = typer.Typer()
     application.command()(serve)
-    return typer.main.get_command(application).make_context("serve", []).params
+    with contextlib.redirect_stderr(io.StringIO()):
+        return typer.main.get_command(application).make_context("serve", []).params
 
 
 def _alone(name: str, state: StateFolder, cause: str, remedy: str) -> Iterator[Outcome]:
@@ -120,8 +127,13 @@ def _alone(name: str, state: StateFolder, cause: str, remedy: str) -> Iterator[O
     yield asyncio.run(check_alone(name, state, runtime.command(), PATIENCE_S))
 
 
-def _through_node(state: StateFolder, held: Credentials) -> Iterator[Outcome]:
-    yield ports.judge_held(held.node, client.status(state)["url"], held.roster.nodes)
+def _on_member(state: StateFolder, held: Credentials) -> Iterator[Outcome]:
+    try:
+        url = client.status(state)["url"]
+    except client.NoNode:  # `baton serve MODEL` imports first, which can take minutes
+        yield from _alone(held.node.name, state, "This node is still starting.", "Run this again when it is listening.")
+        return
+    yield ports.judge_held(held.node, url, held.roster.nodes)
     read = TypeAdapter(Outcome).validate_python
     with client.connect(state) as node, node.stream("POST", "/control/doctor", timeout=_SILENCE_S) as response:
         for event in map(json.loads, client.checked(response).iter_lines()):
