@@ -44,7 +44,7 @@ def _records(name, count, end_s):
                 "big.layers-4-7", "output", f"A step of {chance.randrange(256)} tokens took {draw} s."
             )
         else:
-            times_s = [round(chance.uniform(0, 9), 4) for _ in range(3)]
+            times_s = [round(chance.uniform(0, 9), 4) for _ in range(2)]
             event = events.RequestFinished("big", "ok", *times_s, *(chance.randrange(999) for _ in range(5)))
         yield Record("run", id_of(name), name, id_of(name * 2), sequence, time_s + ahead_s, time_s - 1e9, event)
 

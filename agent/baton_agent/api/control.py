@@ -73,8 +73,11 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     @app.get("/control/cargo")
     async def cargo(name: str) -> View:
         """Which files a deployment was made from."""
-        placement = _listing(router, name).placements[0]
-        return {"content": placement.cargo.content, "format": placement.cargo.format}
+        listing = _listing(router, name)
+        if listing.adapter:
+            return {"content": listing.adapter.content}
+        cargo = listing.placements[0].cargo
+        return {"content": cargo.content, "format": cargo.format}
 
     @app.post("/control/generate")
     async def generate(name: str, request: Request) -> Response:
@@ -125,7 +128,7 @@ def _describe_key(key: Key) -> View:
 
 
 def _listing(router: Router, name: str) -> Listing:
-    if (listing := router.listings.get(name)) and listing.placements:
+    if (listing := router.listings.get(name)) and (listing.placements or listing.adapter):
         return listing
     raise BatonError(f"{name} is not running. See `baton status`.")
 

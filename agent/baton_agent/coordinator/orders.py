@@ -18,6 +18,7 @@ from baton_agent.mesh.mesh import INVITE_S
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import StreamError
 from baton_agent.models.summary import refuse_if_needed
+from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import DELETE
 
 _DELETE_S = 60.0
@@ -67,7 +68,7 @@ async def follow[Question, Answer](
         raise BatonError(f"The coordinator stopped answering: {error.reason}. {remedy}") from None
 
 
-def serve_orders(cluster: Cluster, coordinator: Coordinator) -> None:
+def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder) -> None:
     mesh = cluster.mesh
 
     async def plan(order: Order) -> views.View:

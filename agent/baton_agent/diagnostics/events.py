@@ -7,6 +7,7 @@ No field may hold a prompt, an answer, a document, a key or an invite. Other nod
 import functools
 import json
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 from pydantic import TypeAdapter
@@ -48,13 +49,23 @@ class Record:
 
     @staticmethod
     def parse(line: bytes) -> "Record":
-        """Raises ValueError for anything but a whole record of a known kind."""
+        """Raises ValueError for anything but a whole record. Fields that another release has added are left out."""
         try:
             fields = from_json(line, allow_inf_nan=False)
-            fields["event"] = _adapter(KINDS[fields.pop("kind")]).validate_python(fields["event"])
-            return Record(**fields)
-        except (KeyError, TypeError, AttributeError) as error:
+            return Record(*_ENVELOPE(fields), _event(fields["kind"], fields["event"]))
+        except (KeyError, TypeError) as error:
             raise ValueError("not a record") from error
+
+
+_ENVELOPE = itemgetter(*Record.__match_args__[:-1])
+
+
+def _event(kind: str, fields: object) -> Event:
+    try:
+        event: Event = _adapter(KINDS[kind]).validate_python(fields)
+    except (KeyError, ValueError):
+        event = _adapter(Unknown).validate_python({"sent_as": kind, "fields": fields})
+    return event
 
 
 @functools.cache
@@ -132,6 +143,13 @@ class Logged(Event, kind="log"):
     source: str  # "agent", or "DEPLOYMENT.layers-FIRST-LAST" for a worker
     level: str  # "info", "warning" or "error" for the agent, and "output" for a worker
     text: str
+
+
+class Unknown(Event, kind="unknown"):
+    """Never recorded. It stands for another release's event, whose kind or values this one does not know."""
+
+    sent_as: str
+    fields: dict[str, Any]
 
 
 # Workers
@@ -370,7 +388,6 @@ class RequestFinished(Event, kind="request_finished"):
     deployment: str
     outcome: Literal["ok", "cancelled", "refused", "unavailable", "error"]  # refused: the request was at fault
     total_s: float
-    queue_s: float | None = None
     first_token_s: float | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -61,7 +61,7 @@ class Agent:
         SliceKeeper(cluster, state, self.ring.worker)
         self._jobs = None
         if self._coordinator and self.keys:
-            orders.serve_orders(cluster, self._coordinator)
+            orders.serve_orders(cluster, self._coordinator, state)
             self._jobs = Queue(cluster, state, self._coordinator.training, self._slices.library, self.keys.is_revoked)
             Office(cluster, state, self._jobs)
 

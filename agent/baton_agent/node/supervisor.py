@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,8 +67,8 @@ class Supervisor:
         self._title = f"The worker for layers {self._layers} of {assignment.deployment}"
         self._title += f" on {assignment.node}" if assignment.node else ""
 
-    async def run(self) -> None:
-        """Runs until it is cancelled, or gives up with a `BatonError`."""
+    async def run(self, renew: Callable[[], Awaitable[Assignment]] | None = None) -> None:
+        """Runs until it is cancelled, or gives up with a `BatonError`. `renew` gives each later start its paths."""
         policy = self._policy
         self._state.workers.mkdir(PRIVATE, exist_ok=True)
         # One folder for all the starts, since a disk that has filled in the meantime may refuse another.
@@ -88,6 +88,8 @@ class Supervisor:
                 log.warning("%s\nIt starts again in %g s.", self.last_exit, delay_s)
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, policy.longest_delay_s)
+                if renew:
+                    self._assignment = await renew()
                 self.restarts += 1
 
     async def loaded(self) -> Worker:

@@ -29,7 +29,6 @@ _OTHER_PATTERNS = (
     "mesh/joining.key",
     "models/.downloads",
     "models/.locks",
-    "models/.replaced",
     "models/.staging",
     "copies/" + "[0-9a-f]" * 64,
     f"uploads/{UPLOAD_STEM}.*",

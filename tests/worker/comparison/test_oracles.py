@@ -14,14 +14,16 @@ from tests.parity import fast_models
 from tests.parity.editing import edit_json, edit_tensors, without
 from tests.parity.proof import A, B, Oracle
 from tests.parity.tiny import save_model
+from tests.parity.tiny_adapters import PeftOracle
 
 PROMPTS, ANSWERS = [list(A[:20]), list(B[:1])], [list(A[20:26]), list(B[1:4])]
 WITH_EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe", "gpt_oss", "deepseek_v3"}
 
 
-def ask(oracle, folder, prompts=PROMPTS, answers=ANSWERS, progress=lambda *_: None):
+def ask(oracle, folder, prompts=PROMPTS, answers=ANSWERS, progress=lambda *_: None, **more):
     model_format = FORMAT_GGUF if oracle is unsliced else FORMAT_SAFETENSORS
-    return oracle.score(folder, Question(model_format, prompts, answers, 3, 256, torch.get_num_threads()), progress)
+    question = Question(model_format, prompts, answers, 3, 256, torch.get_num_threads())
+    return oracle.score(folder, question, progress, **more)
 
 
 def assert_scores(scores, logits, answer, tolerance):
@@ -30,8 +32,8 @@ def assert_scores(scores, logits, answer, tolerance):
     np.testing.assert_allclose(scores, expected, atol=tolerance)
 
 
-def assert_equals_from_pretrained(folder):
-    scores, whole = ask(streamed, folder), Oracle(folder)
+def assert_equals_from_pretrained(folder, whole=None, **more):
+    scores, whole = ask(streamed, folder, **more), whole or Oracle(folder)
     for logprobs, prompt, answer in zip(scores.logprobs, PROMPTS, ANSWERS, strict=True):
         assert_scores(logprobs, whole.logits((*prompt, *answer))[len(prompt) - 1 : -1], answer, 5e-5)
     return scores
@@ -42,6 +44,13 @@ def test_streaming_gives_the_logprobs_of_a_model_that_is_loaded_whole(tmp_path, 
     monkeypatch.setattr(streamed, "BLOCK_NUMBERS", 2500)
     scores = assert_equals_from_pretrained(save_model(model_type, tmp_path))
     assert scores.has_experts == (model_type in WITH_EXPERTS)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_streaming_with_an_adapter_gives_the_logprobs_of_peft_on_a_whole_model(tmp_path, model_type):
+    folder = save_model(model_type, tmp_path / "base")
+    adapted = PeftOracle(Oracle(folder), tmp_path / "adapter")
+    assert "and peft" in assert_equals_from_pretrained(folder, adapted, adapter=adapted.folder).oracle
 
 
 def test_experts_beyond_the_tenth_keep_their_order(tmp_path):

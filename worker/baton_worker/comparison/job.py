@@ -10,10 +10,14 @@ from baton_contract.worker_pb2 import FORMAT_GGUF
 
 
 def run(arguments: list[str], request: bytes, progress: Progress) -> bytes:
-    """The argument is the folder of the whole model."""
-    question = Question(**json.loads(request))
+    """The arguments are the folder of the whole model, and perhaps that of an adapter."""
+    question, (folder, *adapter) = Question(**json.loads(request)), map(Path, arguments)
     if question.format == FORMAT_GGUF:
-        from baton_worker.comparison.unsliced import score
+        from baton_worker.comparison import unsliced
+
+        scores = unsliced.score(folder, question, progress)
     else:
-        from baton_worker.comparison.streamed import score
-    return json.dumps(asdict(score(Path(*arguments), question, progress))).encode()
+        from baton_worker.comparison import streamed
+
+        scores = streamed.score(folder, question, progress, *adapter)
+    return json.dumps(asdict(scores)).encode()

@@ -22,10 +22,16 @@ from baton_worker.comparison.stored import Fused, Whole, find_parameters
 BLOCK_NUMBERS = 1 << 23
 
 
-def score(folder: Path, question: Question, progress: Progress) -> Scores:
+def score(folder: Path, question: Question, progress: Progress, adapter: Path | None = None) -> Scores:
     progress("Starting transformers", 0, 0)
     torch.set_num_threads(question.threads)
-    model = _streaming_model(folder)
+    model, libraries = _streaming_model(folder), f"transformers {transformers.__version__}"
+    if adapter:
+        import peft
+
+        model.hf_device_map = {"": "cpu"}  # or peft would ask a parameter, and none is left
+        model = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu").get_base_model()
+        libraries += f" and peft {peft.__version__}"
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     counter, total = itertools.count(1), len(layers) * len(question.prompts)
     for layer in layers:
@@ -38,7 +44,7 @@ def score(folder: Path, question: Question, progress: Progress) -> Scores:
 
     tasks = [partial(forward, *pair) for pair in zip(question.prompts, question.answers, strict=True)]
     return Scores(
-        oracle=f"transformers {transformers.__version__} in float32",
+        oracle=f"{libraries} in float32",
         arithmetic=Arithmetic.FLOAT32,
         has_experts=any(name.endswith(".experts") for name, _ in model.named_modules()),
         window_tokens=getattr(model.config, "sliding_window", None),
