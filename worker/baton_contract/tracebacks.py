@@ -12,9 +12,13 @@ HARMLESS: Kinds = (ImportError, OSError, MemoryError)
 WITHHELD = "(its message is withheld, since it may quote a request)"
 
 
+class MayQuote(Exception):
+    """Marks one of Baton's own errors whose words are for the client alone."""
+
+
 def summary(error: BaseException, harmless: Kinds = HARMLESS) -> str:
     """A traceback's last line."""
-    if isinstance(error, harmless):
+    if isinstance(error, harmless) and not isinstance(error, MayQuote):
         return f"{type(error).__name__}: {error}"
     return f"{type(error).__name__} {WITHHELD}"
 

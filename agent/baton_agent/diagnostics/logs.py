@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sqlite3
 import sys
 import time
 
@@ -44,7 +45,7 @@ class Lines:
 
 
 class Formatter(DiscreetFormatter):
-    harmless = (*DiscreetFormatter.harmless, BatonError)
+    harmless = (*DiscreetFormatter.harmless, BatonError, sqlite3.OperationalError)
 
 
 class JournalHandler(logging.Handler):

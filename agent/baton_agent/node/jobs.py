@@ -24,6 +24,7 @@ from baton_agent.node import exits, runtime
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes
 from baton_contract.jobs import REFUSED_STATUS, Progress, read_progress
+from baton_contract.tracebacks import MayQuote
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _LAST_LINES = 6
 _LINE_CHARACTERS = 500
 
 
-class JobRefused(BatonError):
+class JobRefused(BatonError, MayQuote):
     """The job said why it cannot be done, so trying again will not help."""
 
 
@@ -43,7 +44,7 @@ class Limit(Enum):
     OUTPUT = auto()
 
 
-class JobFailed(BatonError):
+class JobFailed(BatonError, MayQuote):
     def __init__(self, message: str, ending: str, limit: Limit | None) -> None:
         super().__init__(message)
         self.ending = ending  # Follows "The job", and tells nothing of its log.
