@@ -11,9 +11,8 @@ import httpx
 import openai
 import pytest
 
-from baton_agent.diagnostics.store import own_records
 from tests.acceptance.test_doctor import baton  # noqa: F401
-from tests.agent.diagnostics.records import is_whole
+from tests.agent.diagnostics.records import is_whole, own_records
 from tests.agent.diagnostics.test_standalone import Collector
 from tests.harness import Node, wait_for
 from tests.killing import small_disk

@@ -15,8 +15,8 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from baton_agent.diagnostics.events import Heartbeat, Snapshot
-from baton_agent.diagnostics.store import own_records
 from tests.agent.coordinator.rig import Rig
+from tests.agent.diagnostics.records import own_records
 from tests.benchmarks.client import Server
 from tests.benchmarks.report import Figure
 from tests.benchmarks.works import conversation

@@ -35,5 +35,6 @@ def logs(
 
 
 def _line(record: Record) -> str:
-    assert isinstance(record.event, Logged)
-    return f"{heading(record)} {record.event.source}: {record.event.text}".replace("\n", "\n    ")
+    event = record.event  # another release's may be unknown
+    words = f"{event.source}: {event.text}" if isinstance(event, Logged) else str(event)
+    return f"{heading(record)} {words}".replace("\n", "\n    ")

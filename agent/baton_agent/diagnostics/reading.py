@@ -14,10 +14,10 @@ from baton_agent.cli import client
 from baton_agent.diagnostics.events import Record
 from baton_agent.diagnostics.pages import PAGE, QUESTION, Page, Question, paginate, written_by
 from baton_agent.diagnostics.query import Marks, Query
-from baton_agent.diagnostics.shelf import Shelf
+from baton_agent.diagnostics.shelf import Shelf, parsed
 from baton_agent.diagnostics.standalone import client as standalone
 from baton_agent.diagnostics.standalone.access import Access
-from baton_agent.diagnostics.store import OWN_LIMITS, Gathered, Store, parsed
+from baton_agent.diagnostics.store import OWN_LIMITS, Gathered, Store
 from baton_agent.errors import BatonError
 from baton_agent.mesh import credentials
 from baton_agent.mesh.roster import Role
@@ -122,7 +122,6 @@ def _from_files(state: StateFolder, question: Question) -> Iterator[Page]:
         page.note(after)
         yield page
     own = Shelf(state.journal, OWN_LIMITS)
-    for last in parsed(own.read({}, Query(latest=1))[1]):
-        if question.query.wants_node(last.node, last.name):
-            marks, lines = own.read(after.get(last.node, {}), question.query)
-            yield from paginate(last.node, marks, written_by(last.node, lines))
+    if (last := own.last()) and question.query.wants_node(last.node, last.name):
+        marks, lines = own.read(after.get(last.node, {}), question.query)
+        yield from paginate(last.node, marks, written_by(last.node, lines))

@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from baton_agent.diagnostics.events import Record
 from baton_agent.diagnostics.query import Marks, Query, advance, covers, place
 from baton_agent.errors import BatonError
 
@@ -78,6 +79,12 @@ class Shelf:
             end, marks = self._load(), dict(self._marks)
         return marks, self._read(end, dict(after), query)
 
+    def last(self) -> Record | None:
+        """The latest record that can be read."""
+        with self._lock:
+            end = self._load()
+        return next(parsed(line for _, line in self._backwards(end)), None)
+
     def _read(self, end: _Position, after: Marks, query: Query) -> Generator[bytes]:
         if query.latest is not None:
             yield from reversed(list(islice(self._latest(end, after, query), query.latest)))
@@ -131,6 +138,16 @@ class Shelf:
             return self._end
         self._end = (self.folder / f"{1:010}.jsonl", 0)
         return self._end
+
+
+def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
+    """A line that the disk has damaged is skipped."""
+    for line in lines:
+        try:
+            record = Record.parse(line)
+        except ValueError:
+            continue
+        yield record
 
 
 def _write(path: Path, offset: int, data: bytes) -> None:

@@ -16,12 +16,12 @@ from baton_agent.diagnostics.events import Record
 from baton_agent.diagnostics.pages import Page, paginate
 from baton_agent.diagnostics.query import Marks, Query
 from baton_agent.diagnostics.shelf import Limits, Shelf
+from baton_agent.diagnostics.shelf import parsed as parsed
 from baton_agent.mesh.roster import NAME
 
 OWN_LIMITS = Limits(4 << 20, 16)
 LONGEST_LINE_BYTES = 1 << 18
 _ID = "[0-9a-f]" * 16
-_LEAST_SHELF_BYTES = 1 << 18  # what a node counts for, which bounds their number
 _FORGOTTEN_S = 7 * 86400.0
 
 
@@ -33,11 +33,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Room:
-    each: Limits = Limits(4 << 20, 64)  # noqa: RUF009 (it is frozen)
+    """A node's share of the total is more than a file. So whoever has the most always has an older file to lose."""
+
+    each: Limits = Limits(2 << 20, 128)  # noqa: RUF009 (it is frozen)
     total_bytes: float = 1 << 30
+    nodes: float = 256
 
 
-UNBOUNDED = Room(Limits(64 << 20, 1 << 30), math.inf)
+UNBOUNDED = Room(Limits(64 << 20, 1 << 30), math.inf, math.inf)
 
 
 class Store:
@@ -55,7 +58,7 @@ class Store:
         return [
             Source(folder.name, record.name)
             for folder in sorted(self.folder.glob(_ID))
-            for record in parsed(self.shelf(folder.name).read({}, Query(latest=1))[1])
+            if (record := self.shelf(folder.name).last())
         ]
 
     def lines(self, node: str, kinds: Collection[str] = ()) -> Iterator[bytes]:
@@ -78,33 +81,38 @@ class Store:
 
     def append(self, node: str, lines: Collection[bytes]) -> None:
         """Lines that it already holds are dropped. Raises `OSError` if there is no room."""
-        shelf = self.shelf(node)
         with self._lock:
-            size_bytes = sum(map(len, lines)) + (0 if shelf.folder.exists() else _LEAST_SHELF_BYTES)
-            if self._spare_bytes < size_bytes:
+            if not (self.folder / node).exists():
+                self._make_place(node)
+            if self._spare_bytes < (size_bytes := sum(map(len, lines))):
                 self._make_room(size_bytes)
             self._spare_bytes -= size_bytes
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            shelf.append(lines)
+            self.shelf(node).append(lines)
 
     def shelf(self, node: str) -> Shelf:
         return self._shelves.get(node) or self._shelves.setdefault(node, Shelf(self.folder / node, self._room.each))
+
+    def _make_place(self, newcomer: str) -> None:
+        """A sender may invent nodes. Their number is bounded, so that each real one keeps its share."""
+        if len(folders := list(self.folder.glob(_ID))) >= self._room.nodes:
+            heard_s, folder = min((max(path.stat().st_mtime for path in (f, *f.iterdir())), f) for f in folders)
+            if time.time() - heard_s < _FORGOTTEN_S:
+                raise OSError(errno.EDQUOT, "It holds as many nodes as it may")
+            shutil.rmtree(folder)
+            self._shelves.pop(folder.name, None)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        (self.folder / newcomer).mkdir(0o700)
 
     def _make_room(self, size_bytes: int) -> None:
         """At the cost of whoever has the most, so that a node that floods the store pushes out only its own past."""
         while True:
             files = {folder.name: self.shelf(folder.name).files() for folder in self.folder.glob(_ID)}
             sizes = {node: sum(path.stat().st_size for path in paths) for node, paths in files.items()}
-            self._spare_bytes = self._room.total_bytes - sum(max(size, _LEAST_SHELF_BYTES) for size in sizes.values())
-            if self._spare_bytes >= size_bytes:
+            self._spare_bytes = self._room.total_bytes - sum(sizes.values())
+            several = [node for node, paths in files.items() if len(paths) > 1]
+            if self._spare_bytes >= size_bytes or not several:
                 return
-            if several := [node for node, paths in files.items() if len(paths) > 1]:
-                files[max(several, key=sizes.__getitem__)][0].unlink()
-                continue
-            heard_s, node = min(((paths[0].stat().st_mtime, n) for n, paths in files.items() if paths), default=(0, ""))
-            if not node or time.time() - heard_s < _FORGOTTEN_S:
-                raise OSError(errno.EDQUOT, "The collector holds as many nodes as it may")
-            shutil.rmtree(self._shelves.pop(node).folder)
+            files[max(several, key=sizes.__getitem__)][0].unlink()
 
 
 @dataclass
@@ -124,16 +132,6 @@ class Gathered:
         self.offline |= page.offline
 
 
-def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
-    """A line that the disk has damaged is skipped."""
-    for line in lines:
-        try:
-            record = Record.parse(line)
-        except ValueError:
-            continue
-        yield record
-
-
 def own_records(folder: Path) -> Iterator[Record]:
     """What a node's own journal holds."""
     return parsed(Shelf(folder, OWN_LIMITS).read({}, Query())[1])
@@ -146,7 +144,7 @@ def admitted(data: bytes, node: str, name: str | None = None) -> list[bytes]:
         with contextlib.suppress(TypeError, OverflowError):
             if record.node == node and _is_sound(record):
                 lines.append((replace(record, name=name) if name else record).line())
-    return lines
+    return [line for line in lines if len(line) <= LONGEST_LINE_BYTES]  # a number may have grown in the writing
 
 
 def _is_sound(record: Record) -> bool:

@@ -1,6 +1,11 @@
-"""Records made to order."""
+"""Records made to order, stored and read back."""
+
+from itertools import batched
 
 from baton_agent.diagnostics.events import Logged, Record
+from baton_agent.diagnostics.query import Query
+from baton_agent.diagnostics.shelf import Shelf, parsed
+from baton_agent.diagnostics.store import OWN_LIMITS
 
 NODE, OTHER = "a" * 16, "b" * 16
 
@@ -12,6 +17,16 @@ def record(sequence, process=1, node=NODE, text="", event=None):
 
 def line(*arguments, **fields):
     return record(*arguments, **fields).line()
+
+
+def own_records(folder):
+    """What a node's own journal holds."""
+    return parsed(Shelf(folder, OWN_LIMITS).read({}, Query())[1])
+
+
+def add_records(store, node, records):
+    for batch in batched(records, 1000):
+        store.append(node, [each.line() for each in batch])
 
 
 def is_whole(records):

@@ -17,12 +17,11 @@ from baton_agent.diagnostics.events import Logged
 from baton_agent.diagnostics.query import Query
 from baton_agent.diagnostics.recorder import Recorder
 from baton_agent.diagnostics.standalone.access import EVENTS, NODE_HEADER, PURPOSE, RECORDS, Access
-from baton_agent.diagnostics.store import own_records
 from baton_agent.errors import BatonError
 from baton_agent.mesh.keys import Key
 from baton_agent.mesh.settings import Settings
 from baton_agent.node.folder import StateFolder
-from tests.agent.diagnostics.records import is_whole, line
+from tests.agent.diagnostics.records import is_whole, line, own_records
 from tests.harness import Node, wait_for
 
 
