@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from baton_agent.diagnostics.delivery import (
@@ -24,6 +25,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh, Route
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.streams import Stream
+from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +36,22 @@ _LAST_DELIVERY_S = 2.0
 def collect(mesh: Mesh, intake: Intake) -> None:
     """Any node may send, as itself, on one stream at a time."""
     streams: dict[str, Stream] = {}
+    taking: dict[str, asyncio.Task[bytes]] = {}
     refusals: set[str] = set()
 
     async def receive(stream: Stream) -> None:
-        if earlier := streams.get(stream.peer.id):
+        peer = stream.peer
+        if earlier := streams.get(peer.id):
             earlier.abort("a later stream took its place")
-        streams[stream.peer.id] = stream
+        streams[peer.id] = stream
+        if peer.id in taking:  # or a node could queue batches without end, each on a new stream
+            await race(asyncio.wait([taking[peer.id]]), stream.broken())
         async for batch in stream:
+            if streams[peer.id] is not stream:
+                return
+            taking[peer.id] = asyncio.create_task(intake.take(batch, peer.id, peer.name))
             try:
-                receipt = await intake.take(batch, stream.peer.id, stream.peer.name)
+                receipt = await taking[peer.id]
             except BatonError as error:
                 if str(error) not in refusals:
                     refusals.add(str(error))
@@ -59,6 +68,7 @@ class Courier:
         self._cluster = cluster
         self._recorder = recorder
         self._due = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "courier")  # a disk that hangs takes all of the readers'
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -92,7 +102,7 @@ class Courier:
                 marks = await self._send(stream, GREETING)
                 while True:
                     self._due.clear()
-                    async for batch in in_thread(unsent(self._recorder.keeper, marks)):
+                    async for batch in in_thread(unsent(self._recorder.keeper, marks), self._thread):
                         await self._send(stream, batch)
                     if not goes_on:
                         return True

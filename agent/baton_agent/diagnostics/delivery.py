@@ -41,20 +41,18 @@ RECEIPT = TypeAdapter(Receipt)
 class ClockSample:
     reference: str
     ahead_s: float  # this node's clock less the reference's
-    round_trip_s: float
+    round_trip_s: float  # below zero only if a clock stepped meanwhile
 
     @staticmethod
     def of(reference: str, sent_s: float, receipt: Receipt, now_s: float) -> "ClockSample":
         """As NTP reckons it: the time that the collector took is no part of the round trip."""
         out_s, back_s = receipt.received_s - sent_s, now_s - receipt.answered_s
-        return ClockSample(reference, (back_s - out_s) / 2, max(0.0, out_s + back_s))
+        return ClockSample(reference, (back_s - out_s) / 2, out_s + back_s)
 
 
 def unsent(keeper: Keeper, marks: Marks) -> Iterator[bytes]:
     """Batches of what follows `marks`, which are moved past each."""
-    lines = keeper.fresh(marks)
-    wanted = keeper.read(marks, Query())[1] if lines is None else lines
-    for batch in batches(line for line in wanted if len(line) <= LONGEST_LINE_BYTES):
+    for batch in batches(line for line in keeper.read(marks, Query())[1] if len(line) <= LONGEST_LINE_BYTES):
         for found in filter(None, map(place, batch.splitlines())):
             advance(marks, *found)
         yield batch

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from baton_agent.diagnostics.delivery import LARGEST_BATCH_BYTES
 from baton_agent.diagnostics.keeper import Keeper
 from baton_agent.diagnostics.pages import PAGE, QUESTION, Page, Question, in_thread, paginate, written_by
-from baton_agent.diagnostics.query import MOST_MARKS, Marks, Query
+from baton_agent.diagnostics.query import Marks, Query, are_sound
 from baton_agent.diagnostics.store import OWN_LIMITS, Store, admitted
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
@@ -116,7 +116,7 @@ async def _beyond(mesh: Mesh, node: Node, query: Query, marks: Marks) -> AsyncGe
                     yield page
                     continue
                 size_bytes += max(len(page.lines), 1 << 16)
-                if size_bytes > _LARGEST_JOURNAL_BYTES or len(page.marks) > MOST_MARKS:
+                if size_bytes > _LARGEST_JOURNAL_BYTES or not are_sound(page.marks):
                     raise BatonError("it sent more than a journal holds")
                 lines = await asyncio.to_thread(admitted, page.lines, node.id, node.name)
                 yield Page(node.id, b"".join(lines), page.marks)

@@ -1,6 +1,7 @@
 """Keeps a node's own records: the latest in memory, and all on disk, where a thread of its own puts them."""
 
 import errno
+import logging
 import re
 import shutil
 import threading
@@ -16,6 +17,8 @@ from baton_agent.diagnostics.query import Marks, Query, advance
 from baton_agent.diagnostics.shelf import Limits, Shelf
 from baton_agent.diagnostics.store import OWN_LIMITS
 from baton_agent.errors import BatonError
+
+log = logging.getLogger(__name__)
 
 MEMORY_BYTES = 4 << 20
 LOW_DISK_BYTES = 256 << 20
@@ -38,6 +41,7 @@ class Keeper:
         self._last = self._written = self._tried = 0  # sequences
         self._closing = False
         self._condition: _Condition = "fine"
+        self._complaint = ""
         self._watchers: list[Callable[[], object]] = []
         journal.subscribe(self._keep)
         self._writer = threading.Thread(target=self._write, name="journal", daemon=True)
@@ -58,16 +62,15 @@ class Keeper:
             self._changed.notify_all()
         self._writer.join(timeout_s)
 
-    def fresh(self, after: Marks) -> list[bytes] | None:
-        """All that follows `after`, if memory alone holds it. This waits for no disk."""
-        sequence = after.get(self.journal.process, 0)
-        with self._changed:
-            return self._since(sequence) if sequence and self._recent[0][0] <= sequence + 1 else None
-
     def read(self, after: Marks, query: Query) -> tuple[Marks, Generator[bytes]]:
-        """As `Shelf.read`, with what has yet to reach the disk, or never will."""
+        """As `Shelf.read`, with what has yet to reach the disk, or never will.
+
+        It waits for no disk if memory holds all that follows `after`.
+        """
         process = self.journal.process
         with self._changed:
+            if (sequence := after.get(process)) and self._recent[0][0] <= sequence + 1:
+                return {process: self._last}, (line for line in self._since(sequence) if query.wants(line))
             recent, last = list(self._recent), self._last
         try:
             marks, lines = self._shelf.read(after, query)
@@ -83,7 +86,9 @@ class Keeper:
         return marks, joined()
 
     def _keep(self, record: Record) -> None:
-        line = _SECRETS.sub(b"[secret]", record.line())
+        # A name or a run may look like a secret, and a collector takes no record without them.
+        envelope, separator, event = record.line().partition(b',"event":')
+        line = envelope + separator + _SECRETS.sub(b"[secret]", event)
         with self._changed:
             self._recent.append((record.sequence, line))
             self._last = record.sequence
@@ -124,7 +129,7 @@ class Keeper:
                     self._changed.wait_for(lambda: self._closing, _RETRY_S)
 
     def _judge_disk(self, failure: Exception | None) -> None:
-        root = self._shelf.folder.parent
+        root = (folder := self._shelf.folder).parent
         free_bytes = free_disk_bytes(root)
         is_full = isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         # The margin keeps a disk that hovers at the line from being news again and again.
@@ -132,6 +137,9 @@ class Keeper:
         condition: _Condition = "full" if is_full or not free_bytes else "low" if free_bytes < low_bytes else "fine"
         if failure and not is_full:
             condition = self._condition
+            if (words := str(failure)) != self._complaint:
+                self._complaint = words
+                log.warning("Cannot write the journal in %s, and will keep trying: %s", folder, words)
         if condition != self._condition:
             self._condition = condition
             reason = failure.strerror if isinstance(failure, OSError) else None

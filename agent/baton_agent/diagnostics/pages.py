@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
-from baton_agent.diagnostics.query import Marks, Query, advance
+from baton_agent.diagnostics.query import Marks, Query, advance, place
 
 PAGE_BYTES = 1 << 18
 _READERS = ThreadPoolExecutor(4, "journal-reader")
@@ -25,7 +25,7 @@ class Page:
 
     node: str = ""
     lines: bytes = b""
-    marks: Marks = field(default_factory=dict)  # on the last page from a source: how far it has been read
+    marks: Marks = field(default_factory=dict)  # how far it has been read, should no more come
     gap: str = ""  # in a sentence, what could not be read
     clock_s: float | None = None  # on a standalone collector's first page
     offline: bool = False  # what follows is from this machine's files
@@ -44,7 +44,9 @@ QUESTION = TypeAdapter(Question)
 
 def paginate(node: str, marks: Marks, lines: Iterable[bytes]) -> Generator[Page]:
     for batch in batches(lines):
-        yield Page(node, batch.decode(errors="replace").encode())  # a damaged disk may hold any bytes
+        last = place(batch[batch.rfind(b"\n", 0, -1) + 1 :])
+        text = batch.decode(errors="replace")  # a damaged disk may hold any bytes
+        yield Page(node, text.encode(), dict([last] if last else []))
     yield Page(node, marks=marks)
 
 
@@ -65,7 +67,8 @@ def batches(lines: Iterable[bytes]) -> Iterator[bytes]:
         yield bytes(batch)
 
 
-async def in_thread[T](items: Iterator[T]) -> AsyncGenerator[T]:
+async def in_thread[T](items: Iterator[T], threads: ThreadPoolExecutor | None = None) -> AsyncGenerator[T]:
     """So that a slow disk holds up neither the event loop nor the threads that serving uses."""
-    while (item := await asyncio.get_running_loop().run_in_executor(_READERS, next, items, None)) is not None:
+    loop = asyncio.get_running_loop()
+    while (item := await loop.run_in_executor(threads or _READERS, next, items, None)) is not None:
         yield item

@@ -52,6 +52,10 @@ def place(line: bytes) -> tuple[str, int] | None:
     return (found[1].decode(), int(found[2])) if found else None
 
 
+def are_sound(marks: Marks) -> bool:
+    return len(marks) <= MOST_MARKS and all(len(process) == 16 and 0 <= marks[process] < 1 << 53 for process in marks)
+
+
 def covers(marks: Marks, line: bytes) -> bool:
     found = place(line)
     return found is not None and found[1] <= marks.get(found[0], 0)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import socket
 import threading
@@ -27,6 +28,7 @@ from baton_contract import RELEASE, tracebacks
 
 HEARTBEAT_S = 2.0
 _PAUSE_S = 1.0
+_STEP_S = 0.1  # a time service slews the clock by less, and steps it by more
 _LAST_WRITE_S = 2.0
 _LAST_DELIVERY_S = 5.0
 
@@ -36,6 +38,7 @@ class Recorder:
         self.journal = journal
         self.keeper = Keeper(journal, folder)
         self._samples: dict[str, ClockSample] = {}
+        self._origin_s = time.time() - time.monotonic()
         self._stopped = threading.Event()
         self._beating = threading.Lock()
 
@@ -104,7 +107,7 @@ class Recorder:
     def note_sample(self, sample: ClockSample) -> None:
         """The next heartbeat takes the one with the shortest round trip, which is the surest."""
         best = self._samples.get(sample.reference)
-        if best is None or sample.round_trip_s < best.round_trip_s:
+        if 0 <= sample.round_trip_s < (best.round_trip_s if best else math.inf):
             self._samples[sample.reference] = sample
 
     async def watch_loop(self) -> NoReturn:
@@ -126,6 +129,9 @@ class Recorder:
 
     def _record_heartbeat(self, late_s: float) -> None:
         samples, self._samples = dict(self._samples), {}
+        origin_s, self._origin_s = self._origin_s, time.time() - time.monotonic()
+        if abs(self._origin_s - origin_s) > _STEP_S:  # they may be of the clock as it was before the step
+            samples = {}
         # The coordinator's own sample of a standalone collector ties the two references together.
         order = {self.journal.node: 2, STANDALONE: 1}
         sample = min(samples.values(), key=lambda each: order.get(each.reference, 0), default=None)

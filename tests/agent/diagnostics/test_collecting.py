@@ -6,20 +6,22 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from baton_agent.diagnostics import courier, events, gathering
-from baton_agent.diagnostics.delivery import GREETING, RECEIPT
+from baton_agent.diagnostics import courier, events, gathering, pages
+from baton_agent.diagnostics.delivery import GREETING, RECEIPT, Intake
 from baton_agent.diagnostics.events import Logged
 from baton_agent.diagnostics.pages import QUESTION, Question
 from baton_agent.diagnostics.query import Query
-from baton_agent.diagnostics.store import Gathered, Store, own_records, parsed
+from baton_agent.diagnostics.shelf import parsed
+from baton_agent.diagnostics.store import Gathered, Store
 from baton_agent.mesh.streams import StreamError
 from tests.agent.coordinator.conftest import anyio_backend, cluster, rig, rigs  # noqa: F401
 from tests.agent.coordinator.rig import ALL, NOTHING, eventually
-from tests.agent.diagnostics.records import is_whole, record
+from tests.agent.diagnostics.records import is_whole, own_records, record
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.anyio
@@ -53,8 +55,8 @@ async def gather(member, folder):
 
 
 async def latest(member, kind, count):
-    pages = gathering.pages(member.agent.cluster, Question(Query(kinds=(kind,), latest=count)))
-    return list(parsed([line async for page in pages for line in page.lines.splitlines()]))[-count:]
+    answer = gathering.pages(member.agent.cluster, Question(Query(kinds=(kind,), latest=count)))
+    return list(parsed([line async for page in answer for line in page.lines.splitlines()]))[-count:]
 
 
 def of(records, kind):
@@ -147,6 +149,56 @@ async def test_serving_and_reading_go_on_when_the_collector_hangs_or_cannot_stor
         (request,) = await latest(rig, "request_finished", 1)
         assert request.event.outcome == "ok"
     assert is_whole(await collected(rig, rig.agent.cluster.id, lambda event: event == request.event))
+
+
+async def test_delivery_goes_on_while_readers_wait_for_a_disk(rig, monkeypatch):
+    released = threading.Event()
+    with ThreadPoolExecutor(1) as readers:
+        readers.submit(released.wait)
+        monkeypatch.setattr(pages, "_READERS", readers)
+        try:
+            say(rig, "still heard")
+            await collected(rig, rig.agent.cluster.id, lambda event: getattr(event, "text", "") == "still heard")
+        finally:
+            released.set()
+            monkeypatch.undo()
+
+
+async def test_a_collector_that_breaks_off_midway_makes_no_event_show_twice(rig, monkeypatch):
+    def first_page_only(*arguments, real=Store.pages):
+        yield next(real(*arguments))
+        raise OSError(5, "Input/output error")
+
+    await collected(rig, rig.agent.cluster.id, lambda _: True)
+    monkeypatch.setattr(Store, "pages", first_page_only)
+    answer = [page async for page in gathering.pages(rig.agent.cluster, Question(Query()))]
+    assert any("Input/output error" in page.gap for page in answer)
+    assert is_whole(parsed(line for page in answer for line in page.lines.splitlines()))
+
+
+async def test_a_node_has_one_batch_in_the_collectors_hands_however_many_streams_it_opens(rig, monkeypatch):
+    monkeypatch.setattr(courier.Courier, "_has_a_way", lambda _: False)
+    await rig.boot()
+    mesh, taken, released = rig.agent.cluster.mesh, [], asyncio.Event()
+
+    async def take(_, batch, *sender):
+        taken.append(batch)
+        await released.wait()
+        return b"receipt"
+
+    async def has_taken():
+        return taken
+
+    monkeypatch.setattr(Intake, "take", take)
+    await (stream := mesh.open(mesh.node.id, courier.SERVICE)).send(b"0")
+    await eventually(has_taken)
+    for batch in (b"1", b"2", b"3"):
+        earlier, stream = stream, mesh.open(mesh.node.id, courier.SERVICE)
+        await stream.send(batch)
+        with pytest.raises(StreamError, match="a later stream"):
+            await earlier.receive()
+    released.set()
+    assert await stream.receive() == b"receipt" and taken == [b"0", b"3"]
 
 
 async def test_an_event_loop_that_stood_still_says_for_how_long(rig):

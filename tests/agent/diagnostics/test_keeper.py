@@ -1,21 +1,26 @@
 import logging
 import os
+import sqlite3
 import sys
+import time
 
 import pytest
 
 from baton_agent.diagnostics import keeper as keeping
 from baton_agent.diagnostics import logs
 from baton_agent.diagnostics.delivery import ClockSample, Receipt, unsent
-from baton_agent.diagnostics.events import DiskChanged, Dropped, Logged, WorkerExited
+from baton_agent.diagnostics.events import DiskChanged, Dropped, Heartbeat, Logged, NodeStopped, WorkerExited
 from baton_agent.diagnostics.journal import Journal
 from baton_agent.diagnostics.keeper import Keeper
+from baton_agent.diagnostics.recorder import Recorder
+from baton_agent.diagnostics.shelf import parsed
 from baton_agent.diagnostics.standalone.access import Access
-from baton_agent.diagnostics.store import own_records, parsed
+from baton_agent.diagnostics.store import admitted
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.keys import Key
 from baton_agent.node.folder import new_secret
-from tests.agent.diagnostics.records import is_whole
+from baton_agent.node.jobs import JobRefused
+from tests.agent.diagnostics.records import NODE, is_whole, own_records
 from tests.harness import wait_for
 from tests.killing import small_disk
 
@@ -87,6 +92,24 @@ def test_a_secret_that_an_error_quotes_is_struck_out_and_any_text_can_be_kept(tm
     assert next(own_records(tmp_path)).event.text == "'[secret]' [secret], [secret]@host:1 /tmp/baton-x ?"
 
 
+def test_a_name_or_a_run_that_looks_like_a_secret_is_still_delivered(tmp_path):
+    keeper = Keeper(journal := Journal("baton2_gpu-worker-east-1", "baton1_nightly_2025_03_01"), tmp_path)
+    journal.node = NODE
+    journal.record(said("first"))
+    assert admitted(b"".join(unsent(keeper, {})), NODE)
+    keeper.close(60)
+
+
+def test_a_journal_that_cannot_be_written_says_why_once(tmp_path, caplog):
+    (folder := tmp_path / "journal").touch()
+    keeper = Keeper(journal := Journal(), folder)
+    journal.record(said("first"))
+    wait_for(lambda: caplog.messages)
+    keeper.close(60)
+    (message,) = caplog.messages
+    assert str(folder) in message and "File exists" in message
+
+
 def test_a_subscriber_that_fails_costs_the_others_nothing():
     journal, heard = Journal(), []
     journal.subscribe(lambda _: 1 / 0)
@@ -115,16 +138,31 @@ def test_a_logged_exception_gives_its_type_and_place_but_not_what_it_quotes(logg
         try:
             int(prompt)
         except ValueError as error:
-            raise ExceptionGroup(prompt, [KeyError(prompt), ImportError("No module named torch")]) from error
+            harmless = [ImportError("No module named torch"), sqlite3.OperationalError("disk I/O error")]
+            raise ExceptionGroup(prompt, [KeyError(prompt), JobRefused(prompt), *harmless]) from error
     except ExceptionGroup:
         message = f"Exception in callback take({prompt})\nhandle: {prompt}" if logger == "asyncio" else "It failed"
         record = logging.LogRecord(logger, logging.ERROR, "", 0, message, (), sys.exc_info())
     logging.Formatter().format(record)  # as another handler may have
     text = logs.Formatter().format(record)
     assert prompt not in text
-    assert all(part in text for part in ("int(prompt)", "ValueError", "KeyError", "No module named torch"))
+    assert all(
+        part in text for part in ("int(prompt)", "ValueError", "KeyError", "No module named torch", "disk I/O error")
+    )
 
 
 def test_a_clock_sample_leaves_out_the_collectors_own_time():
     sample = ClockSample.of("them", 1100.0, Receipt(received_s=1000.5, answered_s=1007.5), 1108.0)
     assert sample == ClockSample("them", ahead_s=100.0, round_trip_s=1.0)
+
+
+@pytest.mark.parametrize("during_the_sample", [False, True])
+def test_no_heartbeat_carries_a_sample_that_a_step_of_the_clock_has_spoilt(tmp_path, monkeypatch, during_the_sample):
+    recorder, heard = Recorder(journal := Journal(), tmp_path), []
+    journal.subscribe(lambda record: heard.append(record.event))
+    recorder.note_sample(ClockSample.of("them", 1000.0, Receipt(1000.5, 1000.5), 1001.0 - 60 * during_the_sample))
+    if not during_the_sample:
+        monkeypatch.setattr(time, "time", lambda real=time.time: real() + 3600)
+    recorder.stop(NodeStopped(True, ""))
+    recorder.keeper.close(60)
+    assert not [event for event in heard if isinstance(event, Heartbeat) and event.reference]
