@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 
@@ -22,10 +22,18 @@ UNDER_MODEL = "/models/{named_in_path:path}"
 type Listener = Callable[[int, GenerateEvent], Awaitable[None]]
 
 
+def has_room(held: Counter[str], caller: str, places: int, limit: int) -> bool:
+    """A caller has its equal share of a queue even when others have filled it, since those cannot be turned out.
+
+    The shares shrink as callers come, so with k of them the queue is at most 1 + 1/2 + ... + 1/k times the limit.
+    """
+    return held.total() + places <= limit or held[caller] + places <= limit // len({*held, caller})
+
+
 class Dispatcher:
     def __init__(self, models: Models) -> None:
         self.models = models
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, Counter[str]] = defaultdict(Counter)  # by model, and then by caller
 
     def find(self, name: str | None) -> Model:
         """With no name, the only model."""
@@ -46,7 +54,9 @@ class Dispatcher:
             raise ApiError(400, f"The request names the model {name!r}, but its path {in_path!r}.", param="model")
         return self.find(in_path)
 
-    async def generate(self, model: Model, choices: Iterator[GenerateRequest], count: int, listener: Listener) -> None:
+    async def generate(
+        self, model: Model, caller: str, choices: Iterator[GenerateRequest], count: int, listener: Listener
+    ) -> None:
         """Gives the listener each event with its choice's number, until all have finished or one has failed.
 
         Only as many are sent as the model runs at once. So a later request waits for one of them, and not for all.
@@ -63,7 +73,7 @@ class Dispatcher:
                     error.choice = choice
                     raise
 
-        with self._admitted(model, places := min(count, model.parallel)):
+        with self._admitted(model, caller, places := min(count, model.parallel)):
             lanes = [asyncio.create_task(lane()) for _ in range(places)]
             try:
                 await asyncio.gather(*lanes)
@@ -73,16 +83,21 @@ class Dispatcher:
                 await asyncio.gather(*lanes, return_exceptions=True)
 
     @contextlib.contextmanager
-    def _admitted(self, model: Model, places: int) -> Iterator[None]:
+    def _admitted(self, model: Model, caller: str, places: int) -> Iterator[None]:
         """A request gets all its places or none, so two can never wait for each other."""
-        if (held := self._held[model.name]) + places > model.parallel + MAX_WAITING:
-            message = f"{model.name} already holds {held} requests, and has no room for this. Try again shortly."
+        held = self._held[model.name]
+        if not has_room(held, caller, places, model.parallel + MAX_WAITING):
+            message = (
+                f"{model.name} already holds {held.total()} requests, and has no room for this. Try again shortly."
+            )
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "2"})
-        self._held[model.name] += places
+        held[caller] += places
         try:
             yield
         finally:
-            self._held[model.name] -= places
+            held[caller] -= places
+            if not held[caller]:
+                del held[caller]
 
     async def ask(self, http: Request, name: str | None, question: Question) -> Response:
         """For a request whose body has been read. The question is withdrawn if its client hangs up."""
@@ -92,7 +107,7 @@ class Dispatcher:
         async def response() -> Response:
             return [event async for event in _events(model, request)][-1].response
 
-        with self._admitted(model, 1):
+        with self._admitted(model, request.cache_scope, 1):
             return await while_connected(http.receive, response())
 
 

@@ -25,9 +25,9 @@ def routes(dispatcher: Dispatcher, prompter: Prompter) -> APIRouter:
         model = dispatcher.find_for(http, request.model)
 
         async def generate(listener: Listener) -> None:
-            choices = request.for_worker(prompts, caller_of(http))
+            choices = request.for_worker(prompts, caller := caller_of(http))
             with _in_the_terms_of(request):
-                await dispatcher.generate(model, choices, len(prompts) * request.choices_per_prompt, listener)
+                await dispatcher.generate(model, caller, choices, len(prompts) * request.choices_per_prompt, listener)
 
         return Exchange(generate, reply, streams=request.stream)
 

@@ -1,8 +1,10 @@
 import asyncio
+from collections import Counter
+from random import Random
 
 import pytest
 
-from baton_agent.api.dispatch import MAX_WAITING, Dispatcher
+from baton_agent.api.dispatch import MAX_WAITING, Dispatcher, has_room
 from baton_agent.api.errors import ApiError
 from baton_contract.worker_pb2 import Finished, GenerateEvent, GenerateRequest, Refusal
 
@@ -27,14 +29,14 @@ class Slots:
             self.held -= 1
 
 
-def start(dispatcher, model, *texts):
+def start(dispatcher, model, *texts, caller="a"):
     async def finished_choices():
         choices = []
 
         async def listen(choice, _):
             choices.append(choice)
 
-        await dispatcher.generate(model, (GenerateRequest(text=text) for text in texts), len(texts), listen)
+        await dispatcher.generate(model, caller, (GenerateRequest(text=text) for text in texts), len(texts), listen)
         return sorted(choices)
 
     return asyncio.create_task(finished_choices())
@@ -62,6 +64,35 @@ def test_choices_count_against_the_queue_until_they_are_cancelled():
         assert (model.held, await start(dispatcher, model, "late")) == (0, [0])
 
     asyncio.run(run())
+
+
+def test_a_queue_that_one_key_has_filled_takes_another_keys_request():
+    async def run():
+        dispatcher, model = Dispatcher(None), Slots()
+        held = [start(dispatcher, model, "for ever") for _ in range(MAX_WAITING + model.parallel)]
+        held.append(other := start(dispatcher, model, "for ever", caller="b"))
+        with pytest.raises(ApiError, match="no room"):
+            await start(dispatcher, model, "late")
+        assert not other.done()
+        for task in held:
+            task.cancel()
+        await asyncio.wait(held)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("keys", [1, 2, 5, 15])
+def test_every_key_has_its_share_of_a_queue_that_stays_bounded(keys):
+    random, held, limit = Random(keys), Counter(), 40
+    for _ in range(3000):
+        caller, places = min(random.randrange(keys), random.randrange(keys)), random.randint(1, 4)
+        if random.random() < 0.2:
+            held -= Counter({caller: places})
+        elif has_room(held, caller, places, limit):
+            held[caller] += places
+        else:
+            assert held.total() + places > limit and held[caller] + places > limit // keys
+        assert held.total() <= sum(limit // count for count in range(1, keys + 1))
 
 
 def test_a_refused_choice_ends_the_others_and_is_named():

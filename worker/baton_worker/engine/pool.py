@@ -80,6 +80,13 @@ class Pool:
     def open_sequences(self) -> set[int]:
         return set(self._open)
 
+    def share(self, scope: str) -> float:
+        """How much of the pool one scope's open sequences hold."""
+        return (
+            len({page for held in self._open.values() if held.kin[0] == scope for page in held.pages})
+            / self._page_count
+        )
+
     def longest_prefix(self, sequence: Sequence) -> Prefix:
         """How many of its tokens can be had without computing, and from which other. The last is always computed."""
         most = len(sequence.tokens) - 1 - sequence.unscored if self.keeps_history else 0

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Mapping
 
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Row, Step
 from baton_worker.engine.pool import Pool, Prefix, Sequence, common_length
+from baton_worker.engine.turns import Waiting
 
 # How long a step should take. Streams that are decoding wait for a whole step; a cancellation waits for two.
 _STEP_BESIDE_STREAMS_S = 0.5
@@ -29,27 +29,29 @@ def _prompts(lacking: _Lacking) -> _Lacking:
 
 
 class Scheduler:
-    """First come, first served, over one pool of cache pages, with up to `lanes` steps in flight.
+    """Keys take turns, and each one's requests go in order, over one pool of cache pages, with up to `lanes` steps in
+    flight.
 
-    A sequence takes pages as it grows. When the pool runs out, the youngest gives its pages back and returns to the
-    head of the queue, to be computed again later. The pool holds a full context, so the oldest always finishes.
+    A sequence takes pages as it grows. When the pool runs out, the youngest of the key that holds most gives its pages
+    back and returns to the head of that key's queue, to be computed again later. The pool holds a full context, and
+    the sequence that began first is spared, so that one always finishes.
     """
 
     def __init__(self, pool: Pool, *, parallel: int, lanes: int) -> None:
         self._pool = pool
         self._parallel = parallel
         self._lanes = lanes
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = Waiting()
         self._running: list[Sequence] = []  # oldest first
         self._asked: set[int] = set()  # those whose next token is in flight
         self._turns: dict[int, int] = {}  # the number of each one's last step
         self._steps = itertools.count()
         self._tokens_per_s: float | None = None
         self._stream_step_s = 0.0
-        self.found_in_cache: dict[int, int] = {}  # tokens, by sequence, when it first ran
+        self.found_in_cache: dict[int, int] = {}  # tokens, by sequence, when it first ran, and in that order
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        self._waiting.add(sequence)
 
     def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
         if sequence in self._running:
@@ -116,21 +118,36 @@ class Scheduler:
     def _grow(self) -> None:
         for sequence in list(self._running):
             while sequence in self._running and not self._pool.reserve(sequence, len(sequence.tokens)):
-                youngest = self._running.pop()
-                self._pool.free(youngest.id)
-                self._waiting.appendleft(youngest)
+                self._running.remove(evicted := self._next_to_evict())
+                self._pool.free(evicted.id)
+                self._waiting.put_back(evicted)
+
+    def _next_to_evict(self) -> Sequence:
+        youngest = {sequence.scope: sequence for sequence in self._running}
+        # Or a long request would be evicted by others' short ones each time that it had been computed again.
+        eldest = min(self._running, key=lambda sequence: list(self.found_in_cache).index(sequence.id))
+        return max(youngest.values(), key=lambda each: (each is not eldest, self._pool.share(each.scope), each.id))
+
+    def _share(self, scope: str) -> float:
+        """A key's share of the places or of the pool, whichever is greater."""
+        places = sum(sequence.scope == scope for sequence in self._running)
+        return max(places / self._parallel, self._pool.share(scope))
 
     def _admit(self, lacking: _Lacking) -> None:
-        """Adds the newcomers to `lacking` too."""
-        for sequence in list(itertools.islice(self._waiting, self._parallel)):
-            if len(self._running) == self._parallel or sequence.id in self._asked:
+        """Adds the newcomers to `lacking` too. None passes one that waits for room, or a long prompt would starve."""
+        passed_over: set[Sequence] = set()
+        for _ in range(self._parallel):
+            if len(self._running) == self._parallel:
+                return
+            if (sequence := self._waiting.first(self._share, passed_over)) is None or sequence.id in self._asked:
                 return
             prefix = self._pool.longest_prefix(sequence)
             if self._gains_by_waiting(sequence, prefix, lacking):
+                passed_over.add(sequence)
                 continue
             if not self._pool.open(sequence, prefix):
                 return
-            self._waiting.remove(sequence)
+            self._waiting.serve(sequence)
             self._running.append(sequence)
             lacking[sequence] = self._uncached(sequence)
             self.found_in_cache.setdefault(sequence.id, len(sequence.tokens) - lacking[sequence])
