@@ -73,15 +73,15 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     @app.get("/control/cargo")
     async def cargo(name: str) -> View:
         """Which files a deployment was made from."""
-        listing = _listing(router, name)
+        listing = _listings(router, name)[0]
         if listing.adapter:
             return {"content": listing.adapter.content}
         cargo = listing.placements[0].cargo
         return {"content": cargo.content, "format": cargo.format}
 
     @app.post("/control/generate")
-    async def generate(name: str, request: Request) -> Response:
-        return _as_lines(_events(router, name, GenerateRequest.FromString(await request.body())))
+    async def generate(name: str, request: Request, replica: int | None = None) -> Response:
+        return _as_lines(_events(router, name, replica, GenerateRequest.FromString(await request.body())))
 
     @app.get("/control/figures")
     async def figures() -> View:
@@ -127,15 +127,15 @@ def _describe_key(key: Key) -> View:
     return {"name": key.name, "id": key.id, "created_at": created_at, "max_in_flight": key.max_in_flight}
 
 
-def _listing(router: Router, name: str) -> Listing:
-    if (listing := router.listings.get(name)) and (listing.placements or listing.adapter):
-        return listing
+def _listings(router: Router, name: str) -> list[Listing]:
+    if running := [each for each in router.listings.replicas(name) if each.placements or each.adapter]:
+        return running
     raise BatonError(f"{name} is not running. See `baton status`.")
 
 
-async def _events(router: Router, name: str, request: GenerateRequest) -> AsyncGenerator[View]:
+async def _events(router: Router, name: str, replica: int | None, request: GenerateRequest) -> AsyncGenerator[View]:
     """A request takes the way that an OpenAI one does, but its events come as they are, with the tokens' ids."""
-    async with aclosing(Route(router, _listing(router, name)).generate(request)) as events:
+    async with aclosing(Route(router, _listings(router, name), replica).generate(request)) as events:
         async for event in events:
             yield {"event": event.SerializeToString().hex()}
 

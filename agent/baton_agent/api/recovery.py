@@ -1,24 +1,28 @@
 """Sees a request through to its end, on whichever pipelines that takes.
 
-The node that took a request keeps its seed, its prompt's ids and every token that it has passed on. A later pipeline
-is given those, and sends only what follows.
+The node that took a request keeps its seed, its prompt's ids and every token that it has passed on. A later pipeline,
+or another replica, is given those, and sends only what follows.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
+from baton_agent.api.routing import Prefixes, Replica, Traffic
 from baton_agent.api.serving import Unavailable
 from baton_agent.api.tally import Tally
-from baton_agent.coordinator.health import obstacle
+from baton_agent.coordinator.health import is_whole, obstacle
 from baton_agent.coordinator.listings import Listing, Listings, Placement
 from baton_agent.diagnostics.events import RequestRecovered
 from baton_agent.membership.driver import Cluster
+from baton_agent.membership.effects import State
 from baton_agent.mesh.streams import Stream
 from baton_agent.node.entries import generate_at
 from baton_agent.node.pipeline import AdapterAbsent, Interrupted, SliceFailed
+from baton_agent.replica_names import deployment_of, number_of
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
 
 STOPPING = "The node is stopping."
@@ -36,6 +40,7 @@ class Router:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.listings = Listings(cluster)
+        self.traffic = Traffic()
         self.in_flight = 0
         self.draining = False  # it takes no new request
         self.stopped = False
@@ -49,16 +54,29 @@ class Router:
             stream.abort(STOPPING)
 
     def deployed(self) -> list["Route"]:
-        return [Route(self, listing) for listing in self.listings.all().values() if not listing.job]
+        return [Route(self, replicas) for replicas in self.listings.deployments().values() if not replicas[0].job]
+
+
+@dataclass
+class _Search:
+    """A request's search for a pipeline. It goes round the replicas, and pauses only when it has tried them all."""
+
+    since_s: float
+    cause: str | None = None  # why the last try ended, if there was one
+    tried: set[str] = field(default_factory=set)  # the placements of this round
+    refusals: dict[str, Unavailable] = field(default_factory=dict)  # by those of them that will not do
 
 
 class Route:
-    def __init__(self, router: Router, listing: Listing) -> None:
-        self.name = listing.name
-        adapter = listing.adapter or listing.next_adapter
-        placements = ((adapter and router.listings.get(adapter.base)) or listing).placements
+    def __init__(self, router: Router, replicas: Sequence[Listing], only: int | None = None) -> None:
+        """`only` is the number of the one replica that may answer."""
+        self.name = deployment_of(replicas[0].name)
+        adapter = replicas[0].adapter or replicas[0].next_adapter
+        pipelines = router.listings.replicas(adapter.base) if adapter else replicas
+        placements = [listing.placements[0] for listing in pipelines if listing.placements]
         self.created = adapter.created if adapter else next((each.cargo.created for each in placements), 0)
-        self.parallel = next((placement.plan.parallel for placement in placements), 1)
+        self.parallel = sum(placement.plan.parallel for placement in placements) or 1
+        self._only = only
         self._router = router
         # The model's digest and the adapter that first accepted a request. A route serves one HTTP request.
         self._weights: tuple[str, str] | None = None
@@ -83,14 +101,14 @@ class Route:
                 self._router.cluster.journal.record(tally.finish(time.monotonic()))
 
     async def _recovering(self, request: GenerateRequest, tally: Tally) -> AsyncGenerator[GenerateEvent]:
-        router, fruitless, waiting_since_s = self._router, 0, time.monotonic()
-        cause: str | None = None
+        router, fruitless, search = self._router, 0, _Search(time.monotonic())
         passed_on: set[str] = set()  # the kinds of event that a later try sends again
         while True:
             accepted = False
-            placement, request.adapter = await self._next_placement(cause, waiting_since_s)
+            placement, request.adapter = await self._next_placement(request, search)
             # An adapter can be replaced as it runs, and a node that was cut off may have missed an undeploy.
             self._require(weights := (placement.cargo.digest, request.adapter))
+            router.traffic.loads[placement.id] += 1
             try:
                 async with aclosing(generate_at(router.cluster.mesh, placement, request, router.tries)) as events:
                     async for event in events:
@@ -98,8 +116,10 @@ class Route:
                         accepted |= kind == "accepted"
                         if kind == "accepted" and kind in passed_on:
                             tally.recoveries += 1
-                            gap_s, tokens = time.monotonic() - waiting_since_s, len(request.replay.answer)
-                            router.cluster.journal.record(RequestRecovered(self.name, cause or "", gap_s, tokens))
+                            gap_s, tokens = time.monotonic() - search.since_s, len(request.replay.answer)
+                            router.cluster.journal.record(
+                                RequestRecovered(self.name, search.cause or "", gap_s, tokens)
+                            )
                         if kind in passed_on:
                             continue
                         if kind == "accepted":
@@ -116,43 +136,81 @@ class Route:
                 return
             except (SliceFailed, AdapterAbsent) as failure:
                 temporary = isinstance(failure, AdapterAbsent)
-                raise Unavailable(f"{self.name} cannot answer. {failure}", temporary=temporary) from None
+                search.refusals[placement.id] = Unavailable(
+                    f"{self.name} cannot answer. {failure}", temporary=temporary
+                )
             except Interrupted as interruption:
-                cause = str(interruption) or cause or ""
+                search.cause = str(interruption) or search.cause or ""
+            finally:
+                router.traffic.loads -= Counter([placement.id])
+            router.traffic.forget(placement.id)
             if accepted:
-                fruitless, waiting_since_s = fruitless + 1, time.monotonic()
+                fruitless, search = fruitless + 1, _Search(time.monotonic(), search.cause)
                 if fruitless == MOST_FRUITLESS_TRIES:
-                    raise Unavailable(f"The request was cut off {fruitless} times in a row. {cause}", temporary=False)
-            await asyncio.sleep(_RETRY_S)
+                    words = f"The request was cut off {fruitless} times in a row. {search.cause}"
+                    raise Unavailable(words, temporary=False)
+            search.tried.add(placement.id)
 
-    async def _next_placement(self, cause: str | None, waiting_since_s: float) -> tuple[Placement, str]:
-        """One that is worth trying, and the adapter's id. `cause` is why the last try ended, if there was one."""
+    async def _next_placement(self, request: GenerateRequest, search: _Search) -> tuple[Placement, str]:
+        """One that is worth trying, and the adapter's id."""
         router = self._router
         while True:
             if router.stopped:
                 raise Unavailable(STOPPING, temporary=True)
-            listing = self._serving(self.name)
-            if adapter := listing.adapter:
-                listing = self._serving(adapter.base)
-            placement = listing.current
-            is_whole = placement is not None and not any(map(router.cluster.absence, placement.plan.nodes))
-            trouble = obstacle(listing, router.cluster)
-            # Trouble can outlast its cause while the coordinator is down, so a whole pipeline is tried all the same.
-            if trouble and (cause is not None or not is_whole):
-                raise Unavailable(f"{self.name} cannot answer. {trouble.reason}", temporary=trouble.temporary)
-            size_bytes = max((each.plan.total.weights_bytes for each in listing.placements), default=0)
-            if (waited_s := time.monotonic() - waiting_since_s) > _PATIENCE_S + size_bytes / _SLOW_BYTES_PER_S:
-                raise Unavailable(f"{self.name} has not answered for {waited_s:.0f} s. {cause or ''}", temporary=True)
-            if placement and is_whole:
-                return placement, adapter.content if adapter else ""
+            replicas, adapter = self._replicas()
+            refusals = {each.name: refusal for each in replicas if (refusal := self._refusal(each, search))}
+            if len(refusals) == len(replicas):
+                raise max(refusals.values(), key=lambda refusal: refusal.temporary)
+            size_bytes = max((p.plan.total.weights_bytes for each in replicas for p in each.placements), default=0)
+            if (waited_s := time.monotonic() - search.since_s) > _PATIENCE_S + size_bytes / _SLOW_BYTES_PER_S:
+                words = f"{self.name} has not answered for {waited_s:.0f} s. {search.cause or ''}"
+                raise Unavailable(words, temporary=True)
+            whole = (each.current for each in replicas if is_whole(each, router.cluster))
+            if untried := [each for each in whole if each and each.id not in search.tried]:
+                return self._choose(untried, request, adapter, has_choice=len(replicas) > 1), adapter
+            search.tried, search.refusals = set(), {}
             await asyncio.sleep(_RETRY_S)
 
-    def _serving(self, name: str) -> Listing:
-        if (listing := self._router.listings.get(name)) is None or listing.job:
+    def _refusal(self, listing: Listing, search: _Search) -> Unavailable | None:
+        """Why there is no use in waiting for this replica."""
+        cluster, placement = self._router.cluster, listing.current.id if listing.current else ""
+        # Trouble can outlast its cause while the coordinator is down, so a whole pipeline is tried all the same.
+        if (trouble := obstacle(listing, cluster)) and (placement in search.tried or not is_whole(listing, cluster)):
+            found = Unavailable(f"{self.name} cannot answer. {trouble.reason}", temporary=trouble.temporary)
+            return search.refusals.get(placement, found)
+        return search.refusals.get(placement)
+
+    def _choose(
+        self, placements: list[Placement], request: GenerateRequest, adapter: str, *, has_choice: bool
+    ) -> Placement:
+        if not has_choice:
+            return placements[0]
+        router = self._router
+        suspects = {node for node, each in router.cluster.membership.members().items() if each.state is State.SUSPECT}
+        # A deploy of other weights reaches a member one replica at a time.
+        same = [each for each in placements if (each.cargo.digest, adapter) == self._weights] or placements
+        replicas = {
+            Replica(each.cargo.name, each.id, each.plan.parallel, not suspects.isdisjoint(each.plan.nodes)): each
+            for each in same
+        }
+        router.traffic.keep_only(router.listings.placements())
+        return replicas[router.traffic.choose(list(replicas), Prefixes.of(request, adapter))]
+
+    def _replicas(self) -> tuple[list[Listing], str]:
+        """Those that have answered once, and the adapter's id."""
+        replicas = self._serving(self.name)
+        if adapter := replicas[0].adapter:
+            replicas = self._serving(adapter.base)
+        if not (replicas := [each for each in replicas if self._only in (None, number_of(each.name))]):
+            raise Unavailable(f"{self.name} has no replica {self._only}.", temporary=False)
+        return replicas, adapter.content if adapter else ""
+
+    def _serving(self, name: str) -> list[Listing]:
+        if not (listed := [each for each in self._router.listings.replicas(name) if not each.job]):
             raise Unavailable(f"{name} was undeployed.", temporary=False)
-        if not listing.has_answered:
+        if not (serving := [each for each in listed if each.has_answered]):
             raise Unavailable(f"{name} is still loading.", temporary=True)
-        return listing
+        return serving
 
     def _require(self, weights: tuple[str, str]) -> None:
         if self._weights not in (None, weights):

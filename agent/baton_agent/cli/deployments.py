@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from baton_agent.cli import client
-from baton_agent.cli.options import AsJson, Context, Draft, Name, Parallel, Slices, Speculation
+from baton_agent.cli.options import AsJson, Context, Draft, Name, Parallel, Replicas, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.rollout import showing_rollout, summary
+from baton_agent.cli.rollout import showing_rollout, summary, with_replicas
 from baton_agent.cli.terminal import columns, layers, printable
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes
@@ -22,15 +22,18 @@ def plan(
     parallel: Parallel = None,
     draft: Draft = None,
     speculation: Speculation = True,
+    replicas: Replicas = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how a model would be sliced, and the most memory that each slice would use. Nothing is changed."""
     state = StateFolder.locate()
-    order = _order(name, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation)
+    order = _order(
+        name, replicas, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation
+    )
     try:
         report = client.order(state, "plan", order)
     except client.NoNode:
-        report = _plan_without_node(state, name, order["wishes"])
+        report = _plan_without_node(state, name, order["wishes"], replicas)
     if as_json:
         print(json.dumps(report, indent=2))
         return
@@ -44,7 +47,7 @@ def plan(
                 *(format_bytes(part[f"{f}_bytes"], round_up=True) for f in _FIGURES),
             ]
         )
-    print(printable("\n".join([summary(report), *columns(rows), *report["notes"]])))
+    print(printable("\n".join([summary(report), *columns(with_replicas(rows, report)), *report["notes"]])))
 
 
 def deploy(
@@ -54,12 +57,15 @@ def deploy(
     parallel: Parallel = None,
     draft: Draft = None,
     speculation: Speculation = True,
+    replicas: Replicas = None,
 ) -> None:
     """Serve a stored model in the cluster, now and after a restart. Returns when the model answers.
 
     An adapter runs on its base's pipeline. If the base is not running, it is deployed too, with these options.
     """
-    order = _order(name, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation)
+    order = _order(
+        name, replicas, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation
+    )
     try:
         with (
             client.connect(StateFolder.locate()) as node,
@@ -93,12 +99,12 @@ def undeploy(name: Name) -> None:
     print(f"{order['name']} is undeployed.")
 
 
-def _order(name: str, **wishes: int | str | None) -> dict[str, Any]:
+def _order(name: str, replicas: int | None = None, **wishes: int | str | None) -> dict[str, Any]:
     shown = {key: printable(wish) if isinstance(wish, str) else wish for key, wish in wishes.items()}
-    return {"name": printable(name), "wishes": shown}
+    return {"name": printable(name), "wishes": shown, "replicas": replicas}
 
 
-def _plan_without_node(state: StateFolder, name: str, wishes: dict[str, Any]) -> dict[str, Any]:
+def _plan_without_node(state: StateFolder, name: str, wishes: dict[str, Any], replicas: int | None) -> dict[str, Any]:
     """What `baton serve NAME` would do. Its modules are slow to import, and a running node has them already."""
     from baton_agent.coordinator import offline
     from baton_agent.coordinator.plan import Wishes
@@ -106,7 +112,7 @@ def _plan_without_node(state: StateFolder, name: str, wishes: dict[str, Any]) ->
 
     with showing_progress() as progress:
         model = Store(state.models).get(name, progress)
-    report = offline.plan(state, model, Wishes(**wishes))
+    report = offline.plan(state, model, Wishes(**wishes), count=replicas)
     if not offline.is_alone(state):
         report["notes"].append("No node is running here, so this plan counts this host alone and not its cluster.")
     return report

@@ -4,10 +4,16 @@ from typing import Annotated
 
 import typer
 
+from baton_agent.replica_names import MOST_REPLICAS
+
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A model in the store.")]
 Slices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Workers to cut it across. Default: the fewest.")]
 Context = Annotated[int | None, typer.Option(min=1, metavar="TOKENS", help="For each request. Default: what fits.")]
 Parallel = Annotated[int | None, typer.Option(min=1, metavar="N", help="Requests run at once. Default: what fits.")]
+Replicas = Annotated[
+    int | None,
+    typer.Option(min=1, max=MOST_REPLICAS, metavar="N", help="Pipelines under the one name. Default: as now, or 1."),
+]
 Draft = Annotated[
     str | None, typer.Option(metavar="NAME", help="A small stored model of the same family, to guess with.")
 ]

@@ -12,13 +12,20 @@ from baton_agent.sizes import format_bytes
 
 
 def summary(plan: Mapping[str, Any]) -> str:
-    count = len(plan["slices"])
+    count, replicas = len(plan["slices"]), len({part["replica"] for part in plan["slices"]})
     slices = f"{count} slices" if count > 1 else "1 slice"
     memory = format_bytes(sum(part["estimated_bytes"] for part in plan["slices"]), round_up=True)
+    shape, in_all = (f"{replicas} replicas in {slices}, each with", " in all") if replicas > 1 else (f"{slices},", "")
     return (
-        f"{plan['name']}: {slices}, context {plan['context']}, parallel {plan['parallel']}, "
-        f"a cache of {plan['cache_tokens']} tokens, at most {memory} of memory."
+        f"{plan['name']}: {shape} context {plan['context']}, parallel {plan['parallel']}, "
+        f"a cache of {plan['cache_tokens']} tokens, at most {memory} of memory{in_all}."
     )
+
+
+def with_replicas(rows: list[list[str]], plan: Mapping[str, Any]) -> list[list[str]]:
+    """A table of the slices, with a column more if they are of several replicas."""
+    numbers = ["REPLICA", *(str(part["replica"]) for part in plan["slices"])]
+    return [[number, *row] for number, row in zip(numbers, rows, strict=True)] if plan["replicas"] > 1 else rows
 
 
 @contextlib.contextmanager

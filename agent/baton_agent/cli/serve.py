@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from baton_agent.api import server
-from baton_agent.cli.options import Context, Draft, Parallel, Slices, Speculation
+from baton_agent.cli.options import Context, Draft, Parallel, Replicas, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout
 from baton_agent.coordinator import offline, orders
@@ -68,6 +68,7 @@ def serve(
     parallel: Parallel = None,
     draft: Draft = None,
     speculation: Speculation = True,
+    replicas: Replicas = None,
     listen: Annotated[str, _option("HOST:PORT", Address.parse, "Where the API listens.")] = "127.0.0.1:8000",
     name: Annotated[str | None, _option("NODE", checked_name, "This node's name. Default: the host's.")] = None,
     memory: Annotated[str | None, _option("8GB", parse_bytes, "The most that all workers may use.")] = None,
@@ -86,9 +87,10 @@ def serve(
     """Run a node until Ctrl-C. It serves all that was deployed before, and MODEL too if that is given."""
     with judging_settings():
         wishes = Wishes(slices, context, parallel, draft, speculation)
-        if model is None and wishes != Wishes():
+        if model is None and (replicas or wishes != Wishes()):
             raise BatonError(
-                "--slices, --context, --parallel, --draft and --no-speculation are settings of a model. Give MODEL too."
+                "--slices, --context, --parallel, --replicas, --draft and --no-speculation are settings of a model. "
+                "Give MODEL too."
             )
         cap_bytes = None if memory is None else parse_bytes(memory)
         mesh_at, advertised = (None if text is None else Address.parse(text) for text in (mesh, advertise))
@@ -104,24 +106,29 @@ def serve(
         with server.listen(listen) as listener:
             is_alone = join is None and offline.is_alone(state)
             with judging_settings():
-                order = None if model is None else _prepare(state, model, wishes, cap_bytes, is_alone=is_alone)
+                order = (
+                    None
+                    if model is None
+                    else _prepare(state, Order(model, wishes, replicas), cap_bytes, is_alone=is_alone)
+                )
             account.give_up_root()
             with judging_settings(_NothingToServe):
                 running = Agent.running(state, settings, Policy(), cap_bytes, recorder)
                 asyncio.run(_run(running, state, listener, tls, order))
 
 
-def _prepare(state: StateFolder, model: str, wishes: Wishes, cap_bytes: int | None, *, is_alone: bool) -> Order:
+def _prepare(state: StateFolder, order: Order, cap_bytes: int | None, *, is_alone: bool) -> Order:
     """Imports MODEL if it is a path. A stored name comes before a file of that name, which `./NAME` still reaches."""
-    store = Store(state.models)
+    store, model = Store(state.models), order.name
     is_name = not model or store.find(model) or (names.is_valid(model) and not Path(model).exists())
     if is_name and not is_alone:
-        return Order(model, wishes)  # any member may hold it
+        return order  # any member may hold it
     with showing_progress() as progress:
         stored = store.get(model, progress) if is_name else import_model(store, Path(model), progress=progress)
     if is_alone:
-        offline.plan(state, stored, wishes, cap_bytes)  # one that cannot fit is refused before any worker starts
-    return Order(stored.name, wishes)
+        # One that cannot fit is refused before any worker starts.
+        offline.plan(state, stored, order.wishes, cap_bytes, order.replicas)
+    return Order(stored.name, order.wishes, order.replicas)
 
 
 async def _run(

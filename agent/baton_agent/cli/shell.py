@@ -21,6 +21,7 @@ from baton_agent.mesh import credentials
 from baton_agent.mesh.addresses import as_ip
 from baton_agent.node.folder import StateFolder
 from baton_agent.rental.remote import shell_target
+from baton_agent.replica_names import replica_name
 from baton_agent.service import account
 
 type _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -28,7 +29,7 @@ type _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 def shell(
     name: Annotated[str, typer.Argument(metavar="NODE|DEPLOYMENT", help="A name from `baton status`.")],
-    stage: Annotated[int | None, typer.Argument(min=0, help="Which of the deployment's slices, from 0.")] = None,
+    stage: Annotated[int | None, typer.Argument(min=0, help="Which slice, from 0, as status lists them.")] = None,
     logs: Annotated[bool, typer.Option("--logs", help="Follow its output instead. That needs no ssh.")] = False,
     command: Annotated[str | None, typer.Option("--command", "-c", help="Run this there, and return.")] = None,
     user: Annotated[str | None, typer.Option("--user", "-l", help="Default: as ssh is configured.")] = None,
@@ -73,7 +74,9 @@ def _find_stage(status: dict[str, Any], name: str, stage: int) -> tuple[str, str
     if stage >= len(slices := found["slices"]):
         stages = [f"{index} (layers {layers(part)} on {part['node']})" for index, part in enumerate(slices)]
         raise BatonError(f"{name} has no stage {stage}. It has {', '.join(stages) or 'none now: see `baton status`'}.")
-    return slices[stage]["node"], f"{found['name']}.layers-{layers(slices[stage])}"
+    return slices[stage][
+        "node"
+    ], f"{replica_name(found['name'], slices[stage]['replica'])}.layers-{layers(slices[stage])}"
 
 
 def _find_host(state: StateFolder, name: str, host: str | None) -> SshTarget:

@@ -7,7 +7,7 @@ from typing import Any
 
 from baton_agent.cli import client
 from baton_agent.cli.options import AsJson
-from baton_agent.cli.rollout import summary
+from baton_agent.cli.rollout import summary, with_replicas
 from baton_agent.cli.terminal import columns, layers, printable
 from baton_agent.node.folder import StateFolder
 from baton_agent.sizes import format_bytes
@@ -39,7 +39,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "Nothing is deployed. `baton deploy NAME` serves a model."
     for deployment in report["deployments"]:
         yield ""
-        yield f"{deployment['name']} is {deployment['state']}."
+        count = deployment["replicas"]
+        everywhere = f", on all {count} replicas" if deployment["ready_replicas"] == count > 1 else ""
+        yield f"{deployment['name']} is {deployment['state']}{everywhere}."
         yield textwrap.indent("\n".join(_details(deployment)), "  ")
 
 
@@ -47,7 +49,7 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
     reason, slices = deployment["reason"] or "", deployment["slices"]
     if reason:
         yield reason
-    if deployment["rebuilt"] and deployment["rebuilt"] != reason:
+    if deployment["rebuilt"] and deployment["rebuilt"] not in reason:
         yield deployment["rebuilt"]
     if deployment["kind"] == "adapter":
         memory = format_bytes(deployment["adapter_bytes"], round_up=True)
@@ -62,7 +64,7 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
     for part in slices:
         memory = format_bytes(part["estimated_bytes"], round_up=True)
         rows.append([layers(part), memory, *("-" if part[field] is None else str(part[field]) for field in _FIELDS)])
-    yield from columns(rows)
+    yield from columns(with_replicas(rows, deployment))
     for part in slices:
         if part["copied_bytes"] < part["copy_bytes"]:
             copied = f"{format_bytes(part['copied_bytes'])} of {format_bytes(part['copy_bytes'])}"

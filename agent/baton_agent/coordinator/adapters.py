@@ -9,6 +9,7 @@ from baton_agent.coordinator.listings import Adapter, Listing
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
 from baton_agent.node.inventory import Model
+from baton_agent.replica_names import deployment_of
 
 
 def on_base(model: Model, base: Model) -> Adapter:
@@ -20,16 +21,17 @@ def on_base(model: Model, base: Model) -> Adapter:
     return Adapter(model.name, deploy, model.digest, model.content, model.created, base.name, base.content, layer_bytes)
 
 
-def deployed_base(model: Model, wishes: Wishes, desires: Iterable[Desire]) -> Desire | None:
+def deployed_base(model: Model, wishes: Wishes, replicas: int | None, desires: Iterable[Desire]) -> Desire | None:
     """Any deployment of the right weights will do, and one with the name that the adapter knows comes first."""
     assert model.base
     name, content = model.base.name.lower(), model.base.content
     able = [each for each in desires if each.model.content == content and not each.training]
-    base = min(able, key=lambda each: each.name.lower() != name, default=None)
-    if base and wishes not in (Wishes(), base.wishes):
+    base = min(able, key=lambda each: each.model.name.lower() != name, default=None)
+    count = sum(each.model.name == base.model.name for each in able) if base else 0
+    if base and (wishes not in (Wishes(), base.wishes) or replicas not in (None, count)):
         raise BatonError(
-            f"{model.name} runs on the pipeline of {base.name}, which is deployed with other options. Leave them out, "
-            f"or first give them to `baton deploy {base.name}`."
+            f"{model.name} runs on the pipeline of {base.model.name}, which is deployed with other options. Leave them "
+            f"out, or first give them to `baton deploy {base.model.name}`."
         )
     return base
 
@@ -37,7 +39,7 @@ def deployed_base(model: Model, wishes: Wishes, desires: Iterable[Desire]) -> De
 def stored_base(model: Model, entries: Sequence[Mapping[str, Any]], deployed: Iterable[str]) -> str:
     """The name under which the base can be deployed. `entries` are what the stores list."""
     assert model.base
-    name, taken = model.base.name.lower(), {each.lower() for each in deployed}
+    name, taken = model.base.name.lower(), {deployment_of(each).lower() for each in deployed}
     able = {each["name"] for each in entries if each.get("content") == model.base.content}
     if free := [each for each in able if each.lower() not in taken]:
         return str(min(free, key=lambda each: (each.lower() != name, each)))

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from baton_agent.coordinator import balance
-from baton_agent.coordinator import placement as planner
+from baton_agent.coordinator import balance, spread
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.listings import Adapter, Placement, adapter_bytes
@@ -20,6 +19,7 @@ from baton_agent.node.inventory import DESCRIBE, LIST, Model
 from baton_agent.node.reports import ANSWER_S, SURVEY, Survey
 from baton_agent.node.resources import Resources
 from baton_agent.node.slices import contract_mismatch
+from baton_agent.replica_names import belongs_to, deployment_of
 from baton_agent.sizes import format_bytes
 from baton_contract.worker_pb2 import CONTRACT_VERSION, Manifest
 
@@ -92,6 +92,16 @@ def _copy_bytes(manifest: Manifest, parts: Sequence[SlicePlan], holding: Holding
     return sum(extent.end - extent.start for part in needed for extent in part.extents)
 
 
+def _on(node: str, plans: Iterable[Plan]) -> list[SlicePlan]:
+    return [part for plan in plans for part in plan.on(node)]
+
+
+def _siblings(desire: Desire, beside: Iterable[Placement]) -> list[Plan]:
+    """The plans of the other replicas, less any that a deploy with other options is replacing."""
+    own = (each for each in beside if belongs_to(each.cargo.name, deployment_of(desire.name)))
+    return [each.plan for each in own if each.cargo.wishes == desire.wishes]
+
+
 @dataclass(frozen=True)
 class Census:
     """What the nodes said of their memory, their links and their share of one model."""
@@ -108,14 +118,43 @@ class Census:
         surveys = {node: survey for node, survey in surveys.items() if not cluster.absence(node)}
         return cls(cluster.nodes, surveys, [node for node in cluster.present() if node not in surveys])
 
-    def place(self, desire: Desire, beside: Sequence[Placement], adapters: Sequence[Adapter] = ()) -> Plan:
-        """The plan leaves room for `adapters`, but does not count them, since they come and go."""
+    def place(
+        self, desire: Desire, beside: Sequence[Placement], adapters: Sequence[Adapter] = (), count: int = 1
+    ) -> list[Plan]:
+        """As many of `count` replicas as fit, and at least one.
+
+        The plans leave room for `adapters`, but do not count them, since they come and go.
+        """
         extra = adapter_bytes(adapters)
         model, wishes = self._for_planning(desire, extra), desire.wishes
-        if training := desire.training:
-            return self._solve(model, beside, (), lambda hosts: balance.place(model.manifest, hosts, wishes, training))
-        plan = self._solve(model, beside, (), lambda hosts: planner.place(model.manifest, hosts, wishes))
-        return with_layer_bytes(plan, [-size for size in extra])
+        if job := desire.training:
+            return self._solve(model, beside, (), lambda hosts: [balance.place(model.manifest, hosts, wishes, job)])
+        siblings = _siblings(desire, beside)
+        plans = self._solve(model, beside, (), lambda on: spread.place(model.manifest, on, wishes, count, siblings))
+        return [with_layer_bytes(plan, [-size for size in extra]) for plan in plans]
+
+    def place_all(
+        self, desire: Desire, beside: Sequence[Placement], adapters: Sequence[Adapter], count: int
+    ) -> list[Plan]:
+        """`count` replicas more than are among `beside`, or a refusal with the number that would fit."""
+        staying = len(siblings := _siblings(desire, beside))
+        try:
+            plans = self.place(desire, beside, adapters, count)
+        except DoesNotFit:
+            if not staying:
+                raise
+            plans = []
+        if len(plans) == count:
+            return plans
+        last, fitting = [*siblings, *plans][-1], staying + len(plans)
+        size, context = last.total.estimated_bytes, f"{last.context_tokens:,} tokens"
+        words = (
+            f"{staying + count} replicas of {desire.model.name} do not fit. There is room for {fitting}, with a "
+            f"context of {context}. Use --replicas {fitting}, or make room with a smaller --context or --parallel, or "
+            f"with another member that has {format_bytes(size, round_up=True)} of free memory."
+        )
+        others = [each for each in beside if each.plan not in siblings]
+        raise self._with_causes(DoesNotFit(words, size, []), others, ())
 
     def mend(
         self,
@@ -128,17 +167,20 @@ class Census:
         if desire.training:
             # Every slice goes back to a checkpoint anyway, and a patched ring would run at the pace of its patch.
             with contextlib.suppress(DoesNotFit):
-                return self.place(desire, beside)
-            return self.place(desire.but(wishes=replace(desire.wishes, slices=None)), beside)
+                return self.place(desire, beside)[0]
+            return self.place(desire.but(wishes=replace(desire.wishes, slices=None)), beside)[0]
         extra = adapter_bytes(adapters)
         model, wishes, was = self._for_planning(desire, extra), old.cargo.wishes, with_layer_bytes(old.plan, extra)
         kept = [part for index, part in enumerate(was.slices) if index not in lost]
-        plan = self._solve(model, beside, kept, lambda hosts: planner.mend(model.manifest, hosts, wishes, was, lost))
+        siblings = _siblings(desire, beside)
+        (plan,) = self._solve(
+            model, beside, kept, lambda hosts: [spread.mend(model.manifest, hosts, wishes, was, lost, siblings)]
+        )
         return with_layer_bytes(plan, [-size for size in extra])
 
-    def require_room_for(self, adapter: Adapter, plan: Plan, beside: Sequence[Placement]) -> None:
-        """`plan` is its base's, and counts it."""
-        if short := [host.name for host in self._hosts(beside) if not fits(plan.on(host.id), host.resources)]:
+    def require_room_for(self, adapter: Adapter, plans: Sequence[Plan], beside: Sequence[Placement]) -> None:
+        """`plans` are those of its base's replicas, and count it."""
+        if short := [host.name for host in self._hosts(beside) if not fits(_on(host.id, plans), host.resources)]:
             size = sum(adapter.layer_bytes)
             words = (
                 f"{adapter.name} does not fit. It adds {format_bytes(size, round_up=True)} to the slices of "
@@ -147,8 +189,8 @@ class Census:
             )
             raise self._with_causes(DoesNotFit(words, size, []), beside, ())
 
-    def has_room(self, plan: Plan, beside: Sequence[Placement]) -> bool:
-        return all(fits(plan.on(host.id), host.resources) for host in self._hosts(beside))
+    def has_room(self, plans: Sequence[Plan], beside: Sequence[Placement]) -> bool:
+        return all(fits(_on(host.id, plans), host.resources) for host in self._hosts(beside))
 
     def require_weights(self, plan: Plan) -> None:
         holdings, count = [survey.holding for survey in self.surveys.values()], plan.slices[-1].end_layer
@@ -167,25 +209,28 @@ class Census:
         model: Model,
         beside: Sequence[Placement],
         kept: Sequence[SlicePlan],
-        plan_on: Callable[[list[Host]], Plan],
-    ) -> Plan:
+        plan_on: Callable[[list[Host]], list[Plan]],
+    ) -> list[Plan]:
         """The planner knows nothing of disks, so it is asked again if a node cannot store what it was given."""
         if not (hosts := self._hosts(beside)):
             raise OutOfReach(" ".join(["No node can take the model.", *self._left_out()]))
         hosts, idle_cards = self._with_usable_cards(hosts, model.manifest.format)
         try:
-            plan = plan_on(hosts)
+            plans = plan_on(hosts)
         except DoesNotFit as error:
             raise self._with_causes(error, beside, idle_cards) from None
-        self.require_weights(plan)
+        self.require_weights(plans[0])
         cramped = {
             node: [part for part in kept if part.node == node and node not in self.cramped]
-            for node in plan.nodes
-            if _copy_bytes(model.manifest, plan.on(node), self.surveys[node].holding) > self.surveys[node].disk_bytes
+            for node in spread.replicas_by_node(plans)
+            if _copy_bytes(model.manifest, _on(node, plans), self.surveys[node].holding) > self.surveys[node].disk_bytes
         }
         if cramped:
             return replace(self, cramped={**self.cramped, **cramped})._solve(model, beside, kept, plan_on)
-        return replace(plan, reasons=(*plan.reasons, *self._left_out()), notes=(*plan.notes, *idle_cards))
+        return [
+            replace(plan, reasons=(*plan.reasons, *self._left_out()), notes=(*plan.notes, *idle_cards))
+            for plan in plans
+        ]
 
     def _with_usable_cards(self, hosts: Sequence[Host], model_format: int) -> tuple[list[Host], list[str]]:
         """The hosts without the cards that this format's backend cannot use there, and why it cannot."""
@@ -236,10 +281,12 @@ class Census:
             if (survey := self.surveys.get(node.id)) and survey.cap_bytes is not None:
                 subject = node.name if len(self.nodes) > 1 else "this node"
                 words.append(f"--memory limits {subject} to {format_bytes(survey.cap_bytes)}.")
-        for other in beside:
-            promised = format_bytes(other.plan.total.estimated_bytes)
+        for name, other in {each.cargo.deployment: each for each in beside}.items():
+            promised = format_bytes(
+                sum(each.plan.total.estimated_bytes for each in beside if each.cargo.deployment == name)
+            )
             if training := other.cargo.training:
                 words.append(f"The job {training.job} has {promised} until it ends, or is paused.")
             else:
-                words.append(f"`baton undeploy {other.cargo.name}` would free {promised}.")
+                words.append(f"`baton undeploy {name}` would free {promised}.")
         return DoesNotFit(" ".join(words), error.needed_bytes, error.alternatives)

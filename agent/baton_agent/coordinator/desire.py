@@ -8,6 +8,7 @@ from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
 from baton_agent.mesh.roster import Record
 from baton_agent.node.inventory import Model
+from baton_agent.replica_names import replica_name
 from baton_contract.worker_pb2 import Footprint
 
 
@@ -19,10 +20,11 @@ class Desire(Record):
     draft: Model | None = None
     training: Training | None = None  # then the context is the length of the longest example
     adapter: Adapter | None = None  # if the model is one. Then the wishes mean nothing
+    replica: int = 1  # each has a desire of its own
 
     @property
     def name(self) -> str:
-        return TRAINING + self.training.job if self.training else self.model.name
+        return TRAINING + self.training.job if self.training else replica_name(self.model.name, self.replica)
 
     def unplaced(self) -> Listing:
         """Its listing, for tending to place if it needs a pipeline."""

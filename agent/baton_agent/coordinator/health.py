@@ -1,6 +1,6 @@
 """What state a deployment is in, as any node can tell from its listing, the membership and the nodes' reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from baton_agent.coordinator.listings import Adapter, Listing, Placement, Trouble
 from baton_agent.membership.driver import Cluster
@@ -8,11 +8,41 @@ from baton_agent.node.adapting import AdapterState, least_ready
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import NodeReport, SliceReport
 
+_NEAREST_TO_ANSWERING = (Phase.READY, Phase.RESTARTING, Phase.LOADING, Phase.WAITING, Phase.FAILED)
+
 
 def absences(placement: Placement, cluster: Cluster) -> str:
     """A sentence on the placement's nodes that are gone, or nothing."""
     clauses = [clause for node in placement.plan.nodes if (clause := cluster.absence(node))]
     return f"Node {', and '.join(clauses)}." if clauses else ""
+
+
+def is_whole(listing: Listing, cluster: Cluster) -> bool:
+    """Whether it has a pipeline for requests, with all its nodes."""
+    return listing.current is not None and not absences(listing.current, cluster)
+
+
+def is_well(listing: Listing, cluster: Cluster) -> bool:
+    return is_whole(listing, cluster) and not listing.trouble
+
+
+def hopeful(replicas: Sequence[Listing], cluster: Cluster) -> Sequence[Listing]:
+    """Those that are worth waiting for. If none is, all of them, so that their reasons are heard."""
+    return [each for each in replicas if not obstacle(each, cluster)] or replicas
+
+
+def overall(states: Mapping[int, tuple[Phase, str | None]]) -> tuple[Phase, str | None]:
+    """A deployment's state, from those of its replicas by number. It is ready while any of them is."""
+    phase, reason = min(states.values(), key=lambda state: _NEAREST_TO_ANSWERING.index(state[0]))
+    others = [
+        f"Replica {number} {'has' if own is Phase.FAILED else 'is'} {own}. {why or ''}".rstrip()
+        for number, (own, why) in states.items()
+        if own is not Phase.READY
+    ]
+    if len(states) == 1 or not others:
+        return phase, reason
+    ready = len(states) - len(others)
+    return phase, " ".join([f"{ready} of {len(states)} replicas answer{'s' * (ready == 1)}.", *others])
 
 
 def obstacle(listing: Listing, cluster: Cluster) -> Trouble | None:

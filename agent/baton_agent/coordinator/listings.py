@@ -13,6 +13,7 @@ from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.names import Entry
 from baton_agent.mesh.roster import Record
+from baton_agent.replica_names import belongs_to, deployment_of, number_of
 
 _PREFIX = "deployment/1/"  # with the version of these records
 # Begins the name of a job's listing. No model's name can.
@@ -68,6 +69,10 @@ class Cargo:
     draft: Draft | None = None
     training: Training | None = None
 
+    @property
+    def deployment(self) -> str:
+        return deployment_of(self.name)
+
 
 @dataclass(frozen=True)
 class SliceTask:
@@ -105,6 +110,8 @@ class Trouble(Record):
 
 
 class Listing(Record):
+    """Of one replica, an adapter or a job."""
+
     name: str
     current: Placement | None = None  # takes the requests
     next: Placement | None = None  # is being deployed
@@ -145,12 +152,23 @@ class Listings:
         entry = self._cluster.membership.names.get(_PREFIX + name.lower())
         return _parse(entry.value) if entry and entry.value else None
 
+    def deployments(self) -> dict[str, list[Listing]]:
+        """Each one's replicas, in order. An adapter or a job has one listing."""
+        found: dict[str, list[Listing]] = {deployment_of(name): [] for name in self.all()}
+        for name, listing in sorted(self.all().items(), key=lambda item: number_of(item[0])):
+            found[deployment_of(name)].append(listing)
+        return found
+
+    def replicas(self, deployment: str) -> list[Listing]:
+        listings = (listing for name, listing in self.all().items() if belongs_to(name, deployment))
+        return sorted(listings, key=lambda listing: number_of(listing.name))
+
     def placements(self) -> dict[str, Placement]:
         return {placement.id: placement for listing in self.all().values() for placement in listing.placements}
 
     def others(self, name: str) -> list[Placement]:
         """The placements of every deployment but this one, with all the memory that they are promised."""
-        return [self.promised(each) for each in self.placements().values() if each.cargo.name.lower() != name.lower()]
+        return [self.promised(each) for each in self.placements().values() if not belongs_to(each.cargo.name, name)]
 
     def adapters(self, base: str, content: str) -> list[Adapter]:
         return adapters_of(base, content, self.all())
@@ -178,8 +196,9 @@ def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:
 
 
 def adapters_of(base: str, content: str, listings: Mapping[str, Listing]) -> list[Adapter]:
+    """`base` may be a replica's name, since every replica holds them all."""
     listed = (adapter for listing in listings.values() for adapter in listing.adapters)
-    return [adapter for adapter in listed if (adapter.base.lower(), adapter.base_content) == (base.lower(), content)]
+    return [adapter for adapter in listed if belongs_to(base, adapter.base) and adapter.base_content == content]
 
 
 def adapter_bytes(adapters: Iterable[Adapter]) -> list[int]:
@@ -200,7 +219,8 @@ def refuse_if_relied_on(name: str, listings: Mapping[str, Listing]) -> None:
         if listing.job and (listing.base or "").lower() == name.lower():
             raise BatonError(f"The job {listing.job} is training {name}. {_stop_job(listing.job)}")
         if any(each.cargo.draft and each.cargo.draft.name.lower() == name.lower() for each in listing.placements):
-            raise BatonError(f"{name} is the draft of {listing.name}. Deploy that without --draft, or undeploy it.")
+            user = deployment_of(listing.name)
+            raise BatonError(f"{name} is the draft of {user}. Deploy that without --draft, or undeploy it.")
 
 
 def refuse_if_job(name: str) -> None:

@@ -1,8 +1,6 @@
 """What the commands can tell from the state folder alone, when no node is running."""
 
-from dataclasses import replace
-
-from baton_agent.coordinator import adapters, views
+from baton_agent.coordinator import adapters, replicas, views
 from baton_agent.coordinator.census import Census
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.listings import (
@@ -29,6 +27,7 @@ from baton_agent.node.cards import find_obstacles
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import Model
 from baton_agent.node.reports import Survey
+from baton_agent.replica_names import belongs_to, deployment_of
 from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 
@@ -46,7 +45,7 @@ def is_deployed(state: StateFolder, name: str) -> bool:
     """Whether removing this model would take it from under a deployment."""
     if is_coordinator(state):
         return state.database.exists() and DesiredState(state).holds(name)
-    return name.lower() in map(str.lower, read_listings(saved_names(state.names)))
+    return any(belongs_to(listed, name) for listed in read_listings(saved_names(state.names)))
 
 
 def refuse_if_in_use(state: StateFolder, name: str) -> None:
@@ -65,10 +64,13 @@ def undeploy(state: StateFolder, name: str) -> None:
 
 
 def _deployed(state: StateFolder) -> dict[str, Listing]:
-    return {name: each for name, each in read_listings(saved_names(state.names)).items() if is_deployed(state, name)}
+    listings = read_listings(saved_names(state.names))
+    return {name: each for name, each in listings.items() if is_deployed(state, deployment_of(name))}
 
 
-def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int | None = None) -> views.View:
+def plan(
+    state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int | None = None, count: int | None = None
+) -> views.View:
     """On this host alone, beside what it ran last."""
     held = credentials.load(state.mesh)
     node = held.node if held else Node(key=b"", name=default_name(), role=Role.MEMBER, endpoints=())
@@ -77,7 +79,7 @@ def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int 
         adapter = Model.of(model)
         model = store.get(adapters.stored_base(adapter, summarise(store), ()))
         unlisted.append(adapters.on_base(adapter, Model.of(model)))
-    others = (each.current for name, each in listings.items() if each.current and name != model.name)
+    others = (each.current for name, each in listings.items() if each.current and not belongs_to(name, model.name))
     beside = [with_adapters(each, adapters_of(each.cargo.name, each.cargo.content, listings)) for each in others]
     room = memory.without_workers(resources.measure(), [], cap_bytes)
     survey = Survey(CONTRACT_VERSION, room, cap_bytes, {}, Holding(whole=True), 0, find_obstacles(state))
@@ -85,6 +87,9 @@ def plan(state: StateFolder, model: StoredModel, wishes: Wishes, cap_bytes: int 
     draft = Model.of(store.get(wishes.draft)) if wishes.draft else None
     desire = Desire(wishes=wishes, model=Model.of(model), draft=draft)
     carried = [*adapters_of(model.name, model.content, listings), *unlisted]
-    placed = with_layer_bytes(census.place(desire, beside, carried), adapter_bytes(carried))
-    notes = (*placed.notes, *(adapters.note(each, is_deployed=False) for each in unlisted))
-    return views.plan(model.name, replace(placed, notes=notes), lambda _: node.name)
+    count = replicas.count_of(count, sum(belongs_to(name, model.name) for name in listings))
+    plans = (
+        with_layer_bytes(each, adapter_bytes(carried)) for each in census.place_all(desire, beside, carried, count)
+    )
+    notes = [adapters.note(each, is_deployed=False) for each in unlisted]
+    return views.plan(model.name, dict(enumerate(plans, 1)), lambda _: node.name, notes)

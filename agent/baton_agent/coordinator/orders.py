@@ -28,6 +28,8 @@ _DELETE_S = 60.0
 class Order:
     name: str
     wishes: Wishes = Wishes()  # noqa: RUF009 (it is frozen)
+    # No wish, since no worker is restarted for a change in it. None keeps as many as there are.
+    replicas: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,11 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
     mesh = cluster.mesh
 
     async def plan(order: Order) -> views.View:
-        placement = await coordinator.plan(order.name, order.wishes)
-        return views.plan(placement.cargo.name, placement.plan, cluster.name)
+        placements, notes = await coordinator.plan(order.name, order.wishes, order.replicas)
+        return views.placed(placements, cluster.name, notes)
+
+    def deploy(order: Order) -> AsyncGenerator[views.View]:
+        return views.progress(coordinator.deploy(order.name, order.wishes, order.replicas), cluster.name)
 
     async def remove(order: Order) -> list[str]:
         held, name = await stores(cluster), order.name
@@ -102,7 +107,7 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
         return True
 
     PLAN.serve(mesh, plan)
-    DEPLOY.serve_many(mesh, lambda order: views.progress(coordinator.deploy(order.name, order.wishes), cluster.name))
+    DEPLOY.serve_many(mesh, deploy)
     UNDEPLOY.serve(mesh, lambda order: coordinator.undeploy(order.name))
     REMOVE.serve(mesh, remove)
     INVITE.serve(mesh, invite)

@@ -1,7 +1,7 @@
 """A deploy under way, and the waiting for what it has published."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from baton_agent.coordinator import health
@@ -22,7 +22,8 @@ class Rollout:
 
     name: str
     wishes: Wishes
-    placement: Placement | None = None  # once its turn has come and it is planned
+    replicas: int | None = None
+    placements: Sequence[Placement] = ()  # once its turn has come and it is planned
     slices: list[SliceReport] = field(default_factory=list)
     notes: tuple[str, ...] = ()
     base: str | None = None  # an adapter's, if this deploys it too
@@ -32,33 +33,45 @@ class Rollout:
 
 async def wait_until_held(cluster: Cluster, adapter: Adapter) -> None:
     async for _ in cluster.changes.watch(PROGRESS_EVERY_S):
-        if (base := Listings(cluster).get(adapter.base)) is None:
+        if not (replicas := Listings(cluster).replicas(adapter.base)):
             raise BatonError(f"{adapter.base} was undeployed.")
-        reports = await reports_on(base.current, cluster) if base.current else {}
-        phase, reason = health.adapter_state(adapter, base, cluster, reports)
-        if phase is Phase.READY:
+        phases = set()
+        for base in health.hopeful(replicas, cluster):
+            reports = await reports_on(base.current, cluster) if base.current else {}
+            phase, reason = health.adapter_state(adapter, base, cluster, reports)
+            if phase in (Phase.WAITING, Phase.FAILED):
+                raise BatonError(reason)
+            phases.add(phase)
+        if phases == {Phase.READY}:
             return
-        if phase in (Phase.WAITING, Phase.FAILED):
-            raise BatonError(reason)
 
 
 async def wait_until_ready(
-    cluster: Cluster, rollout: Rollout, name: str, choose: Callable[[Listing], Placement | None]
+    cluster: Cluster, rollout: Rollout, names: Sequence[str], choose: Callable[[Listing], Placement | None]
 ) -> None:
+    """For these replicas, all at once."""
     async for _ in cluster.changes.watch(PROGRESS_EVERY_S):
-        listing = Listings(cluster).get(name) or Listing(name=name)
-        placement = choose(listing)
-        if placement is None or (listing.trouble and placement is listing.current):
-            raise BatonError(listing.trouble.reason if listing.trouble else f"{name} was undeployed.")
-        rollout.placement = Listings(cluster).promised(placement)
-        reports = await reports_on(placement, cluster)
-        rollout.slices = parts = health.slice_reports(placement, reports)
-        if health.pipeline_state(placement, reports)[0] is Phase.READY:
+        looks = [await _look(cluster, Listings(cluster).get(name) or Listing(name=name), choose) for name in names]
+        rollout.slices = [part for _, parts in looks for part in parts]
+        if all(is_ready for is_ready, _ in looks):
             return
-        if failure := health.failure(placement, reports):
-            raise BatonError(failure)
-        if placement is listing.current:
-            continue  # it is being tended, and so is mended or given its trouble
+
+
+async def _look(
+    cluster: Cluster, listing: Listing, choose: Callable[[Listing], Placement | None]
+) -> tuple[bool, list[SliceReport]]:
+    """Whether it is ready, and how its slices are. It raises once there is no use in waiting."""
+    placement = choose(listing)
+    if placement is None or (listing.trouble and placement is listing.current):
+        raise BatonError(listing.trouble.reason if listing.trouble else f"{listing.name} was undeployed.")
+    reports = await reports_on(placement, cluster)
+    parts = health.slice_reports(placement, reports)
+    if health.pipeline_state(placement, reports)[0] is Phase.READY:
+        return True, parts
+    if failure := health.failure(placement, reports):
+        raise BatonError(failure)
+    # The current one is being tended, and so is mended or given its trouble.
+    if placement is not listing.current:
         shortages = " ".join(f"Node {part.shortage}." for part in parts if part.shortage)
         if setback := health.absences(placement, cluster) or shortages:
             raise BatonError(f"{setback} Run `baton deploy` again to place the model on what remains.")
@@ -66,3 +79,4 @@ async def wait_until_ready(
             census = await Census.take(cluster, placement.cargo.digest)
             if not census.silent:
                 census.require_weights(placement.plan)
+    return False, parts

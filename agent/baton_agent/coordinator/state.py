@@ -8,10 +8,12 @@ from typing import Any
 from baton_agent.coordinator.desire import Desire
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
+from baton_agent.replica_names import belongs_to, deployment_of
 
 VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
+-- There is a row for each replica.
 -- `desire` is JSON. It is null during a first deploy, which holds the model but is not resumed after a restart.
 CREATE TABLE IF NOT EXISTS deployments (name TEXT PRIMARY KEY COLLATE NOCASE, desire TEXT);
 PRAGMA user_version = {VERSION};
@@ -27,29 +29,40 @@ class DesiredState:
 
     def holds(self, name: str) -> bool:
         """Whether this model is deployed, or is being deployed."""
-        return bool(self._run("SELECT 1 FROM deployments WHERE name = ?", name))
+        return bool(self._rows_of(name))
 
     def require(self, name: str) -> None:
         if not self.holds(name):
-            names = (held for held, desire in self.all().items() if not desire.training)
+            names = dict.fromkeys(deployment_of(held) for held, desire in self.all().items() if not desire.training)
             raise BatonError(f"{name} is not deployed. Deployed: {', '.join(names) or 'nothing'}.")
 
     def all(self) -> dict[str, Desire]:
-        """Every deployment that has answered once, oldest first."""
+        """Every replica that has answered once, oldest first."""
         rows = self._run("SELECT name, desire FROM deployments WHERE desire IS NOT NULL ORDER BY rowid")
         return {name: Desire.model_validate_json(desire) for name, desire in rows}
 
     def get(self, name: str) -> Desire | None:
         return next((desire for held, desire in self.all().items() if held.lower() == name.lower()), None)
 
+    def replicas(self, deployment: str) -> list[Desire]:
+        return [desire for held, desire in self.all().items() if belongs_to(held, deployment)]
+
     def begin(self, name: str) -> None:
         self._run("INSERT OR IGNORE INTO deployments (name) VALUES (?)", name)
 
-    def confirm(self, name: str, desire: Desire) -> None:
-        self._run("UPDATE deployments SET name = ?, desire = ? WHERE name = ?", name, desire.model_dump_json(), name)
+    def confirm(self, *desires: Desire) -> None:
+        """All or none, or a crash could leave two models under one name."""
+        rows = [(desire.name, desire.model_dump_json(), desire.name) for desire in desires]
+        with self._in_words(), self._connect() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            connection.executemany("UPDATE deployments SET name = ?, desire = ? WHERE name = ?", rows)
+            connection.execute("COMMIT")
 
-    def forget(self, name: str) -> None:
-        self._run("DELETE FROM deployments WHERE name = ?", name)
+    def forget(self, deployment: str) -> None:
+        self.forget_replicas(*self._rows_of(deployment))
+
+    def forget_replicas(self, *names: str) -> None:
+        self._run(f"DELETE FROM deployments WHERE name IN ({', '.join('?' * len(names))})", *names)
 
     def forget_unconfirmed(self) -> None:
         """On a full disk the rows stay, but they are never resumed."""
@@ -62,6 +75,9 @@ class DesiredState:
             connection.execute("BEGIN")
             connection.execute("SELECT count(*) FROM deployments").fetchall()  # takes the lock
             return connection.serialize()
+
+    def _rows_of(self, deployment: str) -> list[str]:
+        return [name for (name,) in self._run("SELECT name FROM deployments") if belongs_to(name, deployment)]
 
     def _run(self, statement: str, *values: str) -> list[Any]:
         with self._in_words(), self._connect() as connection:

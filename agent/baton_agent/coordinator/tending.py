@@ -19,6 +19,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import StreamError
 from baton_agent.node.output import timestamp
 from baton_agent.node.reports import SliceReport, reports_on
+from baton_agent.replica_names import deployment_of, number_of
 from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 log = logging.getLogger(__name__)
@@ -95,18 +96,21 @@ class Tending:
             for task in tasks.values():
                 task.cancel()
 
-    async def plan(self, census: Census, desire: Desire, *unlisted: Adapter) -> Plan:
-        """It may have the memory of the listing that it would replace."""
+    async def plan(
+        self, census: Census, desire: Desire, *unlisted: Adapter, count: int = 1, staying: Sequence[Placement] = ()
+    ) -> list[Plan]:
+        """`count` replicas. They may have the memory of all the deployment's others, but for those that are staying."""
         async with self._planning:
             adapters = [*self._listings.adapters(desire.name, desire.model.content), *unlisted]
-            return await asyncio.to_thread(census.place, desire, self._listings.others(desire.name), adapters)
+            beside = [*self._listings.others(desire.name), *map(self._listings.promised, staying)]
+            return await asyncio.to_thread(census.place_all, desire, beside, adapters, count)
 
     async def serve_first(self) -> None:
         """Gives deployments that lack a pipeline their choice of the memory, before a job is given any."""
 
         def in_need() -> list[Listing]:
             models = (each for each in self._listings.all().values() if each.kind == "model" and each.has_answered)
-            return [each for each in models if not each.current or health.absences(each.current, self._cluster)]
+            return [each for each in models if not health.is_whole(each, self._cluster)]
 
         for listing in in_need():
             await self._tend(listing)
@@ -136,15 +140,23 @@ class Tending:
             reason = f"{lost} {error} {_outlook(listing)}".lstrip()
             changed = listing.but(trouble=Trouble(reason=reason, temporary=True))
         except BatonError as error:
-            reason = str(error) if listing.job else f"{error}\n`baton deploy {listing.name}` tries it again."
+            again = f"\n`baton deploy {deployment_of(listing.name)}` tries it again."
+            reason = f"{error}{'' if listing.job else again}"
             changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False))
         if self._listings.get(listing.name) == listing and _gist(changed) != _gist(listing):
             self._publish(changed, listing)
 
     def _publish(self, changed: Listing, listing: Listing) -> None:
         if trouble := changed.trouble:
-            log.error("%s cannot %s. %s", listing.name, "go on" if listing.job else "answer", trouble.reason)
-            change = DeploymentChanged(listing.name, "troubled" if trouble.temporary else "failed", trouble.reason)
+            name = deployment_of(listing.name)
+            siblings = (each for each in self._listings.replicas(name) if each.name != listing.name)
+            if any(health.is_well(each, self._cluster) for each in siblings):
+                reason = f"Replica {number_of(listing.name)} cannot answer. {trouble.reason}"
+                log.error("%s: %s", name, reason)
+                change = DeploymentChanged(name, "degraded", reason)
+            else:
+                log.error("%s cannot %s. %s", name, "go on" if listing.job else "answer", trouble.reason)
+                change = DeploymentChanged(name, "troubled" if trouble.temporary else "failed", trouble.reason)
             self._cluster.journal.record(change)
         elif changed.current and changed.current != listing.current:
             nodes = ", ".join(map(self._cluster.name, changed.current.plan.nodes))
@@ -153,18 +165,25 @@ class Tending:
 
     async def _place(self, listing: Listing) -> Listing:
         known, desires = self._desire(listing), self._desired.all()
-        # If memory is short, the deployments that were made first have it, and jobs come after them all.
-        names = sorted(desires, key=lambda name: desires[name].training is not None)
+        # If memory is short, the deployments that were made first have it, then further replicas, and last jobs.
+        firsts = {deployment_of(name): name for name in reversed(desires)}.values()
+        names = sorted(desires, key=lambda name: (desires[name].training is not None, name not in firsts))
         older = names[: names.index(listing.name)]
         await self._cluster.changes.until(lambda: not any(is_unplaced(self._listings.get(name)) for name in older))
         if known.training:
             await self.serve_first()
         desire = await find_models(self._cluster, known.model.name, known.wishes, known)
-        desire = desire.but(training=known.training)
+        desire = desire.but(training=known.training, replica=known.replica)
         census = await Census.take(self._cluster, desire.model.digest)
         adapters = self._listings.adapters(listing.name, desire.model.content)
+        # It leaves room for the replicas that are placed after it.
+        count = 1 + sum(
+            is_unplaced(each) for each in self._listings.replicas(deployment_of(listing.name)) if each != listing
+        )
         try:
-            plan = await self._before_jobs(listing, census, lambda beside: census.place(desire, beside, adapters))
+            plan = await self._before_jobs(
+                listing, census, lambda beside: census.place(desire, beside, adapters, count)[0]
+            )
         except (DoesNotFit, OutOfReach):
             if census.silent:
                 return listing

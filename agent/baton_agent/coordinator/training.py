@@ -102,7 +102,8 @@ class TrainingRings:
         """Changes nothing."""
         desire = order.desire()
         census = await Census.take(self._cluster, desire.model.digest)
-        return await self._tending.plan(census, desire)
+        (plan,) = await self._tending.plan(census, desire)
+        return plan
 
     async def hold(self, order: TrainingOrder) -> None:
         """Returns once the ring is placed. It waits for deploys, which may have to return to an earlier placement."""
@@ -114,7 +115,7 @@ class TrainingRings:
             await self._tending.serve_first()
             placement = new_placement(desire, await self.plan(order))
             self._desired.begin(desire.name)
-            self._desired.confirm(desire.name, desire)
+            self._desired.confirm(desire)
             self._listings.put(desire.unplaced().but(current=placement))
 
     async def release(self, job: str) -> None:

@@ -359,8 +359,10 @@ class Placed(Event, kind="placed"):
 
 
 class DeploymentChanged(Event, kind="deployment_changed"):
+    """It is degraded when a replica cannot answer and another can. A replica is retired when there are to be fewer."""
+
     deployment: str
-    state: Literal["ready", "troubled", "failed", "undeployed"]
+    state: Literal["ready", "degraded", "troubled", "failed", "retired", "undeployed"]
     reason: str = ""
 
 

@@ -25,6 +25,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.node.entries import Entries
 from baton_agent.node.slices import Slices
+from baton_agent.replica_names import deployment_of, number_of
 from baton_contract.worker_pb2 import PulseReply
 
 # From a small model on a card to a long prompt for a large one on a CPU.
@@ -77,7 +78,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Queue:
-    """At a deployment's first slice, so of all nodes' requests."""
+    """At a replica's first slice, so of all nodes' requests."""
 
     running: int
     waiting: int
@@ -86,6 +87,7 @@ class Queue:
 @dataclass(frozen=True)
 class SliceFigures:
     deployment: str
+    replica: int
     layers: tuple[int, int]
     steps: int
     steps_s: float
@@ -96,7 +98,7 @@ class SliceFigures:
 class NodeFigures:
     started_s: float
     deployments: dict[str, Tally]
-    queues: dict[str, Queue]
+    queues: dict[str, Queue]  # by the replica's name
     slices: list[SliceFigures]
     round_trips_s: dict[str, float]  # by the peer's name
 
@@ -137,7 +139,7 @@ class Meter:
 
     def _follow_listings(self) -> None:
         """Counters start at zero before the first request, or Prometheus would not see that one."""
-        self._tallies = {name: self._tallies.get(name) or Tally() for name in self._served()}
+        self._tallies = {name: self._tallies.get(name) or Tally() for name in map(deployment_of, self._served())}
 
     async def _figures(self, question: None) -> NodeFigures:
         await asyncio.gather(*(part.worker.pulse(_FRESH_PULSE_S) for part in self._slices.live() if part.worker))
@@ -154,7 +156,9 @@ class Meter:
                     pulse = part.worker.last_pulse if part.worker else PulseReply()
                     layers = (task.part.first_layer, task.part.end_layer)
                     restarts = part.supervisor.restarts if part.supervisor else 0
-                    slices.append(SliceFigures(name, layers, pulse.steps, pulse.steps_s, restarts))
+                    slices.append(
+                        SliceFigures(deployment_of(name), number_of(name), layers, pulse.steps, pulse.steps_s, restarts)
+                    )
                     if task.is_first and (pipeline := self._entries.pipelines.get(placement.id)):
                         running = min(pulse.sequences, pipeline.requests)
                         queues[name] = Queue(running, pipeline.requests - running)
@@ -251,17 +255,19 @@ class _Scrape(Collector):
             yield histogram
 
     def _of_slices(self) -> Iterator[Metric]:
-        labels, sliced = ["node", "deployment"], ["node", "deployment", "layers"]
+        labels = ["node", "deployment", "replica"]
+        sliced = [*labels, "layers"]
         running = GaugeMetricFamily("baton_requests_running", "Requests that are being computed.", labels=labels)
         waiting = GaugeMetricFamily("baton_requests_waiting", "Requests queued at the first slice.", labels=labels)
         steps = SummaryMetricFamily("baton_slice_step_seconds", "The time that a slice's steps take.", labels=sliced)
         restarts = CounterMetricFamily("baton_worker_restarts", "Restarts of a slice's worker.", labels=sliced)
         for node, figures in self._up.items():
             for name, queue in figures.queues.items():
-                running.add_metric([node, name], queue.running)
-                waiting.add_metric([node, name], queue.waiting)
+                values = [node, deployment_of(name), str(number_of(name))]
+                running.add_metric(values, queue.running)
+                waiting.add_metric(values, queue.waiting)
             for part in figures.slices:
-                values = [node, part.deployment, f"{part.layers[0]}-{part.layers[1] - 1}"]
+                values = [node, part.deployment, str(part.replica), f"{part.layers[0]}-{part.layers[1] - 1}"]
                 steps.add_metric(values, part.steps, part.steps_s)
                 restarts.add_metric(values, part.restarts)
         yield from (running, waiting, steps, restarts)

@@ -41,8 +41,9 @@ class Query:
         except ValueError:
             return False
         source = fields["event"].get("source", "").lower()
+        replica = source.rpartition(".layers-")[0]
         return self.run in (None, fields["run"]) and (
-            self.source is None or self.source.lower() in (source, source.rpartition(".layers-")[0])
+            self.source is None or self.source.lower() in (source, replica, deployment_of(replica))
         )
 
 

@@ -29,6 +29,7 @@ from baton_agent.node.reports import Reporter
 from baton_agent.node.ring import Ring
 from baton_agent.node.slices import Slices
 from baton_agent.node.supervisor import Policy, sweep
+from baton_agent.replica_names import deployment_of
 from baton_agent.training.checkpoints import SliceKeeper
 from baton_agent.training.office import Office
 from baton_agent.training.queue import Queue
@@ -106,7 +107,7 @@ class Agent:
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those that it took or is computing some time to finish."""
-        self.router.draining = True
+        self.router.draining = self._entries.draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_S):
                 while self.router.in_flight or await self._is_computing():  # noqa: ASYNC110
@@ -135,6 +136,6 @@ def _forget_former_cluster(state: StateFolder) -> None:
     for job in state.training.glob("ftjob-*"):
         shutil.rmtree(job, ignore_errors=True)
     if state.database.exists():
-        for name in DesiredState(state).all():
+        for name in dict.fromkeys(map(deployment_of, DesiredState(state).all())):
             log.warning("%s is no longer deployed, since this node has joined a cluster. Deploy it there.", name)
         state.database.unlink()

@@ -1,6 +1,6 @@
 """The whole cluster as one member sees it, as JSON. Scripts depend on these names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,8 +11,10 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.membership.effects import State
 from baton_agent.mesh.mesh import Route
 from baton_agent.mesh.roster import Node, Role
+from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import REPORT, NodeReport, SliceReport
 from baton_agent.node.slices import contract_mismatch
+from baton_agent.replica_names import deployment_of, number_of
 
 # Status is wanted most when a node is frozen, so it does not wait long for one.
 _ANSWER_S = 2.0
@@ -24,7 +26,7 @@ async def status(cluster: Cluster) -> views.View:
         "node": cluster.mesh.node.name,
         "nodes": [_node(cluster, node, reports) for node in cluster.nodes],
         "relays": [_relay(cluster, node) for node in cluster.mesh.roster.nodes if node.role is Role.RELAY],
-        "deployments": [_deployment(cluster, listing, reports) for listing in Listings(cluster).all().values()],
+        "deployments": [_deployment(cluster, each, reports) for each in Listings(cluster).deployments().values()],
     }
 
 
@@ -34,7 +36,7 @@ async def models(cluster: Cluster) -> views.View:
     held = await stores(cluster)
     for node, store in held.items():
         for model in store:
-            deployed = Listings(cluster).get(model["name"]) is not None
+            deployed = bool(Listings(cluster).replicas(model["name"]))
             key = (model["name"].lower(), model.get("digest"), model["problem"])
             merged.setdefault(key, model | {"deployed": deployed, "nodes": []})["nodes"].append(cluster.name(node))
     listed = sorted(merged.values(), key=lambda model: model["name"].lower())
@@ -74,27 +76,39 @@ def _relay(cluster: Cluster, node: Node) -> views.View:
     return {"name": node.name, "address": str(node.endpoints[0]), "connected": connected}
 
 
-def _deployment(cluster: Cluster, listing: Listing, reports: Mapping[str, NodeReport]) -> views.View:
-    placement = listing.current or listing.next
-    listings, adapter = Listings(cluster), listing.adapter or listing.next_adapter
-    if adapter:
-        phase, reason = health.adapter_state(adapter, listings.get(adapter.base), cluster, reports)
+def _deployment(cluster: Cluster, replicas: Sequence[Listing], reports: Mapping[str, NodeReport]) -> views.View:
+    listings, first = Listings(cluster), replicas[0]
+    if adapter := first.adapter or first.next_adapter:
+        bases = {number_of(each.name): each for each in listings.replicas(adapter.base)}
+        states = {n: health.adapter_state(adapter, bases.get(n), cluster, reports) for n in bases or [1]}
     else:
-        phase, reason = health.state(listing, cluster, reports)
-    placement = placement and listings.promised(placement)
-    parts = zip(placement.plan.slices, health.slice_reports(placement, reports), strict=True) if placement else ()
+        states = {number_of(each.name): health.state(each, cluster, reports) for each in replicas}
+    phase, reason = health.overall(states)
+    placements = {number_of(each.name): listings.promised(each.placements[0]) for each in replicas if each.placements}
+    rebuilt = (
+        f"Replica {number}: {each.rebuilt}" if len(replicas) > 1 else each.rebuilt
+        for number, each in placements.items()
+        if each.rebuilt
+    )
     return {
-        "name": listing.name,
-        "kind": listing.kind,
-        "base": listing.base,
-        "job": listing.job,
+        "name": deployment_of(first.name),
+        "kind": first.kind,
+        "base": first.base,
+        "job": first.job,
         "adapter_bytes": sum(adapter.layer_bytes) if adapter else None,
         "state": phase.value,
         "reason": reason,
-        "rebuilt": placement and placement.rebuilt,
-        "draft": placement.cargo.draft.name if placement and placement.cargo.draft else None,
-        **views.capacity(placement.plan if placement else None),
-        "slices": [views.planned_slice(plan, cluster.name) | _slice(report) for plan, report in parts],
+        "replicas": len(states),
+        "ready_replicas": sum(own is Phase.READY for own, _ in states.values()),
+        "pipelines": [{"replica": number, "state": own.value, "reason": why} for number, (own, why) in states.items()],
+        "rebuilt": " ".join(rebuilt) or None,
+        "draft": next((each.cargo.draft.name for each in placements.values() if each.cargo.draft), None),
+        **views.capacity([each.plan for each in placements.values()]),
+        "slices": [
+            views.planned_slice(plan, number, cluster.name) | _slice(report)
+            for number, each in placements.items()
+            for plan, report in zip(each.plan.slices, health.slice_reports(each, reports), strict=True)
+        ],
     }
 
 

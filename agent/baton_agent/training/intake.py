@@ -52,7 +52,7 @@ async def find_base(cluster: Cluster, caller: str, order: Order) -> Model:
 async def require_unused(cluster: Cluster, name: str) -> None:
     names.checked(name)
     stored = {each["name"].lower() for models in (await stores(cluster)).values() for each in models}
-    if name.lower() in stored or Listings(cluster).get(name):
+    if name.lower() in stored or Listings(cluster).replicas(name):
         raise JobError(
             "name_taken",
             f"There is already a model named {name}. Choose another --name, or delete it with `baton remove {name}`.",

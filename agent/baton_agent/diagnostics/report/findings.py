@@ -14,6 +14,7 @@ from baton_agent.diagnostics.report.finding import Finding, Kind, episodes, sent
 from baton_agent.diagnostics.report.hosts import host_findings
 from baton_agent.diagnostics.report.silences import silence_findings
 from baton_agent.diagnostics.report.workers import first_after, recoveries, worker_findings
+from baton_agent.replica_names import belongs_to, deployment_of
 
 # How far back a summary looks, unless it is told.
 WINDOW_S = 86400.0
@@ -190,6 +191,9 @@ def _symptoms(evidence: Evidence) -> Iterator[_Symptom]:
         if state in ("troubled", "failed"):
             what = f"The deployment {name} {'failed' if state == 'failed' else 'could not answer'}."
             yield _Symptom(change.time_s, change.node, name, what, change.event.reason, True)
+        elif state == "degraded":
+            what = f"A replica of {name} could not answer."
+            yield _Symptom(change.time_s, change.node, name, what, change.event.reason, True)
     for placed in evidence.of(events.Placed):
         if reason := placed.event.reason:
             name = placed.event.deployment
@@ -226,7 +230,8 @@ def _with_symptoms(evidence: Evidence, causes: list[Finding]) -> list[Finding]:
                     node,
                     first.time_s,
                     f"{first.what} Node {node} gave {reason}",
-                    f"Mend what it names, and run `baton deploy {name}`. `baton logs --node {node}` may say more.",
+                    f"Mend what it names, and run `baton deploy {deployment_of(name)}`. "
+                    f"`baton logs --node {node}` may say more.",
                     first_after(well_s.get(name, []), last_s),
                     consequences=_counted(Counter(each.what for each in rest)),
                     repeated_s=last_s,
@@ -238,7 +243,7 @@ def _with_symptoms(evidence: Evidence, causes: list[Finding]) -> list[Finding]:
 
 def _explains(evidence: Evidence, cause: Finding, symptom: _Symptom) -> bool:
     if cause.deployment is not None:
-        is_same = cause.deployment.lower() == symptom.deployment.lower()
+        is_same = belongs_to(cause.deployment, deployment_of(symptom.deployment))
         is_fresh = cause.lasting or symptom.time_s <= cause.last_s + _AFTER_S
         return is_same and (is_fresh or "worker for layers" in symptom.reason)
     if cause.kind is Kind.DISK_FULL:

@@ -8,6 +8,7 @@ from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import MOST_KEPT, Evidence, Life
 from baton_agent.diagnostics.report.finding import duration, listed, sentence, stamp
+from baton_agent.replica_names import deployment_of
 from baton_agent.sizes import format_bytes
 
 type Table = list[tuple[str, ...]]  # the header, and then the rows
@@ -140,7 +141,10 @@ def idle(evidence: Evidence) -> list[str]:
     """The deployments that are still listed and do not answer, in a cluster that runs."""
     latest = {moment.event.deployment: moment.event for moment in evidence.of(events.DeploymentChanged)}
     listed_now = {
-        view.name for each in evidence.histories.values() if each.snapshot for view in each.snapshot.event.names
+        deployment_of(view.name)
+        for each in evidence.histories.values()
+        if each.snapshot
+        for view in each.snapshot.event.names
     }
     return [
         f"{name}. {sentence(change.reason)}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report.evidence import Evidence, Moment
 from baton_agent.diagnostics.report.finding import Finding, Kind, sentence
+from baton_agent.replica_names import belongs_to, deployment_of
 from baton_agent.sizes import format_bytes
 
 _IMPORT_ERROR = re.compile(r"\b(?:ImportError|ModuleNotFoundError)\b[:(].*")
@@ -47,13 +48,18 @@ def worker_findings(evidence: Evidence) -> Iterator[Finding]:
 
 
 def recoveries(evidence: Evidence) -> dict[str, list[float]]:
-    """For each deployment, the times at which it answered again or was no longer wanted."""
+    """For each replica, by its name, the times at which it answered again or was no longer wanted."""
     rings = [(each.time_s, each.event.deployment) for each in evidence.of(events.RingChanged) if each.event.ready]
-    changes = evidence.of(events.DeploymentChanged)
-    states = [(each.time_s, each.event.deployment) for each in changes if each.event.state in ("ready", "undeployed")]
+    replicas = {each.event.deployment for each in evidence.of(events.Placed)}
+    states = []
+    for each in evidence.of(events.DeploymentChanged):
+        name, state = each.event.deployment, each.event.state
+        if state in ("ready", "retired", "undeployed"):
+            others = {replica for replica in replicas if state != "retired" and belongs_to(replica, name)}
+            states += [(each.time_s, replica) for replica in {name, *others}]
     times_s: dict[str, list[float]] = {}
-    for time_s, deployment in sorted(rings + states):
-        times_s.setdefault(deployment, []).append(time_s)
+    for time_s, replica in sorted(rings + states):
+        times_s.setdefault(replica, []).append(time_s)
     return times_s
 
 
@@ -86,7 +92,7 @@ def _explain(evidence: Evidence, moment: Moment[events.WorkerExited], mended_s: 
         node,
         moment.time_s,
         f"The worker on node {node} for {layers(end)} of {end.deployment} " + sentence(what),
-        remedy.format(node=node, deployment=end.deployment),
+        remedy.format(node=node, deployment=deployment_of(end.deployment)),
         mended_s,
         evidence=tuple(facts if end.pid else ()),
         last_lines=end.last_lines,
