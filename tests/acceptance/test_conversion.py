@@ -58,6 +58,28 @@ def test_odd_settings_are_converted_faithfully_or_refused(tmp_path):
     assert {name: each["error"] for name, each in results.items() if each.get("error", 0) > EXACT} == {}
 
 
+def test_a_wrapper_converts_as_its_text_model(tmp_path):
+    linear = {"rope_type": "linear", "factor": 8.0}
+    gemma = {
+        "model_type": "gemma3/gemma3_text",
+        "tokenizer": "sentencepiece",
+        "settings": PUBLISHED["gemma3_text"] | {"rope_parameters": None, "rope_scaling": linear},
+    }
+    mistral = {"model_type": "mistral3/mistral", "settings": {"sliding_window": None}}
+    wrappers = {
+        "gemma": gemma,
+        "gemma_as_held": gemma | {"body": "model.language_model."},
+        "mistral": mistral | {"odd": True},
+        "mistral_as_held": mistral | {"body": "model.language_model."},
+        "mistral_with_tekken": mistral | {"tokenizer": "tekken"},
+        "ministral": {"model_type": "mistral3/ministral3", "settings": PUBLISHED["ministral3"]},
+    }
+    for name, result in run_trials(tmp_path, wrappers).items():
+        assert result.get("error", 1) < EXACT, (name, result)
+        assert not [note for note in result["notes"] if "template" in note], name
+        assert not result["executed"]
+
+
 def test_every_type_gives_a_model_that_resembles_its_source(tmp_path):
     settings = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     results = run_trials(

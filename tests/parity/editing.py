@@ -1,6 +1,8 @@
 """Changes a saved model into the other forms in which models are published."""
 
+import base64
 import json
+import re
 
 from safetensors.torch import load_file, save_file
 
@@ -25,6 +27,30 @@ def without(name):
         return tensors
 
     return edit
+
+
+def with_body(prefix):
+    """Names a wrapper's text model otherwise than published files do."""
+
+    def rename(name):
+        return re.sub(r"^language_model\.model\.", prefix, name).replace("language_model.lm_head", "lm_head")
+
+    return lambda tensors: {rename(name): tensor for name, tensor in tensors.items()}
+
+
+def save_tekken(folder, version="v3"):
+    """Mistral's own format in place of the tokenizer and its template: ten control tokens, every byte, and "ab"."""
+    for file in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
+        file.unlink()
+    controls = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[IMG]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ab"]
+    sizes = {"default_vocab_size": 267, "default_num_special_tokens": 10}
+    tekken = {
+        "config": {"pattern": r" ?\p{L}+|\s+|.", "version": version, **sizes},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(each).decode()} for rank, each in enumerate(pieces)],
+        "special_tokens": [{"rank": rank, "token_str": each} for rank, each in enumerate(controls)],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
 
 
 def shard(folder, count=3):

@@ -7,11 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, PAGE_TOKENS, LoadRequest, Row
 from baton_worker.engine.backend import Progress
 from baton_worker.reference.loading import load
+from tests.parity.tiny import auto_class
 
 TOLERANCE = 1e-4
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -37,7 +38,7 @@ class Pipeline:
     """The slices of one model, cut before each layer in `cuts`."""
 
     def __init__(self, folder, cuts=(), device="cpu", **sizes):
-        count = AutoConfig.from_pretrained(folder).num_hidden_layers
+        count = AutoConfig.from_pretrained(folder).get_text_config().num_hidden_layers
         self.slices = [
             load(load_request(folder, range(first, end), count, device, **sizes), Progress()).slice
             for first, end in pairwise([0, *cuts, count])
@@ -58,7 +59,7 @@ class Oracle:
     """transformers' eager float32 forward on a CPU, over one whole sequence at a time and with no cache."""
 
     def __init__(self, folder):
-        self.model, report = AutoModelForCausalLM.from_pretrained(
+        self.model, report = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
             folder,
             dtype=torch.float32,
             attn_implementation="eager",

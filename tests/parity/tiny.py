@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
@@ -91,13 +91,32 @@ SETTINGS = {
     "exaone4": MIXED,
     "ministral3": {**WINDOW, "head_dim": 16, "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.3}},
 }
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 64,
+    "patch_size": 4,
+}
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if "vision_config" in config.sub_configs else AutoModelForCausalLM
 
 
 def save_model(model_type, folder, **config_overrides):
-    """Write a model into `folder`, and return that. The override `dtype` chooses the weights' type."""
+    """Write a model into `folder`, and return that. The override `dtype` chooses the weights' type.
+
+    The type "gemma3/gemma3_text" is that text model in that wrapper.
+    """
+    wrapper, _, model_type = model_type.rpartition("/")
     settings = {"dtype": torch.bfloat16, **COMMON, **SETTINGS[model_type], **config_overrides}
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
-    model = AutoModelForCausalLM.from_config(config)
+    if wrapper:
+        shared = {"dtype": config.dtype, "tie_word_embeddings": config.tie_word_embeddings}
+        config = AutoConfig.for_model(wrapper, text_config=config, vision_config=dict(VISION), **shared)
+    model = auto_class(config).from_config(config)
     randomise(model)
     model.save_pretrained(folder)
     save_tokenizer(folder)

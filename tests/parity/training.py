@@ -41,7 +41,7 @@ class TrainingRing:
     """The slices of one model, cut before each layer in `cuts`. Each has a lane."""
 
     def __init__(self, folder, cuts=(), device="cpu", *, rank=4, seed=7, context_tokens=160):
-        self.folder, self.layer_count = folder, AutoConfig.from_pretrained(folder).num_hidden_layers
+        self.folder, self.layer_count = folder, AutoConfig.from_pretrained(folder).get_text_config().num_hidden_layers
         self.learners, self.services, self.progress = [], [], Progress()
         for first, end in pairwise([0, *cuts, self.layer_count]):
             request = load_request(folder, range(first, end), self.layer_count, device, context_tokens)

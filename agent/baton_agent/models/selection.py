@@ -17,12 +17,15 @@ BESIDE_THE_WEIGHTS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
+    "tekken.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "vocab.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
 )
 ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
 # An adapter's chat template is not stored, but must be seen to be its base's.

@@ -62,11 +62,11 @@ def trial(
     tokenizer="known",
     settings=None,
     odd=False,
+    body=None,
     forgotten=False,
     free_bytes=10**9,
 ):
     import torch
-    from transformers import AutoModelForCausalLM
 
     from baton_contract.conversion import Order
     from baton_contract.worker_pb2 import Row
@@ -74,17 +74,24 @@ def trial(
     from baton_worker.engine.backend import ModelError
     from baton_worker.fast.inspection import inspect as inspect_gguf
     from baton_worker.reference.inspection import inspect
+    from tests.parity.editing import edit_tensors, save_tekken, with_body
     from tests.parity.fast_models import load_whole
-    from tests.parity.tiny import save_model
+    from tests.parity.proof import Oracle
+    from tests.parity.tiny import CHAT_TEMPLATE, save_model
 
     torch.set_num_threads(1)
     settings = {"vocab_size": 320} | (settings or {})
     source = save_model(model_type, folder / "source", **settings)
     if tokenizer.startswith("sentencepiece"):
         save_sentencepiece(source, is_gemma="gemma" in model_type, keep_model=tokenizer == "sentencepiece")
-    original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    original = Oracle(source).model
     with torch.no_grad():
         expected = original(torch.tensor([PROMPT])).logits[0].numpy()
+    if tokenizer == "tekken":
+        save_tekken(source)
+        (source / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    if body:
+        edit_tensors(source, with_body(body))
     if tokenizer == "prefixed":
         path = source / "tokenizer.json"
         path.write_text(path.read_text().replace('"add_prefix_space": false', '"add_prefix_space": true'))
@@ -110,7 +117,8 @@ def trial(
     if result["needed_bytes"] <= free_bytes:
         (folder / "served").mkdir()
         loaded = load_whole(
-            target := target.rename(folder / "served/tiny.gguf"), layers=original.config.num_hidden_layers
+            target := target.rename(folder / "served/tiny.gguf"),
+            layers=original.config.get_text_config().num_hidden_layers,
         )
         result["context_tokens"] = inspect_gguf(target).max_context_tokens
         prompt = PROMPT[: result["context_tokens"]]

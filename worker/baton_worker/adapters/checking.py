@@ -12,6 +12,7 @@ from baton_worker.adapters.options import CONFIG_FILE, MERGE_IT, SELECTORS, Opti
 from baton_worker.adapters.reading import WEIGHTS_FILE, Adapter
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.files import is_there, opened, read_json
+from baton_worker.reference.tokenizer import processor_template
 
 _TEMPLATE_FILE, _TOKENIZER_FILE = "chat_template.jinja", "tokenizer_config.json"
 
@@ -61,4 +62,4 @@ def _template(folder: Path) -> str:
         text = next(
             (each.get("template") for each in text if isinstance(each, dict) and each.get("name") == "default"), ""
         )
-    return str(text or "").replace("\r\n", "\n").removesuffix("\n")
+    return str(text or processor_template(folder) or "").replace("\r\n", "\n").removesuffix("\n")

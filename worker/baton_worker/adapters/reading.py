@@ -8,11 +8,14 @@ from baton_worker.adapters.options import CONFIG_FILE, MERGE_IT, Options, read_o
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.checkpoint import StoredTensor, read_checkpoint
 from baton_worker.reference.files import COPY_AGAIN, is_there
+from baton_worker.reference.wrappers import adapted_name
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLE_FILE = "adapter_model.bin"
 # A module in one of the layers, and which of its two matrices this is.
-_TENSOR = re.compile(r"base_model\.model\.(?P<module>\w+\.(?:layers|h)\.(?P<layer>\d{1,4})\.[\w.]+)\.lora_[AB]\.weight")
+_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>\w+\.(?:language_model\.)?(?:layers|h)\.(?P<layer>\d{1,4})\.[\w.]+)\.lora_[AB]\.weight"
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ def read_adapter(folder: Path) -> Adapter:
             f"{folder} has only pickle weights ({_PICKLE_FILE}), which can run code when read, so Baton never opens "
             "them. Have peft save the adapter again, which writes safetensors."
         )
-    tensors = read_checkpoint(folder, WEIGHTS_FILE).tensors
+    stored = read_checkpoint(folder, WEIGHTS_FILE).tensors
+    tensors = {name: tensor for key, tensor in stored.items() if (name := adapted_name(key))}
     layers = {}
     for name in tensors:
         if not (match := _TENSOR.fullmatch(name)):
@@ -57,7 +61,7 @@ def read_adapter(folder: Path) -> Adapter:
             )
         layers[match["module"]] = int(match["layer"])
     if not layers:
-        raise ModelError(f"{WEIGHTS_FILE} holds no tensors. Save the adapter again.")
+        raise ModelError(f"{WEIGHTS_FILE} holds no tensors for a text model. Save the adapter again.")
     return Adapter(options, [_change(module, layer, tensors, options) for module, layer in layers.items()])
 
 

@@ -17,6 +17,7 @@ from baton_contract.comparison import Arithmetic, Question, Scores
 from baton_contract.jobs import Progress
 from baton_worker.comparison.logprobs import summarise
 from baton_worker.comparison.stored import Fused, Whole, find_parameters
+from baton_worker.reference.wrappers import VISION_MODULES, WRAPPERS
 
 # A head alone can take 5 GB in float32, so a plain matrix is multiplied this many numbers at a time.
 BLOCK_NUMBERS = 1 << 23
@@ -47,7 +48,7 @@ def score(folder: Path, question: Question, progress: Progress, adapter: Path | 
         oracle=f"{libraries} in float32",
         arithmetic=Arithmetic.FLOAT32,
         has_experts=any(name.endswith(".experts") for name, _ in model.named_modules()),
-        window_tokens=getattr(model.config, "sliding_window", None),
+        window_tokens=getattr(model.config.get_text_config(), "sliding_window", None),
         logprobs=_in_step(layers, tasks),
     )
 
@@ -84,8 +85,12 @@ def _in_step[Result](layers: list[Any], tasks: Sequence[Callable[[], Result]]) -
 def _streaming_model(folder: Path) -> Any:
     options = {"trust_remote_code": False, "attn_implementation": "eager", "experts_implementation": "eager"}
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    is_wrapper = config.model_type in WRAPPERS
+    auto: Any = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)  # type: ignore[no-untyped-call]
+        model = auto.from_config(config, dtype=torch.float32, **options)
+    for name in VISION_MODULES if is_wrapper else ():
+        delattr(model.model, name)
     parameters = find_parameters(model, folder)
     for name, module in model.named_modules():
         _compute_buffers(model, module)

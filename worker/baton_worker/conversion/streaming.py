@@ -32,20 +32,31 @@ def stream_large_tensors(model: Any) -> None:
     def modifying(widened: Any, name: str, layer: int | None) -> Iterator[tuple[str, Any]]:
         original = stored.pop(name, None)
         for new_name, tensor in modify_tensors(widened, name, layer):
-            chunks = _chunks(tensor, original if tensor is widened else None)
+            chunks = _chunks(tensor, original if _is_start_of(tensor, widened) else None)
             yield new_name, gguf.LazyChunkedTensor(chunks, tensor.shape, "float32") if chunks else tensor
 
     model.get_tensors, model.modify_tensors = getting, modifying
 
 
+def _is_start_of(tensor: Any, widened: Any) -> bool:
+    """The whole of it, or its first rows: Gemma's embedding is cut to the size of the tokenizer."""
+    arguments = getattr(tensor, "_args", ())
+    return tensor is widened or (
+        len(arguments) == 2
+        and arguments[0] is widened
+        and isinstance(rows := arguments[1], slice)
+        and (rows.start, rows.step) == (None, None)
+    )
+
+
 def _chunks(tensor: Any, original: Any) -> list[Callable[[], Floats]]:
-    """`original` is the tensor as it is stored, if all that was done to it was to widen it."""
+    """`original` is the tensor as it is stored, if all that was done to it was to widen it and drop its last rows."""
     is_pending = isinstance(tensor, gguf.LazyBase) and tensor._data is None
     if not is_pending or len(tensor.shape) < 2 or tensor.shape.numel() <= CHUNK_ELEMENTS:
         return []
     if original is not None:
         count, step = tensor.shape[0], max(1, CHUNK_ELEMENTS // tensor.shape[1:].numel())
-        return [partial(_rows, original, start, start + step) for start in range(0, count, step)]
+        return [partial(_rows, original, start, min(count, start + step)) for start in range(0, count, step)]
     if tensor._func is torch.stack and len(tensor._args) == 1 and not tensor._kwargs.get("dim") and tensor.ndim > 2:
         return [partial(_once, [expert]) for expert in tensor._args[0]]
     return []

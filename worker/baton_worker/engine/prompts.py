@@ -18,6 +18,7 @@ from baton_worker.engine.confined.child import Failed
 from baton_worker.engine.echo import spell
 from baton_worker.engine.grammar.building import grammar_for
 from baton_worker.engine.grammar.guide import pack_spellings
+from baton_worker.engine.multimodal import refuse_images
 from baton_worker.engine.refusal import Refused
 from baton_worker.engine.template import ChatTemplate, Span
 
@@ -140,6 +141,7 @@ class Prompts:
         if len(tokens) + (not only_echoes) > self.context_tokens:
             raise self._too_long(str(len(tokens)), param)
         self.check_ids(tokens, param)
+        refuse_images(tokens, self.tokenizer.vocabulary, param)
         return tokens
 
     def _encode_text(self, text: str, most_tokens: int, *, bare: bool = False) -> list[int]:

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from baton_worker.engine.backend import Vocabulary
 from baton_worker.engine.chat.formats import MARKERS, THINKING_TAGS
 from baton_worker.engine.confined.child import ask
+from baton_worker.engine.multimodal import in_parts, needs_parts
 
 # Some models leave their role markers unlisted as control tokens: DeepSeek's, and gpt-oss's in llama.cpp. Others' are
 # ordinary added tokens, such as </tool_response>, and are known by the template's use of them.
@@ -55,13 +57,22 @@ class ChatTemplate:
 
         A conversation that is complete gets no prompt for a further answer.
         """
-        variables = {"documents": None, **variables, **self._named, "add_generation_prompt": not is_complete}
-        text = ask("rendering", self._source, variables)
+        if self._needs_parts:
+            variables = {**variables, "messages": in_parts(variables["messages"])}
+        text = self._text(variables, is_complete=is_complete)
         return [
             Span(piece, self._special[piece]) if index % 2 else Span(self._reveal(piece))
             for index, piece in enumerate(self._control.split(text))
             if piece
         ]
+
+    def _text(self, variables: Mapping[str, Any], *, is_complete: bool = False) -> str:
+        variables = {"documents": None, **variables, **self._named, "add_generation_prompt": not is_complete}
+        return ask("rendering", self._source, variables)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return needs_parts(self._source, lambda turns: self._text({"messages": turns, "tools": None}))
 
     def cut_typed_controls(self, spans: Sequence[Span]) -> list[str]:
         """The spans' text, cut inside each control token that the template did not write, and nowhere else.

@@ -7,6 +7,7 @@ from baton_worker.engine.backend import ModelError
 from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoint
 from baton_worker.reference.embedding import inspection as embedding
 from baton_worker.reference.embedding.outline import is_embedding_model
+from baton_worker.reference.files import is_there
 from baton_worker.reference.footprint import estimate
 from baton_worker.reference.parts import common_part, own_part
 from baton_worker.reference.settings import CONFIG_FILE, read_settings
@@ -14,10 +15,17 @@ from baton_worker.reference.skeleton import build_skeleton
 from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files
 from baton_worker.training.sizes import training_sizes
 
+_CONSOLIDATED = "consolidated.safetensors"
+
 
 def inspect(path: Path) -> Manifest:
     """`path` is a model's folder, or its config, its index or one of its weights files."""
     folder, chosen = _locate(path)
+    if is_there(folder / "params.json") and (chosen == _CONSOLIDATED or not is_there(folder / CONFIG_FILE)):
+        raise ModelError(
+            f"params.json and {_CONSOLIDATED} are the publisher's own format, which Baton does not read. "
+            f"Give a folder that has {CONFIG_FILE} and the weights in Hugging Face's format, or a GGUF."
+        )
     if is_embedding_model(folder):
         return embedding.inspect(folder, chosen)
     settings = read_settings(folder)
@@ -27,7 +35,7 @@ def inspect(path: Path) -> Manifest:
     entries = tokenizer.count_entries()
     return Manifest(
         format=FORMAT_SAFETENSORS,
-        architecture=settings.config.model_type,
+        architecture=settings.wrapper or settings.config.model_type,
         files=sorted([CONFIG_FILE, *checkpoint.files, *tokenizer_files(folder)]),
         max_context_tokens=settings.max_context_tokens,
         has_chat_template=tokenizer.vocabulary.chat_template is not None,

@@ -6,17 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.architectures import ARCHITECTURES, Architecture, Config, Positions, Windows
-from baton_worker.reference.files import one_line, read_json
+from baton_worker.reference.files import COPY_AGAIN, one_line, read_json
+from baton_worker.reference.wrappers import TEXT_CONFIG, WRAPPERS
 
 CONFIG_FILE = "config.json"
 MAX_LAYERS = 1024
 MAX_CONTEXT_TOKENS = 1 << 24
 
 _USE_GGUF = "Use a GGUF of this model, which llama.cpp runs."
+_CODE_KEYS = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel", "AutoConfig")
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope")
 _REFUSED_WHEN_SET = {
@@ -34,17 +39,22 @@ class Settings:
     architecture: Architecture
     windows: tuple[int | None, ...]  # one for each layer
     max_context_tokens: int
+    wrapper: str | None = None  # the model_type of a multimodal model, if all the above is of its text model
 
 
 def read_settings(folder: Path) -> Settings:
     written = read_json(folder / CONFIG_FILE)
     try:
+        wrapper = written["model_type"] if str(written.get("model_type")) in WRAPPERS else None
+        if wrapper:
+            written = _unwrapped(written)
         model_type = _supported_type(written)
         refuse_settings(written)
         # The class is chosen here, not by AutoConfig, so nothing in the folder can name code to run.
         config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(written))
         architecture = ARCHITECTURES[model_type]
-        return Settings(config, architecture, _windows(config, architecture), _context_limit(config, architecture))
+        windows, context_tokens = _windows(config, architecture), _context_limit(config, architecture)
+        return Settings(config, architecture, windows, context_tokens, wrapper)
     except ModelError:
         raise
     except Exception as error:
@@ -56,6 +66,38 @@ def invalid_config(error: Exception) -> ModelError:
     return ModelError(f"{CONFIG_FILE} has an invalid setting ({one_line(error)}). Correct it, or copy it again.")
 
 
+def _unwrapped(written: dict[str, Any]) -> dict[str, Any]:
+    """The config of a text model that computes what the wrapper does with text."""
+    model_type, text = written["model_type"], written.get(TEXT_CONFIG)
+    wrapper = WRAPPERS[model_type]
+    _refuse_other_classes(written, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type])
+    refuse_settings(written)
+    if not isinstance(text, dict):
+        raise ModelError(f"{CONFIG_FILE} is of a {model_type} model, but has no {TEXT_CONFIG}. {COPY_AGAIN}")
+    if (text_type := text.get("model_type", wrapper.text_types[0])) not in wrapper.text_types:
+        raise ModelError(
+            f"The text model in this {model_type} model is {text_type!r}, and only {' or '.join(wrapper.text_types)} "
+            f"is supported there as safetensors. {_USE_GGUF}"
+        )
+    # The head is the wrapper's. Where that is silent transformers ties, even if the text model says not to. Then
+    # weights that have lost their head would load, and answer wrongly.
+    tying = {key: bool(written[key]) for key in ["tie_word_embeddings"] if key in written}
+    return text | {"model_type": text_type} | tying | wrapper.overridden
+
+
+def _refuse_other_classes(written: dict[str, Any], own_class: str | None) -> None:
+    # Many publishers still ship a copy of code that transformers has since taken in, under the same class name.
+    code = written.get("auto_map") or {}
+    named_class = next(filter(None, map(code.get, _CODE_KEYS)), None)
+    if named_class and named_class.rpartition(".")[2] != own_class:
+        raise remote_code(CONFIG_FILE, named_class)
+    classes, is_known = written.get("architectures"), str(written.get("model_type")) in {*ARCHITECTURES, *WRAPPERS}
+    if is_known and classes and not any(name.endswith(("ForCausalLM", "LMHeadModel", own_class)) for name in classes):
+        raise ModelError(
+            f"{CONFIG_FILE} describes {classes[0]!r}, which does not generate text. Use a {own_class} model."
+        )
+
+
 def _supported_type(written: dict[str, Any]) -> str:
     model_type = written.get("model_type")
     if model_type == "mistral" and "layer_types" in written:
@@ -63,23 +105,13 @@ def _supported_type(written: dict[str, Any]) -> str:
             f"{CONFIG_FILE} sets layer_types, which makes this mistral model the architecture 'ministral'. "
             f"That is not supported as safetensors. {_USE_GGUF}"
         )
-    own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(model_type))
-    # Many publishers still ship a copy of code that transformers has since taken in, under the same class name.
-    code = written.get("auto_map") or {}
-    named_class = code.get("AutoModelForCausalLM") or code.get("AutoModel") or code.get("AutoConfig")
-    if named_class and named_class.rpartition(".")[2] != own_class:
-        raise remote_code(CONFIG_FILE, named_class)
+    _refuse_other_classes(written, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(model_type)))
     if not isinstance(model_type, str):
         raise ModelError(f"{CONFIG_FILE} has no model_type. Use a copy of the model in Hugging Face's format.")
     if model_type not in ARCHITECTURES:
         raise ModelError(
             f"The architecture {model_type!r} is not supported as safetensors. {_USE_GGUF} "
-            f"Or use one of: {', '.join(ARCHITECTURES)}."
-        )
-    classes = written.get("architectures")
-    if classes and not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
-        raise ModelError(
-            f"{CONFIG_FILE} describes {classes[0]!r}, which does not generate text. Use a {own_class} model."
+            f"Or use one of: {', '.join(sorted([*ARCHITECTURES, *WRAPPERS]))}."
         )
     return model_type
 

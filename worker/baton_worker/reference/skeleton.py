@@ -19,6 +19,7 @@ from baton_worker.reference.modules import replace_modules, stays_as_stored
 from baton_worker.reference.paging import ATTENTION
 from baton_worker.reference.settings import CONFIG_FILE, Settings, invalid_config, quantised
 from baton_worker.reference.weights import DTYPES
+from baton_worker.reference.wrappers import STORED_BODY, stored_names, wrapped_name
 
 # Masks and rotary tables that older versions of transformers saved, and that are now computed.
 _OBSOLETE = re.compile(r"\.rotary_emb\.|\.(attn|attention)\.(masked_)?bias$")
@@ -98,12 +99,14 @@ def _empty_model(settings: Settings, checkpoint: Checkpoint) -> Any:
 
 class _Matcher:
     def __init__(self, model: Any, settings: Settings, checkpoint: Checkpoint) -> None:
-        self.module_names = {module: name for name, module in model.named_modules()}
+        self._is_wrapped = settings.wrapper is not None
+        rename = wrapped_name if self._is_wrapped else str
+        self.module_names = {module: rename(name) for name, module in model.named_modules()}
         self._tensors = checkpoint.tensors
         self._published_names = settings.architecture.published_names
         self._prefix = f"{model.base_model_prefix}."
         # As in transformers, either of a tied pair stands in for the other, and a file that has both is not tied.
-        pair = (f"{self._prefix}{settings.architecture.embedding}.weight", "lm_head.weight")
+        pair = (rename(f"{self._prefix}{settings.architecture.embedding}.weight"), "lm_head.weight")
         self._twins = dict([pair, pair[::-1]]) if settings.config.tie_word_embeddings else {}
 
     def places(self, root: nn.Module) -> Iterator[Place]:
@@ -124,6 +127,8 @@ class _Matcher:
 
     def _spellings(self, name: str) -> list[str]:
         """The published name first. A checkpoint saved from the body alone, as GPT-2's was, lacks the prefix."""
+        if self._is_wrapped:
+            return stored_names(name)
         name = published = re.sub(r"\.experts\.(\w+_proj)\.(\d+)$", r".experts.\2.\1.weight", name)
         for own, theirs in self._published_names:
             published = published.replace(own, theirs)
@@ -145,7 +150,7 @@ def _check(stored: StoredTensor, shape: tuple[int, ...]) -> None:
 def _refuse_unused(skeleton: Skeleton, checkpoint: Checkpoint) -> None:
     """A bias or a scale that the layers would ignore means a fluent wrong answer. Whole extra layers are harmless."""
     used = {place.stored.name for places in skeleton.layer_places for place in places}
-    in_layer = re.compile(rf"(\w+\.)?{skeleton.settings.architecture.layers}\.(\d{{1,9}})\.")
+    in_layer = re.compile(rf"({STORED_BODY}|\w+\.)?{skeleton.settings.architecture.layers}\.(\d{{1,9}})\.")
     for name in checkpoint.tensors:
         match = in_layer.match(name)
         if match and int(match[2]) < len(skeleton.layers) and name not in used and not _OBSOLETE.search(name):

@@ -16,21 +16,32 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from baton_worker.engine.backend import ModelError, Vocabulary
+from baton_worker.reference import tekken
 from baton_worker.reference.architectures import Config
 from baton_worker.reference.files import COPY_AGAIN, is_there, one_line, opened, read_json
 from baton_worker.reference.settings import CONFIG_FILE, remote_code
+from baton_worker.reference.wrappers import TEXT_CONFIG
 
 _GENERATION_FILE = "generation_config.json"
 _SETTINGS_FILE = "tokenizer_config.json"
+# Where a multimodal model's processor keeps a template. The first that has one is used, if the tokenizer has none.
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 _OPTIONAL_FILES = (
     _SETTINGS_FILE,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    *PROCESSOR_FILES,
     _GENERATION_FILE,
 )
 # The first set that is complete is used.
-_VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("vocab.txt",))
+_VOCABULARY_FILES = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    (tekken.FILE,),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+)
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -45,9 +56,18 @@ def tokenizer_files(folder: Path) -> list[str]:
     raise ModelError(f"{folder} has no tokenizer: tokenizer.json is missing. {COPY_AGAIN}")
 
 
+def processor_template(folder: Path) -> str | None:
+    for name in PROCESSOR_FILES:
+        if is_there(folder / name) and (template := read_json(folder / name).get("chat_template")):
+            if not isinstance(template, str):
+                raise ModelError(f"{name} gives a chat_template that is not a text. {COPY_AGAIN}")
+            return template
+    return None
+
+
 class ReferenceTokenizer:
     def __init__(self, folder: Path, config: Config, *, lower_cases: bool = False) -> None:
-        wrapper = _load(folder, config)
+        self._wrapper = wrapper = _load(folder, config)
         self._backend = backend = wrapper.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -89,6 +109,10 @@ class ReferenceTokenizer:
         # Decoders treat a text's first token specially, so the second of two shows what it adds in the middle.
         return self._decode([token, token]).removeprefix(self._decode([token]))
 
+    def save(self, folder: Path) -> None:
+        """As tokenizer.json and its settings, with whatever was mended or added on loading."""
+        self._wrapper.save_pretrained(folder)
+
     def count_entries(self) -> int:
         """Tokens and merges, which its memory is proportional to."""
         if isinstance(self._backend.model, models.Unigram):
@@ -107,15 +131,21 @@ class ReferenceTokenizer:
         return False
 
 
+def needs_mending(folder: Path) -> bool:
+    """Mistral Small 3.1's tokenizer.json splits words by another model's rule. transformers mends it only if asked."""
+    return read_json(folder / CONFIG_FILE).get("model_type") == "mistral3"
+
+
 def _load(folder: Path, config: Config) -> Any:
     names = tokenizer_files(folder)
     written = read_json(folder / _SETTINGS_FILE) if _SETTINGS_FILE in names else {}
     if written.get("auto_map") and not tokenizer_class_from_name(str(written.get("tokenizer_class"))):
         raise remote_code(_SETTINGS_FILE, written.get("tokenizer_class"))
+    options = tekken.OPTIONS if tekken.FILE in names else {"fix_mistral_regex": True} if needs_mending(folder) else {}
     with _without_byte_order_marks(folder, [*names, CONFIG_FILE]) as source:
         try:
             wrapper = AutoTokenizer.from_pretrained(
-                source, config=config, trust_remote_code=False, local_files_only=True
+                source, config=config, trust_remote_code=False, local_files_only=True, **options
             )
         except Exception as error:
             # transformers opens these files itself, and its errors do not say which one was at fault.
@@ -130,6 +160,9 @@ def _load(folder: Path, config: Config) -> Any:
     # transformers makes a tokenizer of an empty tokenizer.model, and it drops every word of a prompt.
     if set(wrapper.encode("a", add_special_tokens=False)) <= set(wrapper.all_special_ids):
         raise ModelError(f"{names[0]} holds no vocabulary. {COPY_AGAIN}")
+    wrapper.chat_template = wrapper.chat_template or processor_template(folder)
+    if tekken.FILE in names and not wrapper.chat_template:
+        wrapper.chat_template = tekken.implied_template(folder)
     return wrapper
 
 
@@ -152,8 +185,10 @@ def _without_byte_order_marks(folder: Path, names: list[str]) -> Iterator[Path]:
 def _stop_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
     """Taken from the files as written, since a config class's default id can be an ordinary token of this model."""
     ids = set() if tokenizer_eos is None else {tokenizer_eos}
-    for name in (CONFIG_FILE, _GENERATION_FILE):
-        written = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
+    places = [(name, read_json(folder / name)) for name in (CONFIG_FILE, _GENERATION_FILE) if (folder / name).exists()]
+    places += [(name, text) for name, entries in places if isinstance(text := entries.get(TEXT_CONFIG), dict)]
+    for name, entries in places:
+        written = entries.get("eos_token_id")
         listed = [] if written is None else written if isinstance(written, list) else [written]
         if not all(isinstance(token, int) for token in listed):
             raise ModelError(f"{name} gives eos_token_id as {written!r}. It must be a token id or a list of them.")
