@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json
 
+from baton_agent.replica_names import deployment_of
+
 # For each of a node's latest processes, the last of its records that is held, or was read. A node's records always
 # travel in order, so these stand for all that came before.
 type Marks = dict[str, int]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from baton_agent.api import recovery
+from baton_agent.api.routing import Traffic
 from baton_agent.api.serving import Unavailable
 from baton_agent.coordinator.listings import Listing
 from baton_agent.diagnostics.journal import Journal
@@ -26,7 +27,7 @@ def answers(monkeypatch):
 
         async def next_placement(*_):
             weights, events = next(remaining)
-            return SimpleNamespace(cargo=SimpleNamespace(digest=weights[0]), events=events), weights[1:]
+            return SimpleNamespace(id="p", cargo=SimpleNamespace(digest=weights[0]), events=events), weights[1:]
 
         async def generate_at(_mesh, placement, *_):
             for event in placement.events:
@@ -39,7 +40,8 @@ def answers(monkeypatch):
 
         cluster = SimpleNamespace(mesh=None, journal=Journal())
         router = SimpleNamespace(draining=False, in_flight=0, cluster=cluster, tries=set(), delivered_tokens=Counter())
-        route = recovery.Route(router, Listing(name="m"))
+        router.traffic = Traffic()
+        route = recovery.Route(router, [Listing(name="m")])
         monkeypatch.setattr(route, "_next_placement", next_placement)
         monkeypatch.setattr(recovery, "generate_at", generate_at)
         return lambda: asyncio.run(answer())

@@ -93,8 +93,9 @@ class Rig:
     async def undeploy(self, name="alpha"):
         await self.order(orders.UNDEPLOY, Order(name))
 
-    def events(self, name="alpha", slices=None, context=160):
-        return orders.follow(self.agent.cluster, orders.DEPLOY, Order(name, Wishes(slices, context, parallel=1)))
+    def events(self, name="alpha", slices=None, context=160, replicas=None):
+        order = Order(name, Wishes(slices, context, parallel=1), replicas)
+        return orders.follow(self.agent.cluster, orders.DEPLOY, order)
 
     def begin(self, *arguments, **wishes):
         return asyncio.create_task(self.try_deploy(*arguments, **wishes))

@@ -87,7 +87,7 @@ def plan_on(hosts, model_format, memory_gb=64):
     manifest = model(cuda=True)
     manifest.format = model_format
     stored = Model(name="m", digest="d", content="c", created=0, serialised_manifest=manifest.SerializeToString())
-    return Census(nodes, surveys, ()).place(Desire(wishes=Wishes(), model=stored), [])
+    return Census(nodes, surveys, ()).place(Desire(wishes=Wishes(), model=stored), [])[0]
 
 
 def test_each_backend_is_placed_only_on_the_cards_that_it_can_use():
@@ -115,7 +115,7 @@ def test_a_cuda_torch_is_counted_once_in_a_slice_on_the_cpu_whoever_made_the_man
         survey = Survey(
             CONTRACT_VERSION, Resources(640 * GB, 8, ()), None, {}, Holding(whole=True), 0, (), has_cuda_torch
         )
-        return Census([node], {node.id: survey}, ()).place(desire, []).total.estimated_bytes
+        return Census([node], {node.id: survey}, ()).place(desire, [])[0].total.estimated_bytes
 
     assert estimated_bytes(True) - estimated_bytes(False) == added_bytes
 

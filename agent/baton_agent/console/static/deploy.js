@@ -3,9 +3,9 @@
 import { Refusal, ask, explain, lines, request } from "console/api.js";
 import { refreshAll, status, stored } from "console/cluster.js";
 import { h } from "console/dom.js";
-import { bytes, estimate, layers, percent } from "console/format.js";
+import { bytes, estimate, percent } from "console/format.js";
 import { button, field, nodeName, problem, progress, prose, table } from "console/parts.js";
-import { capacity, layerBar } from "console/placement.js";
+import { capacity, layerBars, sliceKey, sliceLabel } from "console/placement.js";
 import { announce, focus, redraw } from "console/screen.js";
 
 const TYPING_MS = 350;
@@ -70,8 +70,8 @@ function form(title, onsubmit, props, content, confirm) {
 }
 
 function deployForm({ model, deployment, plan, error }) {
-  const amount = (label, name) =>
-    field(label, h("input", { name, type: "number", min: 1, max: 2 ** 31 - 1, placeholder: "Automatic" }));
+  const amount = (label, name, placeholder = "Automatic") =>
+    field(label, h("input", { name, type: "number", min: 1, max: 2 ** 31 - 1, placeholder }));
   const mayDraft = (each) =>
     each.name !== model.name && each.format === model.format && !each.embeds && !each.base && !each.problem;
   const drafts = [...new Set(stored.value.models.filter(mayDraft).map(({ name }) => name))];
@@ -88,6 +88,7 @@ function deployForm({ model, deployment, plan, error }) {
       amount("Slices", "slices"),
       amount("Context, in tokens", "context"),
       amount("Requests at once", "parallel"),
+      amount("Replicas", "replicas", String(deployment?.replicas ?? 1)),
       !model.embeds && field("Draft model", draft),
     ),
     !model.embeds &&
@@ -120,9 +121,9 @@ function deployForm({ model, deployment, plan, error }) {
 
 function planned(plan) {
   const row = (part) => ({
-    key: part.layers[0],
+    key: sliceKey(part),
     cells: [
-      layers(part.layers),
+      sliceLabel(plan, part),
       nodeName(status.value, part.node),
       ...["weights", "cache", "estimated"].map((name) => estimate(part[`${name}_bytes`])),
     ],
@@ -131,7 +132,7 @@ function planned(plan) {
   return [
     plan.slices.length > 0 && [
       capacity(plan),
-      layerBar(status.value, plan.slices),
+      layerBars(status.value, plan.slices),
       table("Plan", columns, plan.slices.map(row)),
     ],
     plan.notes.map((note) => h("p.muted", {}, prose(note))),
@@ -139,11 +140,12 @@ function planned(plan) {
 }
 
 function order() {
-  const { slices, context, parallel, draft, speculation } = document.getElementById("dialog-form").elements;
+  const { slices, context, parallel, replicas, draft, speculation } = document.getElementById("dialog-form").elements;
   const given = (input) => (input?.value ? input.valueAsNumber : null);
   const wishes = { slices: given(slices), context: given(context), parallel: given(parallel) };
   return {
     name: asked.model.name,
+    replicas: given(replicas),
     wishes: { ...wishes, draft: draft?.value || null, speculation: speculation?.checked ?? true },
   };
 }

@@ -35,6 +35,12 @@ export function troubles({ nodes, relays, deployments }) {
       headline: `${name} ${state === "failed" ? "has" : "is"} ${state}`,
       detail: reason,
     })),
+    ...deployments
+      .filter(({ kind, state, pipelines }) => kind === "model" && state === "ready" && pipelines.some(isUnwell))
+      .map(({ name, replicas, ready_replicas: ready, reason }) => ({
+        headline: `${name} answers on ${ready} of its ${replicas} replicas`,
+        detail: reason,
+      })),
     ...deployments.flatMap(({ name, slices, reason }) =>
       slices.flatMap((part) => ofSlice(name, part)).filter(({ detail }) => !reason?.includes(detail)),
     ),

@@ -6,7 +6,7 @@ import { h } from "console/dom.js";
 import { failures, standing, troubles } from "console/failures.js";
 import { NONE, count, milliseconds } from "console/format.js";
 import { badge, card, empty, nodeName, problem, prose, table } from "console/parts.js";
-import { capacity, layerBar, sliceTable } from "console/placement.js";
+import { capacity, layerBars, sliceTable } from "console/placement.js";
 import { rates } from "console/rates.js";
 import { topology } from "console/topology.js";
 
@@ -83,7 +83,7 @@ function deployment(status, each) {
     each.kind === "training" &&
       h("p.muted", {}, h("a", { href: "#training" }, "A fine-tuning job"), ` on ${each.base}.`),
     each.reason && h("p.reason", {}, prose(each.reason)),
-    each.rebuilt && each.rebuilt !== each.reason && h("p.muted", {}, each.rebuilt),
-    each.slices.length > 0 && [capacity(each), layerBar(status, each.slices), sliceTable(status, each)],
+    each.rebuilt && !each.reason?.includes(each.rebuilt) && h("p.muted", {}, each.rebuilt),
+    each.slices.length > 0 && [capacity(each), layerBars(status, each.slices), sliceTable(status, each)],
   );
 }

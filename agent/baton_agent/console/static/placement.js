@@ -4,7 +4,22 @@ import { h } from "console/dom.js";
 import { NONE, bytes, count, estimate, layers, percent, sum, whole } from "console/format.js";
 import { colour, nodeName, progress, table } from "console/parts.js";
 
-export function layerBar(status, slices) {
+// A bar for each replica.
+export function layerBars(status, slices) {
+  const own = (replica) => slices.filter((part) => part.replica === replica);
+  return numbers(slices).map((replica) => layerBar(status, own(replica)));
+}
+
+const numbers = (slices) => [...new Set(slices.map((part) => part.replica))];
+
+// The start of a slice's row, in a deployment or a plan.
+export const sliceKey = (part) => `${part.replica} ${part.layers[0]}`;
+export const sliceLabel = ({ replicas }, part) => [
+  layers(part.layers),
+  replicas > 1 && h("small", {}, `replica ${part.replica}`),
+];
+
+function layerBar(status, slices) {
   const piece = ({ node, layers: [first, end] }) =>
     h(
       "span",
@@ -18,10 +33,12 @@ export function layerBar(status, slices) {
 // For a deployment or a plan.
 export function capacity({ slices, context, parallel, draft }) {
   const memory = estimate(sum(slices.map((part) => part.estimated_bytes)));
+  const replicas = numbers(slices).length;
   const facts = [
+    ...(replicas > 1 ? [count(replicas, "replica")] : []),
     count(slices.length, "slice"),
     `context ${whole(context)}`,
-    `${parallel} at once`,
+    `${parallel} at once${replicas > 1 ? " on each" : ""}`,
     `at most ${memory}`,
   ];
   return h("p.muted", {}, [...facts, ...(draft ? [`draft ${draft}`] : [])].join(" · "));
@@ -29,9 +46,9 @@ export function capacity({ slices, context, parallel, draft }) {
 
 export function sliceTable(status, deployment) {
   const row = (part) => ({
-    key: part.layers[0],
+    key: sliceKey(part),
     cells: [
-      layers(part.layers),
+      sliceLabel(deployment, part),
       [nodeName(status, part.node), h("small", {}, part.compute)],
       memory(part),
       whole(part.sequences),
