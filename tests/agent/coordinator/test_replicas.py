@@ -1,0 +1,131 @@
+"""Replicas on real agents, with scripted workers."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from baton_agent.cli.shell import _find_stage
+from baton_agent.cli.status import _details
+from baton_agent.coordinator import offline, orders
+from baton_agent.coordinator.orders import Order
+from baton_agent.coordinator.plan import Wishes
+from baton_agent.diagnostics.events import DeploymentChanged
+from baton_agent.errors import BatonError
+from baton_agent.models.store import Store
+from tests.agent.coordinator.rig import ALL, MB, NOTHING, counted, eventually, live_workers, midway
+from tests.agent.coordinator.test_adapters import attach, store_adapter
+from tests.agent.diagnostics.test_metrics import scrape
+
+pytestmark = pytest.mark.anyio
+
+
+async def until_answering(rig, count):
+    async def reached():
+        return (found := await rig.status())["ready_replicas"] == count and found
+
+    return await eventually(reached)
+
+
+async def test_replicas_come_and_go_beside_those_that_stay_and_outlive_the_coordinator(rig):
+    await rig.boot(230 * MB)
+    await rig.deploy()
+    (first,) = live_workers()
+    assert "There is room for 3, with a context of 160 tokens. Use --replicas 3" in await rig.try_deploy(replicas=4)
+    await rig.deploy(replicas=2)
+    assert first in await rig.column("pid") and await rig.column("replica") == [1, 2]
+    assert [(model.name, model.parallel) for model in rig.agent.router.deployed()] == [("alpha", 2)]
+    planned = await rig.order(orders.PLAN, Order("alpha", Wishes(None, 160, 1)))
+    assert (planned["replicas"], planned["notes"]) == (2, [f"The loss of {rig.name} would take 2 of the 2 replicas."])
+    assert _find_stage({"deployments": [await rig.status()]}, "alpha", 1)[1] == "alpha#2.layers-0-5"
+    with pytest.raises(BatonError, match="`baton deploy alpha --replicas N`"):
+        await rig.undeploy("alpha#2")
+
+    rig.script({"load": "refuse"})
+    assert "lm_head.weight is missing" in await rig.try_deploy(replicas=3)
+    rig.script()
+    store_adapter(rig, "A")
+    await rig.boot(230 * MB)
+    assert (await attach(rig, "A"), (await rig.status("A"))["ready_replicas"]) == ({"ready": "A"}, 2)
+    streams = [await rig.open_stream("A") for _ in range(2)]
+    seen = await scrape(rig)
+    assert [seen("requests_running", deployment="alpha", replica=number) for number in "12"] == [[1], [1]]
+    for stream in streams:
+        await stream.aclose()
+
+    before, answers = live_workers(), [await midway(rig, 12) for _ in range(2)]
+    await rig.deploy(replicas=1)
+    assert await asyncio.gather(*answers) == [counted(12)] * 2
+    assert len(live_workers()) == 1 and live_workers() < before
+    assert offline.plan(rig.state, Store(rig.state.models).get("alpha"), Wishes(None, 160, 1), count=2)["replicas"] == 2
+
+
+async def test_new_options_reach_one_replica_at_a_time_where_there_is_no_room_for_more(rig):
+    await rig.boot(150 * MB)
+    await rig.deploy(replicas=2)
+    running = []
+
+    def note(_):
+        running.append(sum(each.current is not None for each in rig.agent.router.listings.replicas("alpha")))
+
+    rig.agent.cluster.journal.subscribe(note)
+    await rig.deploy(context=128)
+    shown = await rig.status()
+    assert (min(running), shown["ready_replicas"], shown["context"]) == (1, 2, 128)
+    await rig.undeploy()
+    assert not live_workers() and not await rig.statuses()
+
+
+async def test_streams_go_on_at_another_replica_and_the_lost_one_is_placed_again(cluster):
+    a, b, c = await cluster(NOTHING, ALL, ALL)
+    changes = []
+    a.agent.cluster.journal.subscribe(lambda record: changes.append(record.event))
+    await a.deploy(replicas=2)
+    nodes, pids = await a.column("node"), await a.column("pid")
+    assert sorted(nodes) == ["b", "c"]
+    first = b if nodes[0] == "b" else c
+
+    # Its next worker never loads, so only the other replica can end the answers.
+    first.script({"load": "deadlock"})
+    answers = [await midway(a, 12) for _ in range(2)]
+    os.kill(pids[0], signal.SIGKILL)
+    assert await asyncio.gather(*answers) == [counted(12)] * 2
+
+    first.script()
+    await first.stop()
+
+    async def degraded():
+        return any(isinstance(each, DeploymentChanged) and each.state == "degraded" for each in changes)
+
+    await eventually(degraded)
+    shown = await a.status()
+    assert (shown["state"], shown["replicas"], shown["ready_replicas"]) == ("ready", 2, 1)
+    assert next(_details(shown)).startswith(f"1 of 2 replicas answers. Replica 1 is waiting. Node {first.name} has")
+    assert await a.answer() == "0"
+
+    await a.deploy(replicas=1)
+    assert (await a.column("replica"), await a.column("pid"), await a.answer()) == ([2], pids[1:], "0")
+    await a.boot(ALL, listens=True)
+    await a.until_sees(c if first is b else b, "alive")
+    await a.deploy(replicas=2)
+    assert (await a.column("node"), (await a.column("pid"))[1]) == (["a", nodes[1]], pids[1])
+
+
+async def test_a_node_that_is_stopping_sends_new_requests_on_and_its_replica_moves(cluster):
+    a, b = await cluster(2 * ALL, ALL)
+    await a.deploy(replicas=2)
+    answers = [await midway(a, 12) for _ in range(2)]
+    await b.agent.drain()
+    streams = [await a.open_stream() for _ in range(2)]
+    assert dict(zip(await a.column("node"), await a.column("sequences"), strict=True))["b"] == 0
+    await b.stop()
+    assert await asyncio.gather(*answers) == [counted(12)] * 2
+    for stream in streams:
+        await stream.aclose()
+
+    async def moved():
+        return await a.column("node") == ["a", "a"]
+
+    await eventually(moved)
+    assert "Node b has left" in (await until_answering(a, 2))["rebuilt"]
