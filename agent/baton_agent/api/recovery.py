@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from baton_agent.api.routing import Prefixes, Replica, Traffic
 from baton_agent.api.serving import Unavailable
 from baton_agent.api.tally import Tally
-from baton_agent.coordinator.health import is_whole, obstacle
+from baton_agent.coordinator.health import can_do_without, is_whole, obstacle
 from baton_agent.coordinator.listings import Listing, Listings, Placement
 from baton_agent.diagnostics.events import RequestRecovered
 from baton_agent.membership.driver import Cluster
@@ -32,6 +32,20 @@ MOST_FRUITLESS_TRIES = 3
 _PATIENCE_S = 300.0
 _SLOW_BYTES_PER_S = 10e6
 _RETRY_S = 0.2
+# A request leaves a replica that has a suspect node once it has heard nothing for this long. The verdict takes longer.
+_SUSPECT_SILENCE_S = 1.0
+
+
+@dataclass(eq=False)
+class _Try:
+    placement: Placement
+    heard_s: float
+    may_leave: bool  # not twice with no token between, or false suspicions could keep a long prompt from ending
+    streams: set[Stream] = field(default_factory=set)
+
+    def abort(self, reason: str) -> None:
+        for stream in list(self.streams):
+            stream.abort(reason)
 
 
 class Router:
@@ -44,14 +58,30 @@ class Router:
         self.in_flight = 0
         self.draining = False  # it takes no new request
         self.stopped = False
-        self.tries: set[Stream] = set()
+        self.tries: set[_Try] = set()
         self.delivered_tokens: Counter[str] = Counter()  # by deployment; the meter empties it
 
     def stop(self) -> None:
         """Fails the requests that it has."""
         self.stopped = True
-        for stream in list(self.tries):
-            stream.abort(STOPPING)
+        for each in list(self.tries):
+            each.abort(STOPPING)
+
+    async def run(self) -> None:
+        """Moves requests from a replica that has probably died to one that is above suspicion."""
+        while True:
+            await self.cluster.changes.until(self.suspects)
+            suspects, now_s = self.suspects(), time.monotonic()
+            for each in [each for each in self.tries if each.may_leave and now_s - each.heard_s > _SUSPECT_SILENCE_S]:
+                doubted = suspects.intersection(each.placement.plan.nodes)
+                if doubted and can_do_without(
+                    suspects, self.listings.replicas(each.placement.cargo.deployment), self.cluster
+                ):
+                    each.abort(f"Node {self.cluster.name(min(doubted))} has missed its probes.")
+            await asyncio.sleep(_RETRY_S)
+
+    def suspects(self) -> set[str]:
+        return {node for node, each in self.cluster.membership.members().items() if each.state is State.SUSPECT}
 
     def deployed(self) -> list["Route"]:
         return [Route(self, replicas) for replicas in self.listings.deployments().values() if not replicas[0].job]
@@ -109,8 +139,9 @@ class Route:
             # An adapter can be replaced as it runs, and a node that was cut off may have missed an undeploy.
             self._require(weights := (placement.cargo.digest, request.adapter))
             router.traffic.loads[placement.id] += 1
+            router.tries.add(attempt := _Try(placement, time.monotonic(), may_leave=not fruitless))
             try:
-                async with aclosing(generate_at(router.cluster.mesh, placement, request, router.tries)) as events:
+                async with aclosing(generate_at(router.cluster.mesh, placement, request, attempt.streams)) as events:
                     async for event in events:
                         kind = event.WhichOneof("event")
                         accepted |= kind == "accepted"
@@ -127,7 +158,7 @@ class Route:
                             self._weights = weights
                             request.replay.prompt[:] = event.accepted.prompt
                         elif kind == "delta":
-                            fruitless = 0
+                            fruitless, attempt.heard_s, attempt.may_leave = 0, time.monotonic(), True
                             router.delivered_tokens[self.name] += 1
                             request.replay.answer.append(event.delta.token)
                         if kind in ("accepted", "echo"):
@@ -142,6 +173,7 @@ class Route:
             except Interrupted as interruption:
                 search.cause = str(interruption) or search.cause or ""
             finally:
+                router.tries.discard(attempt)
                 router.traffic.loads -= Counter([placement.id])
             router.traffic.forget(placement.id)
             if accepted:
@@ -185,8 +217,7 @@ class Route:
     ) -> Placement:
         if not has_choice:
             return placements[0]
-        router = self._router
-        suspects = {node for node, each in router.cluster.membership.members().items() if each.state is State.SUSPECT}
+        router, suspects = self._router, self._router.suspects()
         # A deploy of other weights reaches a member one replica at a time.
         same = [each for each in placements if (each.cargo.digest, adapter) == self._weights] or placements
         replicas = {

@@ -1,6 +1,6 @@
 """What state a deployment is in, as any node can tell from its listing, the membership and the nodes' reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from baton_agent.coordinator.listings import Adapter, Listing, Placement, Trouble
 from baton_agent.membership.driver import Cluster
@@ -24,6 +24,11 @@ def is_whole(listing: Listing, cluster: Cluster) -> bool:
 
 def is_well(listing: Listing, cluster: Cluster) -> bool:
     return is_whole(listing, cluster) and not listing.trouble
+
+
+def can_do_without(nodes: Collection[str], replicas: Sequence[Listing], cluster: Cluster) -> bool:
+    plans = (each.current.plan for each in replicas if each.current and is_well(each, cluster))
+    return any({*plan.nodes}.isdisjoint(nodes) for plan in plans)
 
 
 def hopeful(replicas: Sequence[Listing], cluster: Cluster) -> Sequence[Listing]:

@@ -10,6 +10,8 @@ from typing import Self
 from baton_agent.api.recovery import Router
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.coordinator import Coordinator
+from baton_agent.coordinator.health import can_do_without
+from baton_agent.coordinator.listings import Placement
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.diagnostics.attachment import attached
 from baton_agent.diagnostics.checks.examination import Doctor
@@ -107,11 +109,18 @@ class Agent:
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those that it took or is computing some time to finish."""
-        self.router.draining = self._entries.draining = True
+        self.router.draining = True
+        self._entries.turns_away = self._has_stand_in
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_S):
                 while self.router.in_flight or await self._is_computing():  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
+
+    def _has_stand_in(self, placement: Placement) -> bool:
+        """Whether another replica can take its new requests, which would only hold up this node's stop."""
+        return can_do_without(
+            [self.cluster.id], self.router.listings.replicas(placement.cargo.deployment), self.cluster
+        )
 
     async def _is_computing(self) -> bool:
         """A worker whose ring has broken still holds its sequences, but none of them can finish."""
@@ -120,7 +129,7 @@ class Agent:
 
     async def _run(self) -> None:
         duties = [part.run() for part in (self.keys, self._jobs, self._coordinator) if part]
-        await race(self.cluster.run(), self._slices.run(), self._entries.run(), *duties)
+        await race(self.cluster.run(), self._slices.run(), self._entries.run(), self.router.run(), *duties)
 
     def _has_key_or_no_hope(self) -> bool:
         """Whether there is no more reason to wait before `baton key` is recommended."""

@@ -1,7 +1,7 @@
 """Keeps a pipeline for each placement that starts on this node, and lets any member send it requests."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from baton_agent.coordinator.listings import Listings, Placement
@@ -48,7 +48,7 @@ async def generate_at(
 class Entries:
     def __init__(self, cluster: Cluster, slices: Slices) -> None:
         self.pipelines: dict[str, Pipeline] = {}  # by placement
-        self.draining = False
+        self.turns_away: Callable[[Placement], bool] = lambda _: False  # while the node is stopping
         self._cluster = cluster
         self._slices = slices
         cluster.mesh.serve(_GENERATE, lambda stream: race(self._serve(stream), stream.broken()))
@@ -70,20 +70,13 @@ class Entries:
                 task.cancel()
             await asyncio.gather(*tasks.values(), return_exceptions=True)
 
-    def _has_stand_in(self, placement: str) -> bool:
-        """Whether another replica can go on without this node. New requests would only hold up its stop."""
-        cluster, listings = self._cluster, Listings(self._cluster)
-        own = listings.placements().get(placement)
-        plans = (each.current.plan for each in listings.replicas(own.cargo.deployment if own else "") if each.current)
-        return any(cluster.id not in plan.nodes and not any(map(cluster.absence, plan.nodes)) for plan in plans)
-
     async def _serve(self, stream: Stream) -> None:
         placement, _, epoch = (await stream.receive() or b"").decode().partition(" ")
         request = GenerateRequest.FromString(await stream.receive() or b"")
         try:
             if placement not in self.pipelines:
                 raise Interrupted
-            if self.draining and self._has_stand_in(placement):
+            if self.turns_away(self.pipelines[placement].placement):
                 raise Interrupted(f"Node {self._cluster.mesh.node.name} is stopping.")
             async with aclosing(self.pipelines[placement].generate(request, int(epoch) if epoch else None)) as events:
                 async for event in events:

@@ -130,7 +130,7 @@ class Pipeline:
     def __init__(self, placement: Placement, cluster: Cluster, slices: Slices) -> None:
         self.phase = Phase.LOADING
         self.reason: str | None = None
-        self._placement = placement
+        self.placement = placement
         self._cluster = cluster
         self._slices = slices
         self._epoch: Epoch | None = None
@@ -156,7 +156,7 @@ class Pipeline:
         if request.adapter and (state := state_on_ring(request.adapter, self._adapters)).phase != "ready":
             ending = {"failed": SliceFailed, "waiting": AdapterAbsent, "loading": Interrupted}[state.phase]
             raise ending(state.reason or "")
-        if not self._placement.cargo.training:
+        if not self.placement.cargo.training:
             return epoch.generate(request)
         if in_epoch != epoch.number:
             raise Interrupted(self._last_break)
@@ -173,7 +173,7 @@ class Pipeline:
                 except BatonError as ending:
                     self._enter(Phase.LOADING if self.phase is Phase.LOADING else Phase.RESTARTING, str(ending))
                 except Exception as fault:
-                    name = self._placement.cargo.name
+                    name = self.placement.cargo.name
                     reason = f"This is a fault in Baton, in linking {name}: {tracebacks.summary(fault)}"
                     if reason != self.reason:
                         log.exception("%s", reason)
@@ -187,14 +187,14 @@ class Pipeline:
         if self._epoch and reason:
             self._epoch.close(reason)
         if (phase, reason) != (self.phase, self.reason):
-            name, self._last_break = self._placement.cargo.name, reason or self._last_break
-            self._cluster.journal.record(RingChanged(name, self._placement.id, phase is Phase.READY, reason or ""))
+            name, self._last_break = self.placement.cargo.name, reason or self._last_break
+            self._cluster.journal.record(RingChanged(name, self.placement.id, phase is Phase.READY, reason or ""))
             self.phase, self.reason = phase, reason
             self._cluster.changes.notify()
 
     async def _run_epoch(self) -> None:
         """Ends only by raising why the ring broke."""
-        nodes = [part.node for part in self._placement.plan.slices]
+        nodes = [part.node for part in self.placement.plan.slices]
         await self._cluster.changes.until(lambda: not any(map(self._cluster.absence, nodes)))
         self._adapters = [{} for _ in nodes]
         epoch, linked = secrets.randbits(63), asyncio.Semaphore(0)
@@ -203,7 +203,7 @@ class Pipeline:
             for node in nodes:
                 streams.append(stream := self._cluster.mesh.open(node, LINK, Priority.INTERACTIVE))
                 stack.callback(stream.abort, "the epoch is over")
-            seats = [Seat(placement=self._placement.id, index=index, epoch=epoch) for index in range(len(nodes))]
+            seats = [Seat(placement=self.placement.id, index=index, epoch=epoch) for index in range(len(nodes))]
             holders = [self._hold(stream, seat, linked) for stream, seat in zip(streams, seats, strict=True)]
             await race(*holders, self._open(epoch, streams, linked))
 
@@ -224,14 +224,14 @@ class Pipeline:
     async def _open(self, number: int, streams: list[Stream], linked: asyncio.Semaphore) -> None:
         for _ in streams:
             await linked.acquire()
-        first = self._slices.get(self._placement.tasks[0])
+        first = self._slices.get(self.placement.tasks[0])
         if first and first.worker:  # or else it has just ended, and its link is about to say why
             self._epoch = Epoch(number, first.worker)
             if await self._answers(self._epoch):
                 for stream in streams:
                     await stream.send(b"")
                 if self.phase is not Phase.LOADING:
-                    log.info("%s answers again.", self._placement.cargo.name)
+                    log.info("%s answers again.", self.placement.cargo.name)
                 self._enter(Phase.READY, None)
                 await self._epoch.ending()
         await asyncio.Future()
@@ -239,7 +239,7 @@ class Pipeline:
     async def _answers(self, epoch: Epoch) -> bool:
         """Some faults, such as an instruction that the processor lacks, show only in the first step."""
         try:
-            async for _ in epoch.generate(_TRAINING_PROBE if self._placement.cargo.training else _PROBE):
+            async for _ in epoch.generate(_TRAINING_PROBE if self.placement.cargo.training else _PROBE):
                 pass
         except Interrupted as error:
             epoch.entry.end(f"failed its first request. {error}")
