@@ -22,6 +22,7 @@ from tests.benchmarks import (
     keys,
     load,
     package,
+    replicas,
     report,
     sampling,
     serving,
@@ -51,6 +52,7 @@ ROWS = [
     *estimates.ROWS,
     Row("copying", lambda *_: copying.measure()),
     *cluster.ROWS,
+    Row("replicas", replicas.measure),
     *settings.ROWS,
 ]
 
