@@ -1,6 +1,6 @@
 """`baton train` on three nodes: a real model learns, and a job outlives kills.
 
-It runs the package in dist/, or with BATON_ACCEPT=checkout the checkout.
+It runs the package in dist/, or with TEST_CHECKOUT=1 the checkout.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ LONG_STEPS = 108
 
 @pytest.fixture(scope="module")
 def baton(tmp_path_factory):
-    if os.environ.get("BATON_ACCEPT") == "checkout":
+    if os.environ.get("TEST_CHECKOUT"):
         return BATON
     folder = tmp_path_factory.mktemp("package")
     with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:

@@ -50,6 +50,7 @@ class Chores:
 
     async def prepare(self, book: Logbook) -> None:
         """Checks and tokenises the whole of the data, and gives the job its recipe."""
+        book.show("Finding the model")
         order, folder, model = book.job.order, book.folder, await self.base(book)
         base = await self._obtain(book, model, range(1))
         max_tokens = order.options.max_tokens or min(DEFAULT_MAX_TOKENS, model.manifest.max_context_tokens)

@@ -84,7 +84,7 @@ class Run:
             copied = sum(part.copied_bytes for part in state.slices)
             to_copy = sum(part.copy_bytes for part in state.slices)
             loaded = round(1000 * sum(part.loaded_fraction for part in state.slices))
-            wait.go_on(state.reason, (copied, loaded))
+            wait.go_on(state.reason, state.placement and state.placement.id, (copied, loaded))
             if copied < to_copy:
                 book.show(f"Copying {name}, {format_bytes(to_copy)}", copied, to_copy)
             elif not state.reason:
@@ -117,12 +117,12 @@ class _Wait:
     def __init__(self, book: Logbook) -> None:
         self._book = book
         self._since_s = time.monotonic()
-        self._furthest = (0, 0)
+        self._furthest: dict[str | None, tuple[int, int]] = {}  # bytes copied and share loaded, by placement
         self._has_spoken = False
 
-    def go_on(self, reason: str | None, progress: tuple[int, int] = (0, 0)) -> None:
-        if progress > self._furthest:
-            self._furthest, self._since_s = progress, time.monotonic()
+    def go_on(self, reason: str | None, placement: str | None = None, progress: tuple[int, int] = (0, 0)) -> None:
+        if progress > self._furthest.get(placement, (0, 0)):
+            self._furthest[placement], self._since_s = progress, time.monotonic()
         if (waited_s := time.monotonic() - self._since_s) > chores.PATIENCE_S:
             raise chores.out_of_patience(reason or "Its slices did not load")
         if reason:
