@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import weakref
 import zlib
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -21,6 +22,7 @@ from baton_agent.mesh.streams import Stream
 _COLLECTED, _OWN = "journal/collected", "journal/own"
 _ANSWER_S = 3.0  # for the sign that a node has heard the question
 _PAGE_S = 30.0
+_WHOLE_S = 60.0  # for all the pages of a node that is no member
 # JSON may spell a byte with two.
 _LARGEST_PAGE_BYTES = 4 * LARGEST_BATCH_BYTES
 _LARGEST_JOURNAL_BYTES = 2 * OWN_LIMITS.file_bytes * OWN_LIMITS.files
@@ -108,7 +110,7 @@ async def _ask(mesh: Mesh, node: Node, service: str, question: Question) -> Asyn
 
 async def _beyond(mesh: Mesh, node: Node, query: Query, marks: Marks) -> AsyncGenerator[Page]:
     """A node speaks only for itself, and one that is no member is held to that."""
-    size_bytes = 0
+    size_bytes, deadline_s = 0, time.monotonic() + _WHOLE_S
     try:
         async with aclosing(_ask(mesh, node, _OWN, Question(query, {node.id: marks}))) as answer:
             async for page in answer:
@@ -118,6 +120,8 @@ async def _beyond(mesh: Mesh, node: Node, query: Query, marks: Marks) -> AsyncGe
                 size_bytes += max(len(page.lines), 1 << 16)
                 if size_bytes > _LARGEST_JOURNAL_BYTES or not are_sound(page.marks):
                     raise BatonError("it sent more than a journal holds")
+                if time.monotonic() >= deadline_s:
+                    raise BatonError("it took too long")
                 lines = await asyncio.to_thread(admitted, page.lines, node.id, node.name)
                 yield Page(node.id, b"".join(lines), page.marks)
     except BatonError as error:

@@ -24,7 +24,7 @@ class Journal:
         self._subscribers: list[Callable[[Record], None]] = []
 
     def record(self, event: Event) -> None:
-        """From any thread. It never raises, and never waits for a disk or a network."""
+        """From any thread. It never raises or waits, except briefly for a worker's end to reach the disk."""
         with self._lock:
             self._sequence += 1
             record = Record(

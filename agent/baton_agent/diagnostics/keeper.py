@@ -38,7 +38,7 @@ class Keeper:
         self._changed = threading.Condition()
         self._recent: deque[tuple[int, bytes]] = deque()
         self._recent_bytes = 0
-        self._last = self._written = self._tried = 0  # sequences
+        self._last = self._written = self._tried = self._awaited = 0  # sequences
         self._closing = False
         self._condition: _Condition = "fine"
         self._complaint = ""
@@ -97,7 +97,8 @@ class Keeper:
                 self._recent_bytes -= len(self._recent.popleft()[1])
             self._changed.notify_all()
             is_urgent = isinstance(record.event, WorkerExited) and record.event.ending != "stopped"
-            if is_urgent and self._tried == self._written:
+            if is_urgent and self._tried == self._written >= self._awaited:  # not for a disk that fails or lags
+                self._awaited = record.sequence
                 self._changed.wait_for(lambda: self._tried >= record.sequence, _URGENT_S)
         for watcher in self._watchers:
             watcher()

@@ -64,9 +64,6 @@ class Store:
     def lines(self, node: str, kinds: Collection[str] = ()) -> Iterator[bytes]:
         return self.shelf(node).read({}, Query(kinds=tuple(kinds)))[1]
 
-    def records(self, node: str, kinds: Collection[str] = ()) -> Iterator[Record]:
-        return parsed(self.lines(node, kinds))
-
     def marks(self, node: str) -> Marks:
         return self.shelf(node).marks() if (self.folder / node).exists() else {}
 
@@ -97,7 +94,7 @@ class Store:
         if len(folders := list(self.folder.glob(_ID))) >= self._room.nodes:
             heard_s, folder = min((max(path.stat().st_mtime for path in (f, *f.iterdir())), f) for f in folders)
             if time.time() - heard_s < _FORGOTTEN_S:
-                raise OSError(errno.EDQUOT, "It holds as many nodes as it may")
+                raise OSError(errno.EDQUOT, "it holds as many nodes as it may")
             shutil.rmtree(folder)
             self._shelves.pop(folder.name, None)
         self.folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.anyio
 def patience(monkeypatch):
     monkeypatch.setattr(courier, "_LAST_DELIVERY_S", 20)
     monkeypatch.setattr(gathering, "_ANSWER_S", 60)
+    monkeypatch.setattr(gathering, "_WHOLE_S", 600)
 
 
 def say(node, text):
@@ -41,7 +42,7 @@ async def collected(collector, node_id, wanted):
     """All of a node's records, once the collector holds one that is wanted."""
 
     async def arrived():
-        records = list(Store(collector.state.collected).records(node_id))
+        records = list(parsed(Store(collector.state.collected).lines(node_id)))
         return any(wanted(each.event) for each in records) and records
 
     return await eventually(arrived)
@@ -72,7 +73,7 @@ async def test_a_workers_death_and_last_lines_are_read_from_any_member_after_its
     await collected(a, gone, lambda event: isinstance(event, events.WorkerStarted) and event.restarts)
     await b.stop()
     gathered = await gather(c, tmp_path / "copy")
-    records = list(gathered.store.records(gone))
+    records = list(parsed(gathered.store.lines(gone)))
     assert is_whole(records) and not gathered.gaps
     crash, stop = of(records, events.WorkerExited)
     assert (crash.pid, crash.ending, crash.signal, crash.status, crash.loaded) == (pid, "signal", "SIGSEGV", None, True)
@@ -96,7 +97,7 @@ async def test_events_are_held_while_the_collector_is_away_and_arrive_once_after
     await b.until_sees(a, "left")
     say(b, "meanwhile")
     gathered = await gather(b, tmp_path / "copy")
-    assert [each.event.text for each in gathered.store.records(node, ["log"])] == ["before", "meanwhile"]
+    assert [each.event.text for each in parsed(gathered.store.lines(node, ["log"]))] == ["before", "meanwhile"]
     assert "The collector, a, could not be read (a has left)" in gathered.gaps[0]
     assert [each.event.text for each in await latest(b, "log", 2)] == ["before", "meanwhile"]
     await b.stop()
@@ -108,7 +109,9 @@ async def test_events_are_held_while_the_collector_is_away_and_arrive_once_after
     assert [each.event.text for each in await latest(b, "log", 2)] == ["meanwhile", "after"]
 
 
-async def test_a_compute_node_sends_its_own_events_but_neither_forges_nor_reads_anothers(cluster, monkeypatch):
+async def test_a_compute_node_sends_its_own_events_but_neither_forges_nor_reads_anothers(
+    cluster, monkeypatch, tmp_path
+):
     monkeypatch.setattr(courier.Courier, "_has_a_way", lambda _: False)  # or its stream would displace this test's
     a, b = await cluster(NOTHING, NOTHING, compute="b")
     mesh, victim = b.agent.cluster.mesh, a.agent.cluster.id
@@ -128,6 +131,11 @@ async def test_a_compute_node_sends_its_own_events_but_neither_forges_nor_reads_
     say(b, "unsent")
     logs = await latest(a, "log", 10)
     assert [(each.name, each.event.text) for each in logs] == [("b", "renamed"), ("b", "unsent")]
+    with monkeypatch.context() as patch:
+        patch.setattr(gathering, "_WHOLE_S", 0)
+        assert (await gather(a, tmp_path)).gaps == ["The latest records of b could not be read: it took too long."]
+    monkeypatch.setattr(b.agent.cluster.journal, "process", "x" * 100_000)  # a reader would keep it, and send it on
+    assert "more than a journal holds" in (await gather(a, tmp_path)).gaps[0]
 
 
 async def test_serving_and_reading_go_on_when_the_collector_hangs_or_cannot_store(rig, monkeypatch):
@@ -153,15 +161,14 @@ async def test_serving_and_reading_go_on_when_the_collector_hangs_or_cannot_stor
 
 async def test_delivery_goes_on_while_readers_wait_for_a_disk(rig, monkeypatch):
     released = threading.Event()
-    with ThreadPoolExecutor(1) as readers:
+    with ThreadPoolExecutor(1) as readers, monkeypatch.context() as patch:
         readers.submit(released.wait)
-        monkeypatch.setattr(pages, "_READERS", readers)
+        patch.setattr(pages, "_READERS", readers)
         try:
             say(rig, "still heard")
             await collected(rig, rig.agent.cluster.id, lambda event: getattr(event, "text", "") == "still heard")
         finally:
             released.set()
-            monkeypatch.undo()
 
 
 async def test_a_collector_that_breaks_off_midway_makes_no_event_show_twice(rig, monkeypatch):

@@ -44,7 +44,7 @@ def test_a_workers_end_is_on_disk_before_recording_it_returns(tmp_path, monkeypa
     keeper.close(60)
 
 
-def test_a_disk_that_hangs_holds_up_neither_recording_nor_delivery(tmp_path):
+def test_a_disk_that_hangs_holds_up_neither_recording_nor_delivery(tmp_path, monkeypatch):
     keeper, marks = Keeper(journal := Journal(), tmp_path), {}
     journal.record(said("first"))
     assert sent(keeper, marks)
@@ -52,8 +52,9 @@ def test_a_disk_that_hangs_holds_up_neither_recording_nor_delivery(tmp_path):
     (file,) = tmp_path.iterdir()
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "pipe").replace(file)  # opening it to write now waits for ever
-    for _ in range(2):
-        journal.record(CRASH)
+    journal.record(CRASH)
+    monkeypatch.setattr(keeping, "_URGENT_S", 1e6)  # only the first of many ends may wait for it
+    journal.record(CRASH)
     assert [each.event for each in sent(keeper, marks)].count(CRASH) == 2
     reader = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
     keeper.close(60)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from baton_agent.diagnostics.query import Query
-from baton_agent.diagnostics.shelf import Limits
+from baton_agent.diagnostics.shelf import Limits, parsed
 from baton_agent.diagnostics.store import Room, Source, Store, admitted
 from tests.agent.diagnostics.records import NODE, OTHER, line
 
@@ -18,8 +18,8 @@ def test_a_node_that_floods_the_store_pushes_out_only_its_own_past(tmp_path):
         for n in range(1, count + 1):
             store.append(node, [line(n, node=node, text="x" * 10_000)])
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.jsonl")) <= ROOM.total_bytes
-    assert len(list(store.records(NODE))) == 30
-    flood = [each.sequence for each in store.records(OTHER)]
+    assert len(list(parsed(store.lines(NODE)))) == 30
+    flood = [each.sequence for each in parsed(store.lines(OTHER))]
     assert flood == list(range(flood[0], 401)) and 300 < flood[0] < 360
     assert Store(tmp_path).nodes() == [Source(NODE, "node-a"), Source(OTHER, "node-b")]
 
@@ -32,7 +32,7 @@ def test_a_sender_that_invents_nodes_neither_locks_out_the_others_nor_takes_thei
         with contextlib.suppress(OSError):
             store.append(invented, [line(n, node=invented, text="x" * 10_000) for n in range(1, 15)])
     store.append(NODE, [line(21)])
-    assert [each.sequence for each in store.records(NODE)] == list(range(1, 22))
+    assert [each.sequence for each in parsed(store.lines(NODE))] == list(range(1, 22))
     assert len(store._shelves) == len(store.nodes()) < 10
 
 
@@ -93,5 +93,5 @@ def test_a_damaged_line_costs_only_itself(tmp_path):
     Store(tmp_path).append(NODE, [line(n, text="text 3" if n % 2 else "text 2") for n in (1, 2, 3, 4)])
     (file,) = (tmp_path / NODE).iterdir()
     file.write_bytes(file.read_bytes().replace(b'"text 2"', b"\xff\0"))
-    assert [each.sequence for each in Store(tmp_path).records(NODE)] == [1, 3]
+    assert [each.sequence for each in parsed(Store(tmp_path).lines(NODE))] == [1, 3]
     assert b"text 3" in b"".join(page.line() for page in Store(tmp_path).pages(Query(run="run"), {}))
