@@ -120,8 +120,9 @@ def up(
         outfit = start.Outfit(tar, url, settings, image, needs.disk_gb, fleet.vast.url, key)
         with holding_signals() as check:
             machines = Launch(fleet, agreed, outfit, doorway.cluster, 60 * patience, check).run()
-    _show_machines(fleet, machines)
-    _tell(f"They destroy themselves at {moment(machines[0].deadline_s)}. `baton rent down` saves their logs first.")
+            with contextlib.suppress(OSError):  # to fail now would say that nothing is rented
+                _show_machines(fleet, machines)
+    _tell(f"Each destroys itself at {moment(machines[0].deadline_s)}. To keep its logs, run `baton rent down` first.")
 
 
 @rent.command("list")

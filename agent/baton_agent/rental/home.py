@@ -1,5 +1,6 @@
 """The cluster that rented machines join, through this state folder's node."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from baton_agent.mesh.keys import Key
 from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder
 
+_RELAY_S = 15.0
+
 
 @dataclass(frozen=True)
 class Doorway:
@@ -31,14 +34,7 @@ class Home:
         self._state = state
 
     def doorway(self) -> Doorway:
-        status = client.status(self._state)
-        relays = tuple(Address.parse(relay["address"]) for relay in status["relays"] if relay["connected"])
-        if not relays:
-            lack = "its relay is not connected" if status["relays"] else "it has none"
-            raise BatonError(
-                f"Rented machines join through the cluster's relay, and {lack}. Nothing was rented. On a host that "
-                "the internet can reach, run `baton relay` with the line from `baton invite --relay HOST:PORT`."
-            )
+        relays = self._relays()
         held = credentials.load(self._state.mesh)
         assert held
         latest = deque(reading.records(self._state, Query(held.node.id, latest=1)), 1)
@@ -60,6 +56,23 @@ class Home:
     def journal(self, name: str) -> Iterator[bytes]:
         """What the cluster holds of that node's events and logs."""
         return (record.line() for record in reading.records(self._state, Query(name)))
+
+    def _relays(self) -> tuple[Address, ...]:
+        """Those that are connected. One that has only just started is waited for."""
+        until_s = time.monotonic() + _RELAY_S
+        while relays := client.status(self._state)["relays"]:
+            if connected := tuple(Address.parse(relay["address"]) for relay in relays if relay["connected"]):
+                return connected
+            if time.monotonic() > until_s:
+                raise BatonError(
+                    f"Rented machines join through the cluster's relay, and {relays[0]['address']} is not connected. "
+                    "Nothing was rented. Start `baton relay` there, or see what `baton doctor` says of it."
+                )
+            time.sleep(0.5)
+        raise BatonError(
+            "Rented machines join through the cluster's relay, and it has none. Nothing was rented. On a host that "
+            "the internet can reach, run `baton relay` with the line from `baton invite --relay HOST:PORT`."
+        )
 
     def _order(self, route: str, **body: object) -> Any:
         """With a limit, since a frozen node must not keep machines from being destroyed."""

@@ -11,7 +11,7 @@ from typing import IO
 from baton_agent.errors import BatonError
 from baton_agent.rental import verdicts
 from baton_agent.rental.fleet import POLL_S, Fleet, StillBilling
-from baton_agent.rental.ledger import Machine, Phase
+from baton_agent.rental.ledger import NAME_PREFIX, Machine, Phase
 from baton_agent.rental.offers import Quote
 from baton_agent.rental.remote import Remote, Unreachable, last_words
 from baton_agent.rental.start import Outfit
@@ -24,6 +24,7 @@ _MOST_VANISHED = 20  # offers, besides one for each machine
 _MOST_UPLOADS = 3
 _HOPELESS = ("exited", "unknown", "offline")
 _REPEAT_S = 30.0
+_OUTAGE_S = 60.0  # of the provider or of our node, which machines that are starting can sit out
 
 
 class _Failed(Exception):
@@ -70,6 +71,7 @@ class Launch:
         self._hosts: dict[str, int] = {}  # by label
         self._failed_hosts: set[int] = set()
         self._failures = self._vanished = 0
+        self._blind_since_s: float | None = None
 
     def run(self) -> list[Machine]:
         """Returns when all are in the cluster at once."""
@@ -99,7 +101,16 @@ class Launch:
         while len(self._starts) < self._quote.count:
             self._check()
             self._rent(self._next_offer())
-        sightings, nodes = self._fleet.survey(), self._fleet.home.nodes()
+        try:
+            sightings, nodes = self._fleet.survey(), self._fleet.home.nodes()
+        except BatonError as error:
+            self._check()
+            self._blind_since_s = self._blind_since_s or self._clock.now_s()
+            if self._clock.now_s() > self._blind_since_s + _OUTAGE_S:
+                raise
+            self._fleet.tell(f"Trying again. {error}")
+            return False
+        self._blind_since_s = None
         causes = []
         for start in list(self._starts):
             self._check()
@@ -145,7 +156,7 @@ class Launch:
         invite, ticket = fleet.home.invite(min(LONGEST_START_S, self._deadline_s - now_s))
         machine = Machine(
             label=f"baton-{self._cluster}-{token}",
-            name=f"vast-{token[:6]}",
+            name=NAME_PREFIX + token[:6],
             account=fleet.vast.account,
             ticket=ticket,
             gpu=f"{offer.num_gpus}x {one_line(offer.gpu_name, 40)}",

@@ -13,6 +13,7 @@ from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.roster import Record
 
 FORMAT = 1
+NAME_PREFIX = "vast-"
 # A machine that has ended is watched for this long, in case the provider shows it again.
 KEPT_S = 30 * 86400.0
 
@@ -123,6 +124,12 @@ class Ledger:
                 "destroy this cluster's, whose labels start with baton-. Then delete the file."
             ) from None
         return {machine.label: machine for machine in stored.machines}
+
+
+def find_machine(folder: Path, name: str) -> Machine | None:
+    if not name.lower().startswith(NAME_PREFIX):  # so that a damaged record bars the way to no other node
+        return None
+    return next((each for each in Ledger(folder).machines.values() if each.name == name.lower()), None)
 
 
 def _is_forgotten(machine: Machine, now_s: float) -> bool:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from baton_agent.diagnostics.ssh import SshTarget, operators_environment, ssh_command
 from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
-from baton_agent.rental.ledger import Ledger, Machine, Phase
+from baton_agent.rental.ledger import Machine, Phase, find_machine
 from baton_agent.rental.package import Package
 from baton_agent.rental.start import FOLDER
 from baton_agent.rental.vast import LARGEST_LOG_BYTES, one_line
@@ -51,9 +51,8 @@ def public_key(folder: Path) -> str:
 
 
 def shell_target(folder: Path, name: str) -> SshTarget | None:
-    """For `baton shell`. None if no machine that is rented now has that name."""
-    machine = next((each for each in Ledger(folder).machines.values() if each.name == name.lower()), None)
-    if machine is None:
+    """For `baton shell`. None if no machine was rented under that name."""
+    if (machine := find_machine(folder, name)) is None:
         return None
     if machine.phase is Phase.ENDED or not machine.ssh:
         raise BatonError(f"{machine.name} is a rented machine that is not running. See `baton rent list`.")

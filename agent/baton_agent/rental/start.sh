@@ -11,7 +11,7 @@ until_left() {
 (
     # The node stops first, so that its last events reach the coordinator.
     until_left "$NOTICE"
-    kill "$(cat "$FOLDER/pid")"
+    [ ! -e "$FOLDER/pid" ] || kill "$(cat "$FOLDER/pid")"
     until_left 0
     echo "baton: the deadline has come"
     # Success ends this loop with the container. The key stays out of the command line.
