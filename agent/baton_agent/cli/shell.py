@@ -19,7 +19,9 @@ from baton_agent.diagnostics.ssh import SshTarget, operators_environment, ssh_co
 from baton_agent.errors import BatonError
 from baton_agent.mesh import credentials
 from baton_agent.mesh.addresses import as_ip
+from baton_agent.mesh.roster import Node
 from baton_agent.node.folder import StateFolder
+from baton_agent.rental.ledger import find_machine
 from baton_agent.rental.remote import shell_target
 from baton_agent.service import account
 
@@ -46,7 +48,11 @@ def shell(
     if logs:
         from baton_agent.cli.logs import logs as follow
 
-        return follow(node=node, source=source, follow=True)
+        if source:  # on whichever node the slice is, or moves to
+            return follow(source=source, follow=True)
+        if not find_machine(state.rentals, name):
+            _find_node(state, name)
+        return follow(node=name, follow=True)
     target = _find_host(state, node, host)
     target = replace(
         target,
@@ -80,6 +86,16 @@ def _find_host(state: StateFolder, name: str, host: str | None) -> SshTarget:
     """From the record of rentals or the stored roster, so that it works when that node or this one is down."""
     if rented := shell_target(state.rentals, name):
         return replace(rented, host=host or rented.host)
+    node, is_own = _find_node(state, name)
+    if host or is_own:
+        return SshTarget(host or "localhost")
+    if not node.endpoints:
+        raise BatonError(f"{node.name} has given no address. Name its host with --host.")
+    return SshTarget(nearest([end.host for end in node.endpoints], _own_networks()))
+
+
+def _find_node(state: StateFolder, name: str) -> tuple[Node, bool]:
+    """And whether it is this one."""
     if (held := credentials.load(state.mesh)) is None:
         raise BatonError(f"No node has run in {state.root}, so no host is known. Start one with `baton serve`.")
     if (node := held.roster.named(name)) is None:
@@ -87,11 +103,7 @@ def _find_host(state: StateFolder, name: str, host: str | None) -> SshTarget:
             f"No node is named {name!r}. The nodes are {', '.join(each.name for each in held.roster.nodes)}. "
             "For a deployment, add a stage's number, from 0."
         )
-    if host or node.id == held.node.id:
-        return SshTarget(host or "localhost")
-    if not node.endpoints:
-        raise BatonError(f"{node.name} has given no address. Name its host with --host.")
-    return SshTarget(nearest([end.host for end in node.endpoints], _own_networks()))
+    return node, node.id == held.node.id
 
 
 def nearest(hosts: Iterable[str], networks: Iterable[_Network]) -> str:

@@ -60,6 +60,7 @@ async def test_a_stage_leads_to_its_node_and_ssh_reaches_that_even_with_every_no
     await a.stop()
     with pytest.raises(BatonError, match="The nodes are a, b"):
         shell._find_host(a.state, "alpha", None)
+    assert "add a stage's number" in Node(a.state.root).refusal("shell", "alpha", "--logs")
 
     with sshd(tmp_path) as port:
         options = [f"UserKnownHostsFile={tmp_path}/known", "StrictHostKeyChecking=accept-new", "BatchMode=yes"]
