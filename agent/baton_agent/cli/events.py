@@ -91,7 +91,7 @@ class _Wording:
         self._names[record.node] = record.name
         if isinstance(record.event, Enrolled):
             self._names = record.event.names | self._names  # a node has the last word on its own name
-        fields = dataclasses.asdict(record.event)
+        fields = dataclasses.asdict(record.event)  # type: ignore[call-overload]  # each kind is a dataclass
         last_lines = fields.pop("last_lines", ())
         words = " ".join(f"{name}={_shown(value)}" for name, value in fields.items() if value not in (None, "", ()))
         if not isinstance(record.event, Enrolled):

@@ -22,7 +22,7 @@ _WAIT_S = 0.7
 
 class Echo(asyncio.DatagramProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.DatagramTransport, transport)
+        self._transport = cast(Any, transport)  # its declared type leaves out the size of its buffer
 
     def datagram_received(self, data: bytes, addr: tuple[str | Any, int]) -> None:
         if data.startswith(QUESTION) and len(data) <= LARGEST_BYTES and not self._transport.get_write_buffer_size():

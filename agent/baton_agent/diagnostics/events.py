@@ -52,25 +52,26 @@ class Record:
         """Raises ValueError for anything but a whole record. Fields that another release has added are left out."""
         try:
             fields = from_json(line, allow_inf_nan=False)
-            return Record(*_ENVELOPE(fields), _event(fields["kind"], fields["event"]))
+            fields["event"] = _event(fields["kind"], fields["event"])
+            return Record(*_FIELDS(fields))
         except (KeyError, TypeError) as error:
             raise ValueError("not a record") from error
 
 
-_ENVELOPE = itemgetter(*Record.__match_args__[:-1])
+_FIELDS = itemgetter(*Record.__match_args__)
 
 
 def _event(kind: str, fields: object) -> Event:
     try:
-        event: Event = _adapter(KINDS[kind]).validate_python(fields)
+        event: Event = _adapter(kind).validate_python(fields)
     except (KeyError, ValueError):
-        event = _adapter(Unknown).validate_python({"sent_as": kind, "fields": fields})
+        event = _adapter(Unknown.kind).validate_python({"sent_as": kind, "fields": fields})
     return event
 
 
 @functools.cache
-def _adapter(kind: type[Event]) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _adapter(kind: str) -> TypeAdapter[Any]:
+    return TypeAdapter(KINDS[kind])
 
 
 # A node's life

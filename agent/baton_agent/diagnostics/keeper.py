@@ -75,7 +75,7 @@ class Keeper:
         try:
             marks, lines = self._shelf.read(after, query)
         except (OSError, BatonError):
-            marks, lines = {}, (line for line in ())
+            marks, lines = {}, (line for line in list[bytes]())
         known = max(marks.get(process, 0), after.get(process, 0))
         advance(marks, process, last)
 

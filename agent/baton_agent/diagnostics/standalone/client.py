@@ -39,7 +39,8 @@ class _Connection(http.client.HTTPSConnection):
     def connect(self) -> None:
         super().connect()
         with contextlib.suppress(ValueError):  # another kind of key
-            if pin_of(certificates.public_key(self.sock.getpeercert(binary_form=True))) == self._access.pin:
+            certificate = self.sock.getpeercert(binary_form=True) or b""
+            if pin_of(certificates.public_key(certificate)) == self._access.pin:
                 return
         raise BatonError(
             f"What answers at {self._access.address} is not the collector that gave out this address. "
