@@ -140,7 +140,8 @@ async def _run(
             log.info("Clients must trust the cluster's certificate, which is in %s.", state.authority)
         url = server.url_of(listener, tls)
         async with server.serving(agent, state, listener, tls):
-            use = "`baton key` prints the API key." if agent.is_member else "As a compute node, it only runs slices."
+            use = "Open it for the console. `baton key` prints the API key."
+            use = use if agent.is_member else "As a compute node, it only runs slices."
             log.info("Node %s is listening on %s. %s", mesh.node.name, url, use)
             notify.ready()
             await race(asyncio.shield(life), signals.acquire(), _deploy(agent, order, url))
