@@ -135,7 +135,7 @@ class Cluster:
         for late in effects:
             if isinstance(late, LateAnswer) and now_s >= self._delayed_s.get(late.node, 0.0) + _DELAYS_EVERY_S:
                 self._delayed_s[late.node] = now_s
-                path = self.mesh.path(late.node).value
+                path: events.Route = self.mesh.path(late.node).value
                 self.journal.record(events.ReplyDelayed(late.node, path, late.delay_s, len(payload)))
         self._apply(effects)
 
@@ -158,7 +158,7 @@ class Cluster:
                 case MemberChanged(node, previous, state, incarnation, reason, probes_succeeding):
                     if node != self.id:
                         reason = re.sub("[0-9a-f]{16}", lambda witness: self.name(witness[0]), reason)
-                        path = self.mesh.path(node).value
+                        path: events.Route = self.mesh.path(node).value
                         self.journal.record(
                             events.MemberChanged(node, previous, state, incarnation, reason, probes_succeeding, path)
                         )
