@@ -18,10 +18,10 @@ from pathlib import Path
 import pytest
 
 from baton_agent.diagnostics.events import ReplyDelayed
-from baton_agent.diagnostics.store import own_records
 from baton_agent.node.folder import StateFolder
 from baton_build.emit import TOP_FOLDER, artifact_path
 from baton_build.recipe import CHECKOUT
+from tests.agent.diagnostics.records import own_records
 from tests.agent.diagnostics.report.scenes import Bundle, deploy_tiny, import_tiny, until_collected
 from tests.harness import wait_for
 from tests.killing import small_disk, small_memory

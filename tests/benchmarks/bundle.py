@@ -10,8 +10,9 @@ from pathlib import Path
 
 from baton_agent.diagnostics import events
 from baton_agent.diagnostics.events import Record
-from baton_agent.diagnostics.store import Source, Store
+from baton_agent.diagnostics.store import Store
 from baton_agent.node.folder import StateFolder
+from tests.agent.diagnostics.records import add_records
 from tests.agent.diagnostics.report.stories import MEMORY, SEGFAULT, id_of
 from tests.benchmarks.report import Figure
 from tests.harness import Node
@@ -56,7 +57,7 @@ def measure(options, _):
         node.run("key")
         store = Store(StateFolder(node.state).collected)
         for name in NAMES:
-            store.add(Source(id_of(name), name), _records(name, each, time.time()))
+            add_records(store, id_of(name), _records(name, each, time.time()))
         with node.running("--run", "run"):
             agent_bytes, began_s = resident_bytes(node.process.pid), time.monotonic()
             with node.start("bundle", "-o", path, stderr=subprocess.DEVNULL) as command:

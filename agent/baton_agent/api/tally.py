@@ -34,8 +34,8 @@ class Tally:
                 self._known = replace(self._known, outcome="ok", prompt_tokens=event.response.embeddings.prompt_tokens)
             case "refusal":
                 self._known = replace(self._known, outcome="refused")
-            case "failure":
-                self._known = replace(self._known, outcome="error")
+            case "failure":  # what follows a colon may quote the schema
+                self._known = replace(self._known, outcome="error", reason=event.failure.partition(": ")[0])
 
     def note_unavailable(self, reason: str) -> None:
         self._known = replace(self._known, outcome="unavailable", reason=reason)

@@ -396,7 +396,7 @@ class RequestFinished(Event, kind="request_finished"):
     accepted_guesses: int = 0
     rejected_guesses: int = 0
     recoveries: int = 0
-    reason: str = ""  # only Baton's own words for "unavailable": a refusal may quote the request
+    reason: str = ""  # only for "unavailable" and "error": a refusal may quote the request
 
 
 # Fine-tuning

@@ -7,16 +7,14 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import batched
 from pathlib import Path
 
 from baton_agent.diagnostics.events import Record
 from baton_agent.diagnostics.pages import Page, paginate
 from baton_agent.diagnostics.query import Marks, Query
-from baton_agent.diagnostics.shelf import Limits, Shelf
-from baton_agent.diagnostics.shelf import parsed as parsed
+from baton_agent.diagnostics.shelf import Limits, Shelf, parsed
 from baton_agent.mesh.roster import NAME
 
 OWN_LIMITS = Limits(4 << 20, 16)
@@ -72,10 +70,6 @@ class Store:
             if query.wants_node(source.id, source.name):
                 yield from paginate(source.id, *self.shelf(source.id).read(after.get(source.id, {}), query))
 
-    def add(self, source: Source, records: Iterable[Record]) -> None:
-        for batch in batched(records, 1000):
-            self.append(source.id, [record.line() for record in batch])
-
     def append(self, node: str, lines: Collection[bytes]) -> None:
         """Lines that it already holds are dropped. Raises `OSError` if there is no room."""
         with self._lock:
@@ -127,11 +121,6 @@ class Gathered:
         self.gaps += filter(None, [page.gap])
         self.clock_s = self.clock_s or page.clock_s
         self.offline |= page.offline
-
-
-def own_records(folder: Path) -> Iterator[Record]:
-    """What a node's own journal holds."""
-    return parsed(Shelf(folder, OWN_LIMITS).read({}, Query())[1])
 
 
 def admitted(data: bytes, node: str, name: str | None = None) -> list[bytes]:

@@ -17,6 +17,7 @@ from baton_agent.mesh.roster import Record, Role
 from baton_agent.mesh.streams import Priority, Stream
 from baton_agent.node.folder import StateFolder
 from baton_contract.extraction import Outcome
+from baton_contract.tracebacks import MayQuote
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ _LIST_S = 5.0
 _TIDY_S = 60.0
 
 
-class NoSuchFile(BatonError):
+class NoSuchFile(BatonError, MayQuote):
     """Also for another key's file, whose existence is no business of the asker's."""
 
 

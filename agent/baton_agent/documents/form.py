@@ -7,6 +7,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from baton_agent.errors import BatonError
+from baton_contract.tracebacks import MayQuote
 
 FILE_FIELD = "file"
 # All of a form that is not the file: boundaries, headers and the other fields.
@@ -16,7 +17,7 @@ _PIECE_BYTES = 1 << 16
 _WRITE_BYTES = 1 << 20
 
 
-class BadForm(BatonError):
+class BadForm(BatonError, MayQuote):
     pass
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from baton_agent.errors import BatonError
 from baton_agent.mesh.roster import Record
+from baton_contract.tracebacks import MayQuote
 
 FORMAT = 1
 
@@ -93,7 +94,7 @@ class Failure(Record):
     final: bool = False  # whether resuming the job would be no use
 
 
-class JobError(BatonError):
+class JobError(BatonError, MayQuote):
     """Why a job cannot be taken, or cannot go on."""
 
     def __init__(self, code: str, message: str, param: str | None = None, *, final: bool = False) -> None:

@@ -24,7 +24,8 @@ from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence, Vantage
 from baton_agent.diagnostics.report.finding import stamp
 from baton_agent.diagnostics.report.findings import Diagnosis, diagnose
-from baton_agent.diagnostics.store import Source, Store, parsed
+from baton_agent.diagnostics.shelf import parsed
+from baton_agent.diagnostics.store import Source, Store
 
 SUMMARY, TIMELINE = "summary.md", "timeline.jsonl"
 _BUFFER_BYTES = 1 << 20

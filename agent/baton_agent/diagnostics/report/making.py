@@ -13,7 +13,7 @@ from baton_agent.diagnostics.query import Query
 from baton_agent.diagnostics.report import archive
 from baton_agent.diagnostics.report.evidence import Vantage
 from baton_agent.diagnostics.shelf import Shelf
-from baton_agent.diagnostics.store import OWN_LIMITS, Gathered, parsed
+from baton_agent.diagnostics.store import OWN_LIMITS, Gathered
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 
@@ -58,8 +58,8 @@ def _vantage(state: StateFolder, gathered: Gathered, own: str | None, asked_s: f
 
 
 def _own_node(state: StateFolder) -> str | None:
-    _, lines = Shelf(state.journal, OWN_LIMITS).read({}, Query(latest=1))
-    return next((record.node for record in parsed(lines)), None)
+    last = Shelf(state.journal, OWN_LIMITS).last()
+    return last.node if last else None
 
 
 def _is_claimed(state: StateFolder) -> bool:

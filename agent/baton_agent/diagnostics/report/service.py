@@ -22,7 +22,7 @@ from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence, Vantage
 from baton_agent.diagnostics.report.finding import Finding
 from baton_agent.diagnostics.report.findings import diagnose
-from baton_agent.diagnostics.store import parsed
+from baton_agent.diagnostics.shelf import parsed
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.node.folder import StateFolder

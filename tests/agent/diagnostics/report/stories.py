@@ -10,7 +10,8 @@ from baton_agent.diagnostics.report import summary, timeline
 from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence, Vantage
 from baton_agent.diagnostics.report.findings import diagnose
-from baton_agent.diagnostics.store import Source, Store
+from baton_agent.diagnostics.store import Store
+from tests.agent.diagnostics.records import add_records
 
 START_S = 1_740_787_200.0  # 2025-03-01 00:00 UTC
 HOUR, DAY = 3600, 86400
@@ -104,7 +105,7 @@ class Story:
     def store(self, folder):
         store = Store(folder)
         for name in list(self._processes):
-            store.add(Source(id_of(name), name), self.records(name))
+            add_records(store, id_of(name), self.records(name))
         return store
 
     def told(self, *, since_s=None, now_s=None, keep=lambda record: True, **vantage):
