@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from baton_contract.training import checkpoint_files
+from baton_contract.training import FULL_LEARNING_RATE, checkpoint_files
 from baton_worker.engine.backend import ModelError
 from baton_worker.training import layout
 from tests.parity.proof import Oracle
@@ -114,8 +114,17 @@ def test_a_finished_model_is_its_base_in_shards_with_the_trained_weights(tmp_pat
     sizes = [{path.name: path.stat().st_size for path in each.iterdir()} for each in (ring.folder, output)]
     assert sizes[0] == sizes[1]
     written = {name: each for path in output.glob("*-of-*") for name, each in load_file(path).items()}
-    assert largest_share(written, {name: each.bfloat16() for name, each in ring.weights().items()}) == 0
+    widened = {name: each.float() for name, each in written.items()}
+    torch.testing.assert_close(widened, ring.weights(), rtol=torch.finfo(torch.bfloat16).eps, atol=0)
     assert Oracle(output).model(**padded(EXAMPLES)).loss < untrained - 0.1
+
+
+def test_a_finished_model_keeps_what_was_learnt_in_steps_too_small_for_the_bases_type(base, tmp_path):
+    ring = TrainingRing(base, rank=0)
+    untrained = ring.train(EXAMPLES, FULL_LEARNING_RATE).loss
+    learnt = untrained - ring.train(EXAMPLES, evaluate=True).loss
+    output = ring.finish(ring.save(tmp_path / "checkpoint"), tmp_path / "model")
+    assert untrained - Oracle(output).model(**padded(EXAMPLES)).loss.item() == pytest.approx(learnt, rel=0.2)
 
 
 def test_a_weight_that_outgrew_the_bases_type_is_refused(tmp_path):

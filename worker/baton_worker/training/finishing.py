@@ -77,6 +77,7 @@ def _write_model(order: Finishing, weights: dict[str, StoredTensor], read: _Read
     """Copies the base, and writes each trained tensor over its own, in that one's type."""
     import torch  # an adapter needs none
 
+    from baton_worker.reference.rounding import Rounder
     from baton_worker.reference.weights import DTYPES
 
     for name in order.base_files:
@@ -84,14 +85,14 @@ def _write_model(order: Finishing, weights: dict[str, StoredTensor], read: _Read
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             file.writelines(read(source, 0, source.stat().st_size))
-    places = read_checkpoint(Path(order.output)).tensors
+    places, rounder = read_checkpoint(Path(order.output)).tensors, Rounder()
     for name, trained in weights.items():
         if (place := places.get(name)) is None or place.shape != trained.shape:
             raise ModelError(f"The checkpoint is not one of {order.base_name}, which has no tensor like its {name}.")
         with place.path.open("r+b") as file:
             file.seek(place.offset)
             for chunk in read(trained.path, trained.offset, trained.size_bytes):
-                values = torch.frombuffer(bytearray(chunk), dtype=torch.float32).to(DTYPES[place.dtype])
+                values = rounder.round(torch.frombuffer(bytearray(chunk), dtype=torch.float32), DTYPES[place.dtype])
                 if not values.isfinite().all():
                     raise ModelError(
                         f"The trained tensor {name} has a value that {place.dtype} cannot hold. "
