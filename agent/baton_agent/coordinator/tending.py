@@ -183,6 +183,12 @@ class Tending:
         if not lost and not any(part.waiting_for for part in parts):
             return listing.but(trouble=None)
 
+        if lost and listing.job:
+            await self.serve_first()
+        census = await Census.take(cluster, placement.cargo.digest)
+        if set(census.silent) & set(placement.plan.nodes):
+            return listing  # membership's verdict on that node comes first
+        # Only now, since a node that the census waited for may have been found dead meanwhile.
         if (
             cluster.present() == [cluster.id]
             and cluster.id not in placement.plan.nodes
@@ -190,11 +196,6 @@ class Tending:
         ):
             # Replacing this pipeline would throw away, when the link heals, one that has been serving all along.
             raise OutOfReach("The coordinator hears no other node, so it is probably the one that is cut off.")
-        if lost and listing.job:
-            await self.serve_first()
-        census = await Census.take(cluster, placement.cargo.digest)
-        if set(census.silent) & set(placement.plan.nodes):
-            return listing  # membership's verdict on that node comes first
         try:
             if not lost:
                 census.require_weights(placement.plan)

@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from baton_agent.coordinator import orders
+from baton_agent.coordinator.census import Census
 from baton_agent.coordinator.listings import Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.errors import BatonError
@@ -124,13 +125,23 @@ async def test_without_the_coordinator_serving_and_restarts_go_on_and_it_adopts_
     assert (await a.column("pid"), await a.answer()) == (pids, "0 3")
 
 
-async def test_a_coordinator_that_hears_nobody_leaves_the_others_pipeline_alone(cluster):
+async def test_a_coordinator_that_hears_nobody_leaves_the_others_pipeline_alone(cluster, monkeypatch):
     a, b, c = await cluster(NOTHING, HALF, HALF)
     await a.deploy()
     await a.boot(ALL)
     await a.until("ready")
     nodes = await a.column("node")
-    await asyncio.gather(b.crash(), c.crash())
+    take = Census.take
+
+    async def while_c_goes(*arguments):
+        """Two nodes are never found to be gone at quite the same moment."""
+        monkeypatch.undo()
+        await c.stop()
+        await a.until_sees(c, "left")
+        return await take(*arguments)
+
+    monkeypatch.setattr(Census, "take", while_c_goes)
+    await b.crash()
     assert "probably the one that is cut off" in (await a.until("waiting"))["reason"]
     assert await a.column("node") == nodes
 
