@@ -238,8 +238,8 @@ class Census:
                 words.append(f"--memory limits {subject} to {format_bytes(survey.cap_bytes)}.")
         for other in beside:
             promised = format_bytes(other.plan.total.estimated_bytes)
-            if training := other.cargo.training:
-                words.append(f"The job {training.job} has {promised} until it ends, or is paused.")
+            if other.cargo.training:  # any key may read these words, and the job may be another's
+                words.append(f"A fine-tuning job has {promised} until it ends, or is paused: see `baton jobs`.")
             else:
                 words.append(f"`baton undeploy {other.cargo.name}` would free {promised}.")
         return DoesNotFit(" ".join(words), error.needed_bytes, error.alternatives)
