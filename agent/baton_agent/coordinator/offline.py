@@ -15,6 +15,7 @@ from baton_agent.coordinator.listings import (
     with_adapters,
 )
 from baton_agent.coordinator.plan import Wishes, with_layer_bytes
+from baton_agent.coordinator.removal import refuse_if_jobs_need
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import saved_names
@@ -53,6 +54,7 @@ def refuse_if_in_use(state: StateFolder, name: str) -> None:
     if is_deployed(state, name):
         raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
     refuse_if_relied_on(name, _deployed(state))
+    refuse_if_jobs_need(state, name)
 
 
 def undeploy(state: StateFolder, name: str) -> None:

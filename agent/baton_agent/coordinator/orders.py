@@ -10,6 +10,7 @@ from baton_agent.coordinator.census import no_such_model, stores
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.listings import Listings, refuse_if_relied_on
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.removal import refuse_if_jobs_need
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.addresses import Address
@@ -80,6 +81,7 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
         if coordinator.holds(name):
             raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
         refuse_if_relied_on(name, Listings(cluster).all())
+        refuse_if_jobs_need(state, name)
         models = [each for store in held.values() for each in store if "digest" in each]
         refuse_if_needed(name, models)
         named = {each["digest"] for each in models if each["name"].lower() == name.lower()}

@@ -19,7 +19,7 @@ from baton_agent.models.files import SPARE_DISK_BYTES
 from baton_agent.models.store import Store
 from baton_agent.node import memory, resources
 from baton_agent.node.adapting import AdapterFiles, Adapters
-from baton_agent.node.assignment import assignment
+from baton_agent.node.assignment import Assignment, assignment
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy, Supervisor
 from baton_agent.node.worker import Worker
@@ -132,17 +132,21 @@ class Slices:
             if task.cargo.contract_version != CONTRACT_VERSION:
                 raise BatonError(contract_mismatch("This node", CONTRACT_VERSION, task.cargo.contract_version))
             await self._wait_for_room(part)
-            path = await self._obtain(part)
-            draft = await self._obtain_draft(part, task.cargo.draft) if task.cargo.draft and task.is_first else None
-            work = assignment(task, path, draft, self._node_name())
-            part.supervisor = Supervisor(work, self._state, self._policy, self._cluster.journal)
+            part.supervisor = Supervisor(await self._assign(part), self._state, self._policy, self._cluster.journal)
             self._cluster.changes.notify()
-            await race(part.supervisor.run(), part.adapters.run(part.supervisor))
+            await race(part.supervisor.run(lambda: self._assign(part)), part.adapters.run(part.supervisor))
         except Exception as error:
             log.error("%s has failed. %s", task.cargo.name, error, exc_info=not isinstance(error, BatonError | OSError))
             part.failure, layers = str(error), task.part.layers
             self._cluster.journal.record(SliceFailed(task.cargo.name, layers.start, layers.stop, part.failure))
             self._cluster.changes.notify()
+
+    async def _assign(self, part: LocalSlice) -> Assignment:
+        """For each worker anew: the files may have been found under another name, which now has other weights."""
+        task, part.without_draft = part.task, None
+        path = await self._obtain(part)
+        draft = await self._obtain_draft(part, task.cargo.draft) if task.cargo.draft and task.is_first else None
+        return assignment(task, path, draft, self._node_name())
 
     async def _wait_for_room(self, part: LocalSlice) -> None:
         """The plan may be older than this node's last start, and the memory gone since."""

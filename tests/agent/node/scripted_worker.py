@@ -77,6 +77,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     async def Load(self, request, context):
         self.layer, self.whole = request.first_layer, request.end_layer - request.first_layer == request.layer_count
+        self.folder = request.path
         self.trains, self.is_last = request.HasField("training"), request.end_layer == request.layer_count
         print(f"loading with context {request.context_tokens}")
         await self.act("load", context)
@@ -143,7 +144,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             await self.do(prompt.removeprefix("0:"), context)
             for token in range(len(request.replay.answer), int(prompt.removeprefix("count ")) if counts else 1):
                 await asyncio.sleep(0.05 * counts)
-                ring = await self.circulate(prompt, request.adapter)
+                ring = self.folder if prompt == "folder" else await self.circulate(prompt, request.adapter)
                 await context.write(pb.GenerateEvent(delta=pb.Delta(token=token, text=f"{token}," if counts else ring)))
             if request.text == "for ever":
                 await asyncio.Event().wait()
