@@ -1,5 +1,6 @@
 """The `prepare` job. `baton_contract.examples` describes it."""
 
+import io
 import json
 from collections import Counter
 from dataclasses import asdict
@@ -29,7 +30,8 @@ def prepare(order: Preparation, tokenizer: Tokenizer, progress: Progress) -> Pre
     if (size := Path(order.data).stat().st_size) > MAX_DATA_BYTES:
         raise ModelError(f"{order.name} has {size:,} bytes, and the limit is {MAX_DATA_BYTES:,}. Use fewer examples.")
     with (
-        Path(order.data).open(encoding="utf-8-sig", errors="surrogateescape") as file,
+        Path(order.data).open("rb") as data,
+        io.TextIOWrapper(data, "utf-8-sig", "surrogateescape") as file,
         Path(order.output).open("wb") as output,
     ):
         tally, kind = _Tally(Layout(tokenizer, order.max_tokens), output), ""
@@ -38,7 +40,7 @@ def prepare(order: Preparation, tokenizer: Tokenizer, progress: Progress) -> Pre
             for count, (line, value) in enumerate(records):
                 tally.take(line, value)
                 if count % 100 == 0:
-                    progress(f"Checking {order.name}", file.buffer.tell(), size)
+                    progress(f"Checking {order.name}", data.tell(), size)
         except Fault as fault:
             tally.refuse(fault.line or 1, fault)
     if tally.fault_count or not tally.sizes:
