@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton_agent.models.importing import store_trained
-from baton_agent.models.store import Store
-from tests.network.agents import on_loopback
+from tests.acceptance.test_doctor import baton  # noqa: F401
+from tests.network import agents
 from tests.parity.proof import Oracle, random_tokens
 from tests.parity.tiny import save_model
 from tests.parity.tiny_adapters import PeftOracle
@@ -33,31 +32,33 @@ def cached_tokens(machine, name, oracle):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
-def test_each_adapter_and_the_base_give_their_own_cold_answers(tmp_path):
+def test_each_adapter_and_the_base_give_their_own_cold_answers(baton, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(agents, "BATON", baton)
     plain = Oracle(save_model("llama", tmp_path / "tiny"))
     first, second, retrained = (PeftOracle(plain, tmp_path / str(seed), seed) for seed in range(3))
-    with on_loopback(tmp_path, ["home", "away"]) as machines:
+    with agents.on_loopback(tmp_path, ["home", "away"]) as machines:
         home, away = machines["home"], machines["away"]
         home.run("import", tmp_path / "tiny")
-        store = Store(home.state / "models")
         home.run("import", first.folder, "--name", "A")
-        base = store.get("A").base
-        store_trained(store, second.folder, "B", base=base)
+        home.run("import", second.folder, "--name", "B")
 
         assert "not running, and so is deployed with it" in away.run("deploy", "A", "--slices", 2).stderr
         pids = home.pids("tiny")
         assert away.run("deploy", "B").stdout == "B is ready.\n"
         assert sorted(model.id for model in away.client().models.list()) == ["A", "B", "tiny"]
         assert "It is an adapter of tiny" in away.run("status").stdout
-        assert "is an adapter, for which there is no oracle" in home.refusal("verify", "A")
 
         oracles = {"A": first, "B": second, "tiny": plain}
         assert [cached_tokens(away, *each) for each in oracles.items()] == [0, 0, 0]
         with ThreadPoolExecutor() as threads:
             assert all(threads.map(lambda name: cached_tokens(home, name, oracles[name]), oracles))
 
-        store_trained(store, retrained.folder, "A", base=base, replace=True)
-        assert cached_tokens(away, "A", first)
+        assert "A agrees with transformers" in home.run("verify", "a", "--prompt-tokens", 60).stdout
+        assert "Run `baton verify A` on home" in away.refusal("verify", "A")
+
+        home.run("undeploy", "A")
+        home.run("remove", "A")
+        home.run("import", retrained.folder, "--name", "A")
         home.run("deploy", "A")
         assert cached_tokens(away, "A", retrained) == 0
         assert home.pids("tiny") == pids

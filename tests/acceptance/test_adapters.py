@@ -6,7 +6,7 @@ import torch
 from gguf import GGUFReader
 from transformers import AutoTokenizer
 
-from baton_agent.models.store import Store
+from tests.acceptance.test_doctor import baton  # noqa: F401
 from tests.harness import Node
 from tests.models import SMOL, download
 from tests.parity.proof import Oracle
@@ -22,8 +22,8 @@ def greedy(oracle):
     return list(tokens[len(PROMPT) :])
 
 
-def test_an_imported_adapter_is_served_beside_its_base_exported_merged_and_converted(tmp_path):
-    node, plain = Node(tmp_path / "state"), Oracle(download(SMOL))
+def test_an_imported_adapter_is_served_beside_its_base_exported_merged_and_converted(baton, tmp_path):  # noqa: F811
+    node, plain = Node(tmp_path / "state", baton=baton), Oracle(download(SMOL))
     adapted = PeftOracle(plain, tmp_path / "pirate")
     base = node.run("import", download(SMOL)).stdout.strip()
     assert f"an adapter of {base}" in node.run("import", adapted.folder).stderr
@@ -39,6 +39,7 @@ def test_an_imported_adapter_is_served_beside_its_base_exported_merged_and_conve
         for name, oracle in (("pirate", adapted), (base, plain), ("pirate", adapted)):
             reply = node.client().completions.create(model=name, prompt=PROMPT, temperature=0, max_tokens=TOKENS)
             assert reply.choices[0].text == AutoTokenizer.from_pretrained(download(SMOL)).decode(greedy(oracle))
+        assert "and peft" in node.run("verify", "pirate", "--prompt-tokens", 100).stdout
 
     node.run("export", "pirate", "--merged", "-o", tmp_path / "merged")
     expected = {name: each.bfloat16() for name, each in adapted.model.merge_and_unload().state_dict().items()}
@@ -46,7 +47,7 @@ def test_an_imported_adapter_is_served_beside_its_base_exported_merged_and_conve
     torch.testing.assert_close(merged, expected)
 
     node.run("import", tmp_path / "merged", "--name", "whole")
-    store = Store(node.state / "models")
-    files = [next(store.get(node.run("convert", name).stdout.strip()).path.iterdir()) for name in ("pirate", "whole")]
+    names = [node.run("convert", name).stdout.strip() for name in ("pirate", "whole")]
+    files = [next(node.state.glob(f"models/{name}/files/*.gguf")) for name in names]
     for direct, by_hand in zip(*(GGUFReader(file).tensors for file in files), strict=True):
         assert (direct.data == by_hand.data).all()

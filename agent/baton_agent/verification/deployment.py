@@ -38,19 +38,20 @@ def check_deployment(
     state: StateFolder, node: httpx.Client, name: str, long_prompt_tokens: int, progress: Progress
 ) -> dict[str, Any]:
     """What `baton verify NAME --json` prints. It raises if there is no comparison to report."""
-    deployment = _ready_deployment(node, name)
-    name = deployment["name"]
+    parts = _ready_parts(node, name)
+    deployment, name = parts[0], parts[-1]["name"]
     _spare_memory_bytes()  # a refusal should come before the minutes of work, and not after
-    folder = _intact_files(Store(state.models), node, deployment, progress)
-    if read_record(folder.parent).manifest.embeds:
+    folders = [_intact_files(Store(state.models), node, part, name, progress) for part in parts]
+    if read_record(folders[0].parent).manifest.embeds:
         raise BatonError(
             f"{name} is an embedding model, for which there is no oracle, so it is not verified. Its files here are "
             "intact. `baton verify`, with no name, checks this host's arithmetic for such models."
         )
     cases = run_trial(partial(_ask, node, name), deployment["context"], long_prompt_tokens, progress)
-    if _layout(_ready_deployment(node, name)) != _layout(deployment):
+    if list(map(_layout, _ready_parts(node, name))) != list(map(_layout, parts)):
         raise BatonError(f"{name} was deployed or placed anew while it was being checked. Run this again.")
-    scores = _consult_oracle(state, folder, deployment, [reply for case in cases for reply in case.replies], progress)
+    replies = [reply for case in cases for reply in case.replies]
+    scores = _consult_oracle(state, folders, deployment | {"name": name}, replies, progress)
     allowed = verdict.tolerance(scores)
     rows = [_row(*each, allowed) for each in zip(cases, verdict.measure(cases, scores), strict=True)]
     is_within = all(row["passed"] for row in rows)
@@ -75,17 +76,18 @@ def _get(node: httpx.Client, route: str, **parameters: str) -> Any:
     return client.checked(node.get(f"/control/{route}", params=parameters, timeout=client.QUICK_S)).json()
 
 
+def _ready_parts(node: httpx.Client, name: str) -> list[dict[str, Any]]:
+    """The deployment that has the pipeline, and then its adapter, if that is what was named."""
+    found = _ready_deployment(node, name)
+    return [_ready_deployment(node, found["base"]), found] if found["kind"] == "adapter" else [found]
+
+
 def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
     deployments = [each for each in _get(node, "status")["deployments"] if not each["job"]]
     found = next((each for each in deployments if each["name"].lower() == name.lower()), None)
     if found is None:
         others = f" These are: {', '.join(each['name'] for each in deployments)}." if deployments else ""
         raise BatonError(f"{name} is not deployed, so it cannot be checked.{others} Run `baton deploy {name}` first.")
-    if found["kind"] == "adapter":
-        raise BatonError(
-            f"{name} is an adapter, for which there is no oracle, so it is not verified. "
-            f"`baton verify {found['base']}` checks the pipeline that it runs on."
-        )
     if found["state"] != "ready":
         raise BatonError(f"{name} is {found['state']}, so it cannot be checked now. {found['reason'] or ''}".rstrip())
     return dict(found | _get(node, "cargo", name=name))
@@ -107,7 +109,7 @@ def _spare_memory_bytes() -> int:
     return spare_bytes
 
 
-def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], progress: Progress) -> Path:
+def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], asked: str, progress: Progress) -> Path:
     """Every byte is hashed, because a slice on this node reads these same files, and would agree with any damage."""
     name = deployment["name"]
     stored = store.find(name)
@@ -116,7 +118,7 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
         holders = [
             holder for each in models if each.get("content") == deployment["content"] for holder in each["nodes"]
         ]
-        elsewhere = f"Run `baton verify {name}` on {' or '.join(holders)}, or import" if holders else "Import"
+        elsewhere = f"Run `baton verify {asked}` on {' or '.join(holders)}, or import" if holders else "Import"
         raise BatonError(
             f"The oracle needs all of the {name} that is deployed, and this node's store does not have it. "
             f"{elsewhere} the same files here as {name}."
@@ -165,7 +167,7 @@ def _ask_one(node: httpx.Client, name: str, request: GenerateRequest) -> Reply:
 
 
 def _consult_oracle(
-    state: StateFolder, folder: Path, deployment: dict[str, Any], replies: Sequence[Reply], progress: Progress
+    state: StateFolder, folders: list[Path], deployment: dict[str, Any], replies: Sequence[Reply], progress: Progress
 ) -> Scores:
     question = Question(
         format=deployment["format"],
@@ -176,7 +178,7 @@ def _consult_oracle(
         threads=resources.usable_cores(Path("/"), os.sched_getaffinity(0)),
     )
     job = Job(
-        ["compare", str(folder)],
+        ["compare", *map(str, folders)],
         purpose=f"computes the oracle for {deployment['name']}",
         memory_limit_bytes=_spare_memory_bytes(),
         stall_limit_s=_STALL_LIMIT_S,
