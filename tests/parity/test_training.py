@@ -15,8 +15,8 @@ from tests.parity.proof import TOLERANCE, Oracle, on_every_device
 from tests.parity.tiny import save_model
 from tests.parity.training import TrainingRing, backpropagate, largest_share, random_examples
 
-# In slices these make two micro-batches, of which one is packed.
-EXAMPLES = random_examples([37, 2, 21, 12])
+# In slices these make two micro-batches, of which one is packed. The last computes one token more than a window holds.
+EXAMPLES = random_examples([37, 2, 21, 9])
 in_every_split = pytest.mark.parametrize("cuts", [(), (2,), (1, 3)], ids=["whole", "two_slices", "three_slices"])
 FULLY_TRAINED = {
     "llama": {"tie_word_embeddings": True},
