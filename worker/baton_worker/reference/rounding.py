@@ -8,7 +8,7 @@ from torch import Tensor
 class Rounder:
     """Rounds up or down at random, so that each value is right on average. The same calls give the same results.
 
-    Fine-tuning moves most weights by less than half a step of a 16-bit type. Rounding to the nearest would put all of
+    Fine-tuning moves many weights by less than half a step of a 16-bit type. Rounding to the nearest would put all of
     those back where they were, and much of what was learnt with them.
     """
 
