@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.acceptance.test_doctor import baton  # noqa: F401
 from tests.network import agents
 from tests.parity.proof import Oracle, random_tokens
 from tests.parity.tiny import save_model
@@ -32,7 +31,7 @@ def cached_tokens(machine, name, oracle):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
-def test_each_adapter_and_the_base_give_their_own_cold_answers(baton, tmp_path, monkeypatch):  # noqa: F811
+def test_each_adapter_and_the_base_give_their_own_cold_answers(baton, tmp_path, monkeypatch):
     monkeypatch.setattr(agents, "BATON", baton)
     plain = Oracle(save_model("llama", tmp_path / "tiny"))
     first, second, retrained = (PeftOracle(plain, tmp_path / str(seed), seed) for seed in range(3))

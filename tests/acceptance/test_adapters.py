@@ -6,7 +6,6 @@ import torch
 from gguf import GGUFReader
 from transformers import AutoTokenizer
 
-from tests.acceptance.test_doctor import baton  # noqa: F401
 from tests.harness import Node
 from tests.models import SMOL, download
 from tests.parity.proof import Oracle
@@ -22,7 +21,7 @@ def greedy(oracle):
     return list(tokens[len(PROMPT) :])
 
 
-def test_an_imported_adapter_is_served_beside_its_base_exported_merged_and_converted(baton, tmp_path):  # noqa: F811
+def test_an_imported_adapter_is_served_beside_its_base_exported_merged_and_converted(baton, tmp_path):
     node, plain = Node(tmp_path / "state", baton=baton), Oracle(download(SMOL))
     adapted = PeftOracle(plain, tmp_path / "pirate")
     base = node.run("import", download(SMOL)).stdout.strip()
