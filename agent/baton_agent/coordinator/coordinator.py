@@ -164,7 +164,7 @@ class Coordinator:
                 rollout.name = desire.name
                 await (self._deploy_adapter if desire.model.base else self._deploy_model)(rollout, desire)
         except (BatonError, OSError) as error:
-            self._cluster.journal.record(DeploymentChanged(rollout.name, "failed", str(error)))
+            self._cluster.journal.record(DeploymentChanged(rollout.name, "abandoned", str(error)))
             return str(error)
         for name in filter(None, (rollout.base, rollout.name)):
             self._cluster.journal.record(DeploymentChanged(name, "ready"))

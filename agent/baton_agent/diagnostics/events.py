@@ -88,7 +88,7 @@ class NodeStarted(Event, kind="node_started"):
 
 
 class Enrolled(Event, kind="enrolled"):
-    """The node has its identity: at each start, and again when the roster changes."""
+    """The node has its identity: at each start, when the roster changes, and hourly, since journals rotate."""
 
     role: str
     coordinator: str
@@ -361,7 +361,8 @@ class Placed(Event, kind="placed"):
 
 class DeploymentChanged(Event, kind="deployment_changed"):
     deployment: str
-    state: Literal["ready", "troubled", "failed", "undeployed"]
+    # "abandoned": a deploy failed, and what was deployed before it stays.
+    state: Literal["ready", "troubled", "failed", "abandoned", "undeployed"]
     reason: str = ""
 
 

@@ -24,6 +24,7 @@ from baton_agent.waiting import Changes
 
 LOOK_S = 1.0
 SNAPSHOT_S = 30.0
+ROSTER_S = 3600.0
 _SOONEST_SNAPSHOT_S = 2.0  # after the last, when something has changed
 _KNOCK_S = 1.0
 _CHANGES = (events.MemberChanged, events.PathChanged, events.RegisterName, events.Enrolled, events.WorkerLoaded)
@@ -36,7 +37,7 @@ class Watcher:
         self._cluster = cluster
         self._root = root
         self._record = mesh.journal.record
-        self._roster_version = -1
+        self._roster_version, self._roster_due_s = -1, 0.0
         self._paths: dict[str, Route] = {}
         self._seen: dict[str, Route] = {}
         self._names: dict[str, tuple[Entry, NameView]] = {}
@@ -73,7 +74,8 @@ class Watcher:
 
     def _look_at_roster(self) -> None:
         roster, journal = self._mesh.roster, self._mesh.journal
-        if roster.version != self._roster_version:
+        if roster.version != self._roster_version or time.monotonic() >= self._roster_due_s:
+            self._roster_due_s = time.monotonic() + ROSTER_S
             self._roster_version, journal.name = roster.version, self._mesh.node.name
             revoked = [each.node for each in roster.revoked]
             self._record(

@@ -38,5 +38,5 @@ async def test_a_deployment_and_its_requests_are_recorded_without_their_text(rig
     assert ["is missing" in each.reason for each in recorded(events.SliceFailed)] == [True]
     assert [each.ready for each in recorded(events.RingChanged)].count(True) == 2
     changes = [(each.deployment, each.state) for each in recorded(events.DeploymentChanged)]
-    assert changes == [("alpha", "ready"), ("alpha", "failed"), ("alpha", "undeployed"), ("gamma", "failed")]
+    assert changes == [("alpha", "ready"), ("alpha", "failed"), ("alpha", "undeployed"), ("gamma", "abandoned")]
     assert not any(SECRET.encode() in record.line() for record in records)
