@@ -1,11 +1,13 @@
 """Which of a state folder's files matter, and which are Baton's at all. The folder may hold other things too."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from baton_agent.durable import DRAFT_PREFIX
+from baton_agent.errors import BatonError
 from baton_agent.state.stamp import STAMP, read_stamp
 
 DATABASE = "deployments.sqlite"
@@ -21,7 +23,12 @@ NODE_FILES = ("api-key", "authority.pem", DATABASE, JOURNAL, "key-ledger.json", 
 WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
 # The stem of an uploaded file and of its record. A backup leaves them out: they are clients' copies, and can be large.
 UPLOAD_STEM = "[0-9a-f]" * 28
-_FOLDERS = ("collected", "copies", "journal", "logs", "mesh", "models", "training", "uploads", SET_ASIDE)
+# It is no node's file, so neither a restore nor a rollback puts back an older one, which would forget machines.
+RENTAL_RECORD = "rentals/record.json"
+_FOLDERS = (
+    *("collected", "copies", "journal", "logs", "mesh", "models"),
+    *("rentals/logs", "rentals", "training", "uploads", SET_ASIDE),
+)
 _OTHER_PATTERNS = (
     "control.sock",
     "node.lock",
@@ -39,6 +46,11 @@ _OTHER_PATTERNS = (
     "collected/collector.pem",
     "training/ftjob-*",
     "training/scratch-*",
+    RENTAL_RECORD,
+    "rentals/ssh-key",
+    "rentals/known-hosts",
+    "rentals/logs/vast-" + "[0-9a-f]" * 6,
+    f"rentals/{DRAFT_PREFIX}*",
     f"logs/{PARITY_LOG}",
     "logs/stub.log",
     "logs/*.layers-*-*.log",
@@ -60,10 +72,28 @@ def records(root: Path) -> list[str]:
     return sorted(str(path.relative_to(root)) for path in found)
 
 
+def require_nothing_rented(root: Path) -> None:
+    """The record is read as plain JSON, since the unpacked package can purge, and lacks the larger libraries."""
+    path = root / RENTAL_RECORD
+    try:
+        machines = json.loads(path.read_bytes())["machines"]
+        billing = ", ".join(each["label"] for each in machines if each["phase"] != "ended")
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except (ValueError, KeyError, TypeError):
+        billing = "labels that Baton cannot read"
+    if billing:
+        raise BatonError(
+            f"Nothing was removed, since rented machines may still be billing ({billing}). Run `baton rent down` "
+            f"first. If vast.ai's console shows that they are gone, you may delete {path} instead."
+        )
+
+
 def purge(root: Path) -> list[Path]:
     """Deletes all that is Baton's, and the folder if that empties it. Returns what it left."""
     if not root.is_dir():
         return []
+    require_nothing_rented(root)
     for path in list(_batons(root)):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
