@@ -146,7 +146,7 @@ def list_(
 @rent.command()
 def down(
     names: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", help="Default: all of them.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Even a node of which no log could be saved.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Even a node whose journal could not be saved.")] = False,
 ) -> None:
     """Save each machine's logs and journal, then destroy it and revoke its node."""
     fleet = _fleet()
@@ -177,12 +177,12 @@ def _tidy(fleet: Fleet) -> None:
     """Finishes what earlier commands could not."""
     try:
         with fleet.ledger.locked(), holding_signals():
-            fleet.adopt()
+            strays = [machine.label for machine in fleet.adopt()]
             fleet.sweep(waits=False)
     except Busy:
         return _tell("Another `baton rent` is at work, and keeps the record.")
     for machine in fleet.ledger.open():
-        if machine.phase is Phase.STARTING:
+        if machine.label in strays:
             _tell(f"{machine.name} was left by an `up` that was killed, and has not joined. Run `baton rent down`.")
         if machine.account != fleet.vast.account:
             _tell(f"{machine.name} was rented with another VAST_API_KEY or VAST_URL, and this key does not see it.")

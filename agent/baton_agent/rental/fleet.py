@@ -1,6 +1,5 @@
 """Keeps the record true, and destroys what is doomed. Whoever calls it holds the record's lock."""
 
-import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -46,15 +45,24 @@ class Fleet:
                 instance = self.vast.instance(machine.instance)
                 if instance and instance.label == machine.label:
                     sightings[machine.label] = [instance]
-            self.ledger.put(verdicts.judged(machine, instance, self.vast.account, self.clock.now_s()))
+            self.ledger.put(judged := verdicts.judged(machine, instance, self.vast.account, self.clock.now_s()))
+            has_just_ended = judged.phase is Phase.ENDED and machine.phase is not Phase.ENDED
+            if has_just_ended and judged.account != self.vast.account:
+                self.tell(
+                    f"{machine.name} is past its deadline, and was rented with another VAST_API_KEY or VAST_URL. "
+                    f"Check in vast.ai's console that {machine.label} is gone."
+                )
         return sightings
 
     def adopt(self) -> list[Machine]:
-        """Takes on the machines of a killed `up` that have joined. Gives those that have not."""
+        """Takes on the machines of a killed `up` that have joined. Gives those that are known not to have."""
         starting = [machine for machine in self.ledger.open() if machine.phase is Phase.STARTING]
-        nodes = {}
-        with contextlib.suppress(BatonError):
+        try:
             nodes = self.home.nodes() if starting else {}
+        except BatonError as error:
+            names = ", ".join(machine.name for machine in starting)
+            self.tell(f"An `up` that was killed left {names}, which may or may not have joined. {error}")
+            return []
         for machine in starting:
             if machine.name in nodes:
                 self.ledger.amend(machine.label, phase=Phase.READY)
@@ -67,7 +75,7 @@ class Fleet:
     def sweep(self, *, waits: bool = True, precious: Collection[str] = ()) -> None:
         """Saves the logs of every doomed machine, and destroys it. Raises `StillBilling`.
 
-        `waits` is for creates that may yet take effect. A label in `precious` is spared if no log of it was saved.
+        `waits` is for creates that may yet take effect. A label in `precious` is spared if its journal was not saved.
         """
         if not self.ledger.machines:
             return
@@ -114,15 +122,16 @@ class Fleet:
         ]
 
     def _save(self, instances: list[Instance]) -> list[Instance]:
-        """Gives those of which nothing was saved."""
+        """Gives those of which no journal was saved."""
 
         def save(instance: Instance) -> bool:
             machine = self.ledger.machines[str(instance.label)]
             self.tell(f"{machine.name}: saving its logs.")
             folder = keepsakes.folder_of(self.ledger.folder, machine)
-            is_saved = keepsakes.save(self.ledger.folder, machine, instance, self.vast, self.home)
-            self.tell(f"{machine.name}: {'its logs are in' if is_saved else 'no log could be saved. See'} {folder}")
-            return is_saved
+            missed = ", ".join(keepsakes.save(self.ledger.folder, machine, instance, self.vast, self.home))
+            outcome = f"could not save all of {missed}. The causes and the rest are" if missed else "its logs are"
+            self.tell(f"{machine.name}: {outcome} in {folder}")
+            return keepsakes.has_journal(folder)
 
         with ThreadPoolExecutor(_SAVERS) as savers:
             return [each for each, is_saved in zip(instances, savers.map(save, instances), strict=True) if not is_saved]
@@ -154,7 +163,7 @@ class Fleet:
         for machine in self.ledger.open():
             if machine.label in spared:
                 cause = (
-                    "None of its logs could be saved, so it was kept. `baton rent down --force` destroys it "
+                    "Its journal could not be saved, so it was kept. `baton rent down --force` destroys it "
                     f"regardless, and it destroys itself at {moment(machine.deadline_s)}."
                 )
             elif machine.phase is not Phase.DOOMED:

@@ -1,6 +1,7 @@
 """A rented machine over ssh, with a key and a list of known hosts that serve nothing else."""
 
 import os
+import signal
 import subprocess
 import tempfile
 import threading
@@ -21,6 +22,7 @@ from baton_agent.rental.vast import LARGEST_LOG_BYTES, one_line
 
 _KEY, _KNOWN_HOSTS = "ssh-key", "known-hosts"
 _COMMAND_S = 60.0
+_SSH_FAILED = 255
 _MARK = b"baton-rental-output\n"  # whatever the login prints comes before it
 _UNATTENDED = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", "ServerAliveInterval=15", "LogLevel=ERROR")
 
@@ -127,9 +129,12 @@ class Remote:
                     pass
                 while chunk := process.stdout.read(min(1 << 20, most_bytes - file.tell())):
                     file.write(chunk)
+                is_cut = file.tell() < most_bytes and process.wait() in (_SSH_FAILED, -signal.SIGKILL)
             finally:
                 limit.cancel()
                 process.kill()
+        if line == _MARK and is_cut:
+            raise Unreachable(f"ssh was cut short: {last_words(errors) or 'its time ran out'}")
         return line == _MARK
 
     def _start(

@@ -65,7 +65,7 @@ class Outfit:
             "image": self.image,
             "disk": self.disk_gb,
             "label": label,
-            "runtype": "ssh_direct",
+            "runtype": "ssh_direc ssh_proxy",  # as the provider's own client spells it. Not every host has open ports
             "cancel_unavail": True,  # or one that cannot start at once is kept, stopped, and its disk is billed
             "env": {f"RENTAL_{index}": piece for index, piece in enumerate(pieces)},
             "onstart": _script(facts),

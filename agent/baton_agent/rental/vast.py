@@ -210,7 +210,8 @@ class Vast:
                 failure = kind(f"{self.url} does not answer ({self._quoted(repr(error))}). Check the network.")
             else:
                 fields = _fields(answer)
-                if answer.is_success and fields and fields.get("success", True):
+                # A create that could not be started at once says that it failed, and names an instance that bills.
+                if answer.is_success and fields and (fields.get("success", True) or fields.get("new_contract")):
                     return fields
                 failure, pauses = self._failure(answer, fields), faults
                 if answer.status_code == 429 and fields.get("error") != "search_quota_exceeded":

@@ -68,6 +68,7 @@ class StandInHome:
         self.has_journals = True
 
     def doorway(self):
+        self._answer()
         return Doorway("c" * 16, "the-run", (Address("relay.example", 7447),))
 
     def invite(self, lifetime_s):

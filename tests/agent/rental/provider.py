@@ -91,7 +91,8 @@ class Rental:
         if self.container:
             # The direct way is given with a space after it, as real hosts do, and leads nowhere.
             direct = {"public_ipaddr": "127.0.0.1 ", "ports": {"22/tcp": [{"HostPort": str(self.container.shut_port)}]}}
-            row |= direct | {"ssh_host": "127.0.0.1", "ssh_port": self.container.ssh_port}
+            proxy = {"ssh_host": "127.0.0.1", "ssh_port": self.container.ssh_port}
+            row |= direct | (proxy if "ssh_proxy" in self.order["runtype"].split() else {})
         return row
 
 
@@ -187,7 +188,7 @@ class Provider(contextlib.ExitStack):
         self.instances[rental.id] = rental
         self.created.append(rental)
         self.most_at_once = max(self.most_at_once, len(self.ours))
-        return 200, {"success": True, "new_contract": rental.id, "instance_api_key": rental.key}
+        return 200, {"success": rental.fate != "stopped", "new_contract": rental.id, "instance_api_key": rental.key}
 
     def _visible(self):
         return {each.id: each for each in self.instances.values() if self.clock.now_s() >= each.listed_from_s}

@@ -9,10 +9,12 @@ import signal
 import pytest
 
 from baton_agent.cli import rent
+from baton_agent.durable import DRAFT_PREFIX
 from baton_agent.errors import BatonError
 from baton_agent.rental import ledger
 from baton_agent.rental.fleet import StillBilling
 from baton_agent.rental.ledger import Busy, Ledger, Phase
+from baton_agent.state.contents import purge
 from tests.agent.rental.provider import AFTER_TAKING_EFFECT, BAD_GATEWAY, Fault, offer
 
 NO = Fault(200, {"success": False, "error": "invalid_args", "msg": "host \x1b[31msays\nno"})
@@ -97,6 +99,13 @@ def test_a_machine_that_does_not_start_is_replaced_on_another_host_after_its_log
     assert len({each.deadline_s for each in operator.record}) == 1
 
 
+def test_a_create_that_says_it_failed_but_names_an_instance_is_not_left_billing(operator, provider):
+    provider.fates, provider.lags_s = ["stopped"], [20]
+    with pytest.raises(BatonError, match="one more than --replacements 0"):
+        operator.up("--replacements", 0, "--patience", 0.5)
+    assert (len(provider.created), provider.ours) == (1, [])
+
+
 def test_after_too_many_failures_even_the_machines_that_joined_are_destroyed(operator, provider):
     provider.fates, provider.faults["create"] = ["running", "exited", "exited"], [NO]
     with pytest.raises(BatonError, match=r"it is exited .* one more than --replacements 2"):
@@ -168,7 +177,8 @@ def test_machines_are_destroyed_even_when_the_listing_the_node_and_the_disk_all_
     operator.home.tickets.clear()
     with monkeypatch.context() as faults:
         provider.before["list"] = lambda: faults.setattr(ledger, "replace_file", fill_disk)
-        provider.broken["list"], operator.home.is_up = Fault(200, {"success": True}), False
+        provider.before["create"] = lambda: setattr(operator.home, "is_up", False)
+        provider.broken["list"] = Fault(200, {"success": True})
         with pytest.raises(BatonError, match=r"no list of instances(.|\n)*MAY STILL BE BILLING"):
             operator.up("--count", 2)
     assert (len(provider.created), provider.ours) == (2, [])
@@ -178,13 +188,15 @@ def test_machines_are_destroyed_even_when_the_listing_the_node_and_the_disk_all_
     assert (operator.states(), operator.home.tickets) == (["destroyed"] * 2, {})
 
 
-def test_a_running_node_of_which_nothing_was_saved_is_kept_until_that_is_forced(operator, provider):
+def test_a_running_node_whose_journal_was_not_saved_is_kept_until_that_is_forced(operator, provider):
     operator.up("--count", 2)
     kept, dead = provider.ours
-    provider.broken["result"], operator.home.has_journals, dead.fate = Fault(403), False, "offline"
-    with pytest.raises(StillBilling, match="None of its logs could be saved"):
+    operator.home.has_journals, dead.fate = False, "offline"
+    with pytest.raises(StillBilling, match="Its journal could not be saved"):
         operator.run("down")
+    assert f"{kept.name}: could not save all of journal.jsonl, node.log, collected.jsonl." in operator.said
     assert (operator.states(), len(operator.home.tickets)) == (["running", "destroyed"], 1)
+    provider.broken["result"] = Fault(403)
     operator.run("down", "--force")
     assert not provider.ours
     assert "container.log was not saved: The host did not send" in operator.saved(kept)["notes.txt"]
@@ -215,6 +227,16 @@ def test_a_machine_that_is_relabelled_or_under_another_key_is_neither_touched_no
     assert (operator.states(), provider.ours) == (["destroyed"] * 2, [])
 
 
+def test_a_machine_that_this_key_cannot_see_is_given_up_after_its_deadline_but_not_silently(operator, provider, clock):
+    operator.up()
+    rental = provider.instances.pop(provider.ours[0].id)
+    with (record := Ledger(operator.state / "rentals")).locked():
+        record.amend(rental.order["label"], account="another")
+    clock.sleep(3 * 3600)
+    operator.run("down")
+    assert f"Check in vast.ai's console that {rental.order['label']} is gone" in operator.said
+
+
 def test_two_commands_never_change_the_record_at_once_and_a_bad_record_stops_all(operator, provider):
     operator.up()
     with Ledger(operator.state / "rentals").locked():
@@ -236,8 +258,30 @@ def test_the_next_up_keeps_what_a_killed_one_got_into_the_cluster_and_destroys_t
     with (record := Ledger(operator.state / "rentals")).locked():
         for label in record.machines:
             record.amend(label, phase=Phase.STARTING)
+    operator.home.is_up = False
+    with pytest.raises(BatonError, match="No node is running"):
+        operator.up()
+    assert provider.ours == [joined, stuck]
+    operator.home.is_up = True
     operator.up()
     assert provider.ours == [joined, provider.created[2]]
+
+
+def test_a_purge_is_refused_while_a_machine_may_bill_and_then_leaves_only_what_is_not_batons(operator, provider):
+    operator.up()
+    rentals = operator.state / "rentals"
+    for name in ("known-hosts", f"{DRAFT_PREFIX}x", "bill.pdf"):
+        (rentals / name).touch()
+    before = set(operator.state.rglob("*"))
+    record = (rentals / "record.json").read_text()
+    for text, words in {"{": "cannot read", record: provider.ours[0].order["label"]}.items():
+        (rentals / "record.json").write_text(text)
+        with pytest.raises(BatonError, match=f"may still be billing .*{words}"):
+            purge(operator.state)
+    assert set(operator.state.rglob("*")) == before
+    operator.run("down")
+    assert purge(operator.state) == [rentals]
+    assert list(rentals.iterdir()) == [rentals / "bill.pdf"]
 
 
 @pytest.mark.parametrize("seed", range(8))

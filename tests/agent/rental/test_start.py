@@ -12,6 +12,7 @@ from baton_agent.node.folder import StateFolder
 from baton_agent.rental import start
 from baton_agent.rental.clock import Clock
 from baton_agent.rental.package import read_package
+from baton_agent.rental.remote import Remote, Unreachable
 from baton_agent.rental.vast import Vast
 from tests.agent.rental.conftest import AGENT, write_package
 from tests.agent.rental.containers import Hosts
@@ -77,6 +78,9 @@ def test_a_node_gets_its_settings_as_text_survives_a_restart_and_gives_up_its_lo
     assert "VAST_URL" in seen
     assert KEY not in seen
 
+    with (root / "part").open("wb") as part, pytest.raises(Unreachable, match="cut short"):
+        Remote(operator.state / "rentals", operator.record[0]).copy("echo some; kill -9 $$", part)
+
     operator.run("down")
     saved = operator.saved(rental)
     assert saved["journal.jsonl"] == "started\nstarted\nstopped\n"
@@ -121,7 +125,8 @@ def test_a_machine_that_never_got_its_package_destroys_itself_and_insists(operat
     script = rental.container.folder / "root/onstart.sh"
     (line,) = (line for line in script.read_text().splitlines() if line.startswith(f"{limit}="))
     rental.container.stop()
-    script.write_text(script.read_text().replace(line, f"{limit}={int(line.partition('=')[2]) - 3601}"))
+    later = script.read_text().replace(line, f"{limit}={int(line.partition('=')[2]) - 3601}")
+    script.write_text(later.replace("sleep 4", "sleep 0.1"))
     provider.faults["destroy"] = [BAD_GATEWAY] * (limit == "DEADLINE")
     rental.container.restart()
     wait_for(lambda: not provider.ours)
