@@ -1,37 +1,23 @@
-"""`make acceptance`: a rented machine behind NAT installs the package, joins through the relay, and serves.
-
-ACCEPTANCE_PACKAGE names another tar for it than the one in dist/. Everything else then runs from the checkout.
-"""
+"""`make acceptance`: a rented machine behind NAT installs the package, joins through the relay, and serves."""
 
 import json
-import os
-import subprocess
-import tarfile
 from pathlib import Path
 
 from baton_agent.rental.clock import Clock
-from baton_build.emit import TOP_FOLDER, artifact_path
+from baton_build.emit import artifact_path
 from baton_build.recipe import CHECKOUT
 from tests.agent.rental.containers import Hosts
 from tests.agent.rental.provider import AFTER_TAKING_EFFECT, KEY, Provider
-from tests.harness import BATON, Node, wait_for
+from tests.harness import Node, wait_for
 from tests.models import SMOL, download
 from tests.network import agents
 from tests.network.harness import Network
 
-OTHER_PACKAGE = os.environ.get("ACCEPTANCE_PACKAGE")
-PACKAGE = Path(OTHER_PACKAGE or artifact_path(CHECKOUT, "cpu"))
+PACKAGE = artifact_path(CHECKOUT, "cpu")
 
 
-def install(folder):
-    with tarfile.open(PACKAGE) as package:
-        package.extractall(folder, filter="data")
-    subprocess.run([folder / TOP_FOLDER / "baton", "install", "--prefix", folder / "prefix"], check=True)
-    return (str(folder / "prefix/bin/baton"),)
-
-
-def test_a_rented_machine_installs_joins_serves_and_is_destroyed_after_its_logs_are_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(agents, "BATON", baton := BATON if OTHER_PACKAGE else install(tmp_path))
+def test_a_rented_machine_installs_joins_serves_and_is_destroyed_after_its_logs_are_saved(baton, tmp_path, monkeypatch):
+    monkeypatch.setattr(agents, "BATON", baton)
     with (
         Network() as network,
         Provider(Clock()) as provider,
