@@ -89,8 +89,10 @@ def uninstall(
     is_service, root = setup.runs_from(place.root), _state_of(place)
     if is_service and setup.is_packaged():
         raise BatonError(f"dpkg installed this Baton. Remove it with `dpkg {'--purge' if purge else '-r'} baton`.")
-    if purge and root and not yes:
-        _confirm_purge(root)
+    if purge and root:
+        contents.require_nothing_rented(root)
+        if not yes:
+            _confirm_purge(root)
     with place.changing():
         if is_service:
             _remove_service(place, purge)

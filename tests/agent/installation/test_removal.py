@@ -88,6 +88,15 @@ def test_nothing_is_removed_from_under_a_running_node(prefix, state):
     assert (state / "api-key").exists()
 
 
+def test_a_purge_does_not_even_ask_while_a_rented_machine_may_bill(prefix, state):
+    use(state)
+    (state / "rentals").mkdir()
+    (state / "rentals/record.json").write_text('{"machines": [{"label": "baton-a", "phase": "doomed"}]}')
+    with pytest.raises(BatonError, match="baton rent down"):
+        uninstall(prefix, purge=True)
+    assert (running(prefix), (state / "api-key").exists()) == ("old", True)
+
+
 def test_a_purge_asks_first(prefix, state, monkeypatch):
     use(state)
     log_file(StateFolder(state)).touch()

@@ -47,6 +47,15 @@ def test_models_come_back_if_they_were_asked_for(state, file, locate, tmp_path):
     assert Store(fresh.models).get("alpha").digest == Store(state.models).get("alpha").digest
 
 
+def test_a_restore_keeps_the_record_of_rented_machines_as_it_is(state, file):
+    state.rentals.mkdir()
+    (record := state.rentals / "record.json").write_text("older")
+    backup(file)
+    record.write_text("newer")
+    restore(file, replace=True)
+    assert record.read_text() == "newer"
+
+
 def test_stock_tools_can_check_a_backup(file, tmp_path):
     (tmp_path / "unpacked").mkdir()
     script = 'tar -xf "$0" && sha256sum --check SHA256SUMS'
