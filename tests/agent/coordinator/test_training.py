@@ -137,7 +137,7 @@ async def test_after_a_restart_a_deployment_has_the_memory_before_an_older_job(r
     assert "`baton undeploy alpha` would free" in (await rig.until("waiting", NAME))["reason"]
     await rig.undeploy()
     assert await step(await ready(rig)) == ("00", 1)
-    assert "The job job has" in await rig.try_deploy()
+    assert "A fine-tuning job has" in await rig.try_deploy()
 
 
 async def test_a_job_gives_way_to_a_deployment_that_has_lost_its_node(cluster):
