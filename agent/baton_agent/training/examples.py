@@ -41,9 +41,9 @@ class Examples:
         self._trained, self._validating = schedule.split(self._training.count, recipe.held_out, recipe.seed)
         if folder.index("validation").exists():
             self._validation = _File(folder, "validation")
-            self._validating = list(range(self._validation.count))
+            self._validating = range(self._validation.count)
         self._epoch: int | None = None
-        self._order: list[int] = []
+        self._order: Sequence[int] = ()
 
     def batch(self, step: int) -> list[Example]:
         epoch, place = schedule.batch_place(self._recipe, step)

@@ -1,6 +1,8 @@
 """The defaults, and what each step trains on and how fast. Pure, so a resumed job takes the very same steps."""
 
+import itertools
 import math
+from array import array
 from collections.abc import Sequence
 from random import Random
 
@@ -49,7 +51,7 @@ def make_recipe(options: Options, tokens: Sequence[int], validation_tokens: Sequ
         learning_rate=rate * options.learning_rate_multiplier,
         rank=rank,
         seed=options.seed,
-        longest_tokens=max([*tokens, *validation_tokens]),
+        longest_tokens=max(itertools.chain(tokens, validation_tokens)),
         trained_tokens=trained_tokens,
         evaluations=max(1, min(_MOST_EVALUATIONS, affordable)) if measured_tokens else 0,
     )
@@ -66,20 +68,26 @@ def _held_out(count: int, share: float | None) -> int:
     return max(1, round(share * count)) if share else 0
 
 
-def split(count: int, held_out: int, seed: int) -> tuple[list[int], list[int]]:
+def split(count: int, held_out: int, seed: int) -> tuple[Sequence[int], Sequence[int]]:
     """The numbers of a file's examples that train, and of those that validate."""
-    numbers = _shuffled(range(count), f"{seed} split")
-    return sorted(numbers[held_out:]), sorted(numbers[:held_out])
+    numbers = _shuffled(range(count), f"{seed} split") if held_out else range(count)
+    return numbers[held_out:], numbers[:held_out]
 
 
-def epoch_order(numbers: Sequence[int], seed: int, epoch: int) -> list[int]:
+def epoch_order(numbers: Sequence[int], seed: int, epoch: int) -> Sequence[int]:
     return _shuffled(numbers, f"{seed} epoch {epoch}")
 
 
-def _shuffled(numbers: Sequence[int], seed: str) -> list[int]:
-    """Python promises the same `random()` in every release, and does not promise the same `shuffle()`."""
-    draw = Random(seed).random
-    return sorted(numbers, key=lambda _: draw())
+def _shuffled(numbers: Sequence[int], seed: str) -> Sequence[int]:
+    """Python promises the same `random()` in every release, and does not promise the same `shuffle()`.
+
+    Sorting by random keys would be one long call, during which no other thread of the node runs.
+    """
+    draw, order = Random(seed).random, array("I", numbers)
+    for last in range(len(order) - 1, 0, -1):
+        other = int(draw() * (last + 1))
+        order[last], order[other] = order[other], order[last]
+    return order
 
 
 def batch_place(recipe: Recipe, step: int) -> tuple[int, slice]:
