@@ -61,6 +61,7 @@ class Logbook:
         self.job, self.left_s, self.activity = self.job.but(latest=point), left_s, None
 
     async def commit(self, checkpoint: Checkpoint, work: Path) -> None:
+        self.change()  # after the last checkpoint no step is taken again, so the latest point must be on disk before it
         try:
             await in_thread(lambda _: self.folder.commit(checkpoint, work))
         finally:

@@ -49,7 +49,8 @@ class Steps:
     async def _step(self, train: Callable[[Train], Awaitable[Trained]], step: int) -> Point:
         rate = schedule.learning_rate(self._recipe, step)
         batch = await asyncio.to_thread(self._examples.batch, step)
-        trained = self._finite(await train(Train(examples=batch, learning_rate=rate)), f"at step {step:,}")
+        trained = await train(Train(examples=batch, learning_rate=rate))
+        self._finite(trained, f"at step {step:,}", is_untrained=step == 1)
         return Point(
             step=step,
             total_steps=self._recipe.steps,
@@ -83,15 +84,16 @@ class Steps:
             await book.commit(checkpoint, folder)
             book.change(setbacks=0)
 
-    def _finite(self, trained: Trained, when: str) -> Trained:
+    def _finite(self, trained: Trained, when: str, *, is_untrained: bool = False) -> Trained:
         if math.isfinite(trained.loss) and math.isfinite(trained.gradient_norm):
             return trained
         what = "gradient" if math.isfinite(trained.loss) else "loss"
-        raise JobError(
-            "loss_not_finite",
-            f"The {what} was not finite {when}. Train again with a learning rate below {self._recipe.learning_rate:g}.",
-            final=True,
+        remedy = (
+            "No weight had changed yet, so the base model is at fault. Import another copy of it."
+            if is_untrained
+            else f"Train again with a learning rate below {self._recipe.learning_rate:g}."
         )
+        raise JobError("loss_not_finite", f"The {what} was not finite {when}. {remedy}", final=True)
 
 
 def _in_words(point: Point) -> str:

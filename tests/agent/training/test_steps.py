@@ -125,6 +125,25 @@ async def test_weights_whose_loss_is_not_finite_never_replace_the_last_checkpoin
     assert all(math.isfinite(point.train_loss) for point in curve(folder))
 
 
+async def test_a_loss_that_is_not_finite_before_any_step_is_blamed_on_the_base(tmp_path):
+    ring = Ring(ruinous_step=0)
+    with pytest.raises(JobError, match="base model is at fault"):
+        await Steps(reopened(make_job(tmp_path, count=2)), 0).take(ring.train, ring)
+
+
+async def test_a_job_that_is_killed_just_after_its_last_checkpoint_knows_its_last_loss(tmp_path, monkeypatch):
+    def commit_and_die(self, checkpoint, work, commit=JobFolder.commit):
+        commit(self, checkpoint, work)
+        raise Interrupted
+
+    monkeypatch.setattr(schedule, "is_checkpoint_due", lambda *_: False)
+    monkeypatch.setattr(JobFolder, "commit", commit_and_die)
+    folder, ring = make_job(tmp_path), Ring()
+    with pytest.raises(Interrupted):
+        await Steps(reopened(folder), 0).take(ring.train, ring)
+    assert reopened(folder).job.latest == curve(folder)[-1]
+
+
 def commit(path, step):
     folder, ring = JobFolder(Path(path)), Ring()
     ring.weights = [0] * int(step)
