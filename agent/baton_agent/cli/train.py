@@ -78,7 +78,12 @@ def train(
     options |= {"batch_size": batch_size, "seed": seed, "validation_share": share, "max_tokens": max_tokens}
     order = {"model": printable(model), "name": name, "options": options | {"on_compute_nodes": on_compute_nodes}}
     state, paths = StateFolder.locate(), {"training": data, "validation": validation_file}
-    _follow(state, _submit(state, order, {use: path for use, path in paths.items() if path}), detach=detach)
+    try:
+        job = _submit(state, order, {use: path for use, path in paths.items() if path})
+    except KeyboardInterrupt:
+        say("If all of the data had been sent, the job carries on. `baton jobs` shows whether there is one.")
+        raise
+    _follow(state, job, detach=detach)
 
 
 def _validation(text: str | None) -> tuple[float | None, Path | None]:
@@ -117,7 +122,7 @@ def _submit(state: StateFolder, order: View, paths: dict[str, Path]) -> View:
 @contextlib.contextmanager
 def _opened(state: StateFolder, path: Path) -> Iterator[IO[bytes]]:
     """A pipe is read first, since its size must be known."""
-    with path.expanduser().open("rb") as file:
+    with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (Path's own raises for an unknown user)
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             yield file
             return
@@ -175,8 +180,8 @@ def _news(state: StateFolder, job_id: str) -> Iterator[View]:
 def _ways_on(job: View) -> list[str]:
     step = job["checkpoint_step"]
     ways = {
-        f"`baton jobs resume {job['name']}` goes on after step {step or 0:,}.": job["can_resume"],
-        f"`baton jobs keep {job['name']}` makes a model of the checkpoint of step {step or 0:,}.": step,
+        f"`baton jobs resume {job['id']}` goes on after step {step or 0:,}.": job["can_resume"],
+        f"`baton jobs keep {job['id']}` makes a model of the checkpoint of step {step or 0:,}.": step,
     }
     return [way for way, is_open in ways.items() if is_open]
 
