@@ -5,22 +5,21 @@ It runs the package in dist/, or with TEST_CHECKOUT=1 the checkout.
 
 import contextlib
 import itertools
+import json
 import os
+import shutil
 import signal
-import subprocess
-import tarfile
 import time
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from baton_agent.cli import client
 from baton_agent.node.folder import StateFolder
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
-from tests.agent.training.data import chat, drill, jsonl
-from tests.harness import BATON, Node, wait_for
+from baton_agent.training import schedule
+from tests.agent.training.data import chat, drill, holders_of, jsonl
+from tests.harness import Node, wait_for
 from tests.models import SMOL, download
 from tests.parity.tiny import save_model
 
@@ -28,17 +27,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 LONG = ("--epochs", 12, "--batch-size", 4, "--learning-rate", 0.002, "--validation", "10%", "--slices", 3)
 LONG_STEPS = 108
-
-
-@pytest.fixture(scope="module")
-def baton(tmp_path_factory):
-    if os.environ.get("TEST_CHECKOUT"):
-        return BATON
-    folder = tmp_path_factory.mktemp("package")
-    with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:
-        package.extractall(folder, filter="data")
-    subprocess.run([folder / TOP_FOLDER / "baton", "install", "--prefix", folder / "prefix"], check=True)
-    return folder / "prefix/bin/baton"
 
 
 class Trio:
@@ -179,6 +167,44 @@ def test_the_sdk_trains_from_any_member_on_the_files_of_another_and_a_loss_that_
     job = jobs.retrieve(job.id)
     assert (job.status, job.validation_file) == ("succeeded", files[1])
     assert "valid_loss" in trio.curve(job.fine_tuned_model)[-1]
+    for file in files:
+        trio.b.client().files.delete(file)
+    wait_for(lambda: not [path for node in trio.nodes for path in holders_of(node.state, b"zebra")])
+
+
+def test_a_loss_that_is_not_finite_stops_a_job_and_keeps_its_last_good_checkpoint(trio):
+    """One token's embedding is NaN, and only the last step's batch has that token."""
+    flawed, count = shutil.copytree(trio.folder / "tiny", trio.folder / "flawed"), 4 * LONG_STEPS
+    weights = load_file(trio.folder / "tiny/model.safetensors")
+    token = json.loads((flawed / "tokenizer.json").read_text())["model"]["vocab"]["~"]
+    weights["model.embed_tokens.weight"][token] = torch.nan
+    save_file(weights, flawed / "model.safetensors", {"format": "pt"})
+    trio.b.run("import", flawed)
+    lines = drill(count).splitlines(keepends=True)
+    lines[schedule.epoch_order(range(count), 0, 0)[-1]] = jsonl([chat("~", "zebra")])
+    (data := trio.folder / "flawed.jsonl").write_bytes(b"".join(lines))
+
+    options = ("--epochs", 1, "--batch-size", 4, "--learning-rate", 0.01, "--validation", 0, "--slices", 3)
+    trio.c.run("train", "flawed", data, "--name", "stopped", *options, "--detach")
+    saved = trio.until_past_checkpoint("stopped")
+    story, job = trio.b.refusal("jobs", "follow", "stopped"), trio.job("stopped")
+    assert f"The loss was not finite at step {LONG_STEPS}." in story and f"baton jobs keep {job['id']}" in story
+    assert (job["status"], job["can_resume"]) == ("failed", False)
+    assert saved <= job["checkpoint_step"] < LONG_STEPS
+    assert [point["step"] for point in trio.curve("stopped")] == list(range(1, LONG_STEPS))
+
+    assert trio.b.run("jobs", "keep", "stopped", "--name", "rescued").stdout == "rescued\n"
+    assert all(each.isfinite().all() and each.any() for each in trio.weights("rescued").values())
+
+
+def test_baton_train_gives_the_line_of_a_fault_and_nothing_else_remembers_the_data(trio):
+    data = (drill(3) + jsonl([{"messages": [{"role": "okapi", "content": "quagga"}]}])).decode()
+    piped = trio.c.run("train", "tiny", "/dev/stdin", "--name", "never", input=data, check=False)
+    assert piped.returncode and "stdin, line 4" in piped.stderr
+    job = trio.job("never")
+    assert (job["status"], job["can_resume"]) == ("failed", False)
+    assert not [path for node in trio.nodes for path in holders_of(node.state, b"quagga")]
+    assert {path.parent.name for node in trio.nodes for path in holders_of(node.state, b"okapi")} <= {job["id"]}
 
 
 def test_full_training_gives_a_whole_model(trio):

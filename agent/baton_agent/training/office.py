@@ -15,6 +15,7 @@ from baton_agent.training import calls, intake
 from baton_agent.training.calls import EventPage, Events, JobPage, Request, Submission
 from baton_agent.training.folder import JobFolder
 from baton_agent.training.logbook import Logbook
+from baton_agent.training.memory import require_memory
 from baton_agent.training.queue import Queue
 from baton_agent.training.record import Failure, Job, JobError, Standing, Status
 from baton_agent.training.transfer import receive_file
@@ -39,6 +40,7 @@ class Office:
         order = submission.order
         model = await intake.find_base(self._cluster, submission.caller, order)
         job = intake.new_job(submission.caller, order, model.name)
+        await require_memory(self._cluster, job, model)
         await intake.require_unused(self._cluster, job.name)
         intake.require_room(job, self._open_jobs())
         self._queue.require_disk(job, model, data_bytes=sum(source.size_bytes for source in order.sources.values()))
@@ -104,6 +106,7 @@ class Office:
 
     async def _resume(self, book: Logbook) -> None:
         await self._queue.settled(book)
+        await require_memory(self._cluster, book.job, await self._queue.chores.base(book))
         await intake.require_unused(self._cluster, book.job.name)
         intake.require_room(book.job, [job for job in self._open_jobs() if job.id != book.job.id])
         status = Status.QUEUED if book.job.recipe else Status.VALIDATING
@@ -133,8 +136,11 @@ class Office:
         return sorted(books, key=lambda book: book.job.id, reverse=True)
 
     def _find(self, caller: str, wanted: str) -> Logbook:
-        """Another key's job does not exist, as far as the caller is told."""
-        for book in self._visible(caller):
+        """Another key's job does not exist, as far as the caller is told.
+
+        Jobs that have ended may share a name. It means the one that has not, or else the newest.
+        """
+        for book in sorted(self._visible(caller), key=lambda book: book.job.status.has_ended):
             if wanted.lower() in (book.job.id, book.job.name.lower()):
                 return book
         remedy = "`baton jobs` and GET /v1/fine_tuning/jobs list them."

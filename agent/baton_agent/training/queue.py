@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 
 from baton_agent.coordinator.training import TrainingRings
@@ -19,6 +19,7 @@ from baton_agent.training.chores import Chores
 from baton_agent.training.folder import ID_PREFIX, JobFolder
 from baton_agent.training.limits import KEPT_CHECKPOINTS, KEPT_DAYS, KEPT_RECORDS
 from baton_agent.training.logbook import Logbook
+from baton_agent.training.memory import require_memory
 from baton_agent.training.record import Failure, Job, JobError, Status
 from baton_agent.training.running import Run, note_setback
 
@@ -135,6 +136,8 @@ class Queue:
                 async with self._checking:
                     await self.chores.prepare(book)
             if book.job.status is Status.VALIDATING:
+                if not after_restart:  # when the other nodes may not be back yet
+                    await require_memory(self._cluster, book.job, await self.chores.base(book))
                 book.change(status=Status.QUEUED)
             book.show("Waiting for the jobs ahead")
             await self._training.acquire()
@@ -142,12 +145,12 @@ class Queue:
             return
         try:
             with _failing(book):
-                await self._train(book, after_restart)
+                await self._train(book)
             await self._release(book.job.id)
         finally:
             self._training.release()
 
-    async def _train(self, book: Logbook, after_restart: bool) -> None:
+    async def _train(self, book: Logbook) -> None:
         job = book.job
         if job.status is Status.RUNNING:
             note_setback(book, "The coordinator was restarted.")
@@ -158,7 +161,7 @@ class Queue:
         if book.saved_steps < book.recipe.steps:
             model = await self.chores.base(book)
             self.require_disk(job, model, checkpoints=1 if book.checkpoint else 2)
-            await Run(self._cluster, self._rings, book, model).train(is_patient=after_restart)
+            await Run(self._cluster, self._rings, book, model).train()
         await self._release(job.id)
         assert book.checkpoint
         self._storing.add(job.id)
@@ -183,13 +186,14 @@ class Queue:
         """Bounds the disk, and deletes the jobs of revoked keys as their files are deleted."""
         ended = [book for book in self.books.values() if book.job.status.has_ended]
         ended.sort(key=lambda book: book.job.finished_s or 0, reverse=True)
-        holding = [book for book in ended if book.checkpoint]
-        oldest_s = time.time() - KEPT_DAYS * 86_400
-        for place, book in enumerate(holding):
-            if place >= KEPT_CHECKPOINTS or (book.job.finished_s or 0) < oldest_s:
+        # Each key has its own count, so that its jobs cannot push out the work of another.
+        held, oldest_s = Counter[str](), time.time() - KEPT_DAYS * 86_400
+        for book in [book for book in ended if book.checkpoint]:
+            held[book.job.owner] += 1
+            if held[book.job.owner] > KEPT_CHECKPOINTS or (book.job.finished_s or 0) < oldest_s:
                 await self._unless_in_use(book, self._expire)
         revoked = [book for book in self.books.values() if self._is_revoked(book.job.owner)]
-        for book in (*ended[KEPT_RECORDS:], *revoked):
+        for book in (*(book for book in ended[KEPT_RECORDS:] if not book.checkpoint), *revoked):
             await self._unless_in_use(book, lambda book: self.delete(book, "The job's key was revoked."))
 
     async def _unless_in_use(self, book: Logbook, change: Callable[[Logbook], Awaitable[None]]) -> None:
@@ -205,7 +209,7 @@ class Queue:
             book.change(failure=failure.but(final=True))
         book.clear_up()
         book.forget_checkpoint()
-        book.say(f"The checkpoint was deleted: only the latest {KEPT_CHECKPOINTS} are kept, for {KEPT_DAYS} days.")
+        book.say(f"The checkpoint was deleted: a key's latest {KEPT_CHECKPOINTS} are kept, for {KEPT_DAYS} days.")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import time
 
 from baton_agent.coordinator.census import OutOfReach
 from baton_agent.coordinator.plan import DoesNotFit
-from baton_agent.coordinator.training import RingState, TrainingOrder, TrainingRing, TrainingRings
+from baton_agent.coordinator.training import RingState, TrainingRing, TrainingRings
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.streams import StreamError
@@ -16,6 +16,7 @@ from baton_agent.sizes import format_bytes
 from baton_agent.training import chores
 from baton_agent.training.checkpoints import Mover, file_bytes
 from baton_agent.training.logbook import Logbook
+from baton_agent.training.memory import ring_order
 from baton_agent.training.record import JobError
 from baton_agent.training.steps import Steps
 
@@ -31,17 +32,17 @@ class Run:
         self._cluster, self._rings, self._book, self._model = cluster, rings, book, model
         self._placement: str | None = None
 
-    async def train(self, *, is_patient: bool) -> None:
-        """One that is not patient is refused at once if there is no room. The caller releases the ring."""
+    async def train(self) -> None:
+        """The caller releases the ring."""
         book, sizes = self._book, file_bytes(self._model.manifest, self._book.recipe.rank)
         steps = await asyncio.to_thread(Steps, book, sum(sizes.values()))
-        await self._hold(is_patient=is_patient)
+        await self._hold()
         spoilt: set[int] = set()
         while True:
             while (ring := await self._ready()).epoch in spoilt:
                 # Only our own stream to it broke, so a step that we gave up may be running there still.
                 await self._rings.release(book.job.id)
-                await self._hold(is_patient=True)
+                await self._hold()
             spoilt.add(ring.epoch)
             try:
                 return await steps.take(ring.train, Mover(self._cluster.mesh, ring.placement, ring.seats, sizes))
@@ -53,27 +54,15 @@ class Run:
                 note_setback(book, str(error) or "Its slices were moved.")
             await asyncio.sleep(_RETRY_S)
 
-    async def _hold(self, *, is_patient: bool) -> None:
-        job, recipe, wait = self._book.job, self._book.recipe, _Wait(self._book)
-        order = TrainingOrder(
-            job=job.id,
-            model=self._model,
-            rank=recipe.rank,
-            seed=recipe.seed,
-            longest_example_tokens=recipe.longest_tokens,
-            slices=job.order.options.slices,
-            on_compute_nodes=job.order.options.on_compute_nodes,
-        )
+    async def _hold(self) -> None:
+        """There was room when the job was queued, so what is missing now may well come back."""
+        order, wait = ring_order(self._book.job, self._model), _Wait(self._book)
         self._book.show(f"Placing {self._model.name}")
         while True:
             try:
                 await self._rings.hold(order)
                 return
             except (DoesNotFit, OutOfReach) as error:
-                if not is_patient:
-                    raise JobError(
-                        "does_not_fit" if isinstance(error, DoesNotFit) else "unavailable", str(error)
-                    ) from None
                 wait.go_on(str(error))
             await asyncio.sleep(_RETRY_S)
 
@@ -84,7 +73,7 @@ class Run:
             copied = sum(part.copied_bytes for part in state.slices)
             to_copy = sum(part.copy_bytes for part in state.slices)
             loaded = round(1000 * sum(part.loaded_fraction for part in state.slices))
-            wait.go_on(state.reason, state.placement and state.placement.id, (copied, loaded))
+            wait.go_on(state.reason, state.placement.id if state.placement else None, (copied, loaded))
             if copied < to_copy:
                 book.show(f"Copying {name}, {format_bytes(to_copy)}", copied, to_copy)
             elif not state.reason:

@@ -38,7 +38,7 @@ ROOMY = 400 * MB
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """Data that says "slow" is checked for ever, and any other is one example."""
+    """Data that says "slow" is checked for ever, and any other is one example, long if it says "long"."""
 
     def prepare(state, job, progress, unwanted):
         request = json.loads(job.request)
@@ -46,7 +46,8 @@ def quick(monkeypatch):
             progress("Checking", 0, 0)
             time.sleep(0.02)
         size = Path(request["output"]).write_bytes(Example(tokens=[1, 2]).SerializeToString())
-        return json.dumps(asdict(Prepared("a test", [size], [2], [1], []))).encode()
+        tokens = 4000 if b"long" in Path(request["data"]).read_bytes() else 2
+        return json.dumps(asdict(Prepared("a test", [size], [tokens], [1], []))).encode()
 
     monkeypatch.setattr(chores, "run_job", prepare)
     monkeypatch.setattr(running, "_RETRY_S", 0.05)
@@ -97,13 +98,14 @@ async def web(rig):
     app.include_router(FineTuningApi(Desk(rig.agent.cluster), files).routes())
 
     async def connect(caller, purpose="fine-tune"):
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(identified(app, caller)), base_url="http://baton")
+        own_app = identified(app, caller)
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(own_app), base_url="http://baton")
         file = (await client.post("/v1/files", files={"file": b"slow"}, data={"purpose": purpose})).json()["id"]
 
         async def create(**fields):
             return await client.post(JOBS, json={"model": "pupil", "training_file": file} | fields)
 
-        return SimpleNamespace(get=client.get, post=client.post, create=create, file=file)
+        return SimpleNamespace(get=client.get, post=client.post, create=create, file=file, app=own_app)
 
     yield connect
     files._tidying.cancel()
@@ -214,7 +216,7 @@ async def test_jobs_take_turns_through_a_restart_and_a_cancelled_one_leaves_no_e
     assert [path.name for path in folders(rig)] == [second.id]
 
 
-async def test_a_job_that_does_not_fit_or_gets_nowhere_fails_with_the_cause(rig, monkeypatch):
+async def test_a_job_that_gets_nowhere_fails_with_the_cause(rig, monkeypatch):
     stock(rig)
     monkeypatch.setattr(running, "MAX_SETBACKS", 1)
     await submit(rig, "futile", b"quick")  # a scripted worker cannot restore
@@ -234,11 +236,40 @@ async def test_a_job_that_does_not_fit_or_gets_nowhere_fails_with_the_cause(rig,
         await submit(rig, "cramped", b"quick")
         assert "for its part of a checkpoint" in (await failure(rig, "cramped")).message
         assert (await act(rig, "cramped")).job.setbacks == 0
-
-    await rig.boot(50 * MB)
-    await submit(rig, "large", b"quick")
-    assert (await failure(rig, "large")).code == "does_not_fit"
     assert (await rig.statuses(), folders(rig, "ftjob-*/examples")) == ({}, [])
+
+
+async def test_a_job_that_would_not_fit_is_refused_without_waiting_for_the_jobs_ahead(rig):
+    stock(rig, training=TrainingSizes(scratch_bytes_per_token=20_000, embedding_values=5 * MB))
+    rig.script({"load": "deadlock"})
+    await rig.boot(250 * MB)
+    ahead = await submit(rig, "ahead", b"quick")
+    await rig.until("loading", f"training@{ahead.id}")
+
+    with pytest.raises(JobError, match=r"does not fit.*in place of --full"):
+        await submit(rig, "wide", b"quick", full=True)
+    await submit(rig, "long", b"long")
+    assert "examples of at most" in (await failure(rig, "long")).message
+    # There is no room for two, but the one ahead will have ended.
+    await submit(rig, "patient", b"quick")
+    await until(rig, "patient", lambda standing: standing.job.status is Status.QUEUED)
+
+    await act(rig, "patient", "pause")
+    await rig.boot(50 * MB)
+    with pytest.raises(JobError, match="does not fit"):
+        await act(rig, "patient", "resume")
+    assert (await act(rig, "patient")).job.status is Status.PAUSED
+
+
+async def test_a_name_means_the_job_that_has_not_ended(rig):
+    stock(rig)
+    older = await submit(rig, "twin")
+    await act(rig, "twin", "pause")
+    rig.agent._jobs.books[older.id].change(status=Status.FAILED, failure=Failure(code="", message=""))
+    newer = await submit(rig, "twin")
+    assert (await act(rig, "twin", "cancel")).job.id == newer.id
+    await act(rig, older.id, "resume")
+    assert (await act(rig, "twin", "cancel")).job.id == older.id
 
 
 async def test_old_checkpoints_and_a_revoked_keys_jobs_are_deleted_and_a_damaged_checkpoint_is_never_stored(rig):
@@ -250,8 +281,8 @@ async def test_old_checkpoints_and_a_revoked_keys_jobs_are_deleted_and_a_damaged
     await eventually(lambda: asyncio.sleep(0, not folders(rig)))
 
     rig.script({"load": "deadlock"})
-    for number in range(5):
-        book = rig.agent._jobs.books[(await submit(rig, f"job{number}", b"quick")).id]
+    for number, caller in enumerate(["bob", *["admin"] * 5], start=-1):
+        book = rig.agent._jobs.books[(await submit(rig, f"job{number}", b"quick", caller=caller)).id]
         await until(rig, book.job.id, lambda standing: standing.job.recipe)
         await act(rig, book.job.id, "pause")
         with book.folder.working() as work:
@@ -262,7 +293,8 @@ async def test_old_checkpoints_and_a_revoked_keys_jobs_are_deleted_and_a_damaged
         book.change(status=Status.FAILED, failure=Failure(code="", message=""), finished_s=int(time.time()) + number)
     await until(rig, "job0", lambda standing: not standing.checkpoint)
     assert [(await act(rig, f"job{number}")).job.can_resume for number in range(5)] == [False, *[True] * 4]
-    assert len(folders(rig, "ftjob-*/examples")) == len(folders(rig, "ftjob-*/checkpoint-*")) == 4
+    assert (await act(rig, "job-1")).job.can_resume  # the oldest of all, but another key's
+    assert len(folders(rig, "ftjob-*/examples")) == len(folders(rig, "ftjob-*/checkpoint-*")) == 5
     with pytest.raises(JobError, match="checkpoint is damaged"):
         await act(rig, "job4", "keep")
     assert not Store(rig.state.models).find("job4-step-1")
