@@ -114,6 +114,24 @@ def test_a_run_with_requests_an_undeploy_a_restart_and_a_revocation_is_healthy(t
     assert Bundle.of(a).causes == []  # from its files, now that all have stopped
 
 
+def test_a_restart_of_the_only_worker_node_and_a_refused_redeploy_leave_no_fault_and_no_stale_trouble(tmp_path):
+    with on_loopback(tmp_path, ["a", "b"], founder=NO_ROOM) as cluster:
+        a, b = cluster.values()
+        deploy_tiny(a, 1)
+        b.process.terminate()
+        b.process.wait()
+        until_collected(a, "deployment_changed", "a", '"troubled"')
+        down = Bundle.of(a)
+        with Machine(tmp_path, "b").running():
+            wait_for(lambda: a.deployment()["state"] == "ready")
+            a.refusal("deploy", "tiny", "--slices", 99)
+            assert list(a.stream("tiny", "Hello", max_tokens=4))
+            back = Bundle.of(a)
+    assert down.title == "# Healthy, but a deployment is not answering."
+    assert back.title == "# Healthy, but a deploy failed."
+    assert "Not answering" not in back.lead
+
+
 def test_a_segmentation_fault(tmp_path):
     with on_loopback(tmp_path, ["a", "b"], founder=NO_ROOM) as cluster:
         a = cluster["a"]
@@ -158,7 +176,7 @@ def test_an_import_error_at_load(tmp_path, site_packages):
     bundle.says_only(
         "The worker on node b for layers 0-3 of tiny met an import error at load: .*numpy.*", "b", "verify"
     )
-    assert "Consequence: The deployment tiny failed" in bundle.summary
+    assert "Consequence: A deploy of tiny failed" in bundle.summary
 
 
 def test_a_node_killed(tmp_path):

@@ -1,6 +1,7 @@
 """Folds a timeline of any length into what the findings and the summary need."""
 
 import bisect
+import functools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
@@ -96,6 +97,7 @@ class Evidence:
         for time_s, record, _ in entries:
             evidence._add(time_s, record)
         for node, history in evidence.histories.items():
+            evidence.end_s = max(evidence.end_s, *(each.last_s for each in history.processes.values()))
             # What a table held after the last snapshot follows from the names that were registered since.
             life, snapshot = evidence.lives(node)[-1], history.snapshot
             if snapshot and snapshot.event.members and snapshot.time_s >= life.first_s:
@@ -111,20 +113,19 @@ class Evidence:
         life.last_s, life.last_sequence, life.run = time_s, record.sequence, record.run
         life.held += 1
         self.names[node] = record.name
-        self.end_s = max(self.end_s, time_s)
         counts = self.since_s is None or time_s >= self.since_s
         history.counts[event.kind] += counts
         match event:
-            case events.Heartbeat():
-                life.heartbeat_s = event.every_s
-                return
-            case events.Logged() if event.level != "error":
-                return
             case events.RequestFinished():
                 if counts:
                     self._count(event)
                 if event.outcome not in FAILED_OUTCOMES:
                     return
+            case events.Heartbeat():
+                life.heartbeat_s = event.every_s
+                return
+            case events.Logged() if event.level != "error":
+                return
             case events.Snapshot():
                 self._photograph(history, life, Moment(time_s, node, event))
                 return
@@ -170,8 +171,8 @@ class Evidence:
         return list(self.histories[node].processes.values()) if node in self.histories else []
 
     def ran(self, node: str, from_s: float, until_s: float) -> bool:
-        """Whether one process is known to have lived through all that time. One with no start began before it."""
-        return any((not life.started or life.first_s <= from_s) and life.last_s >= until_s for life in self.lives(node))
+        """Whether one process is known to have lived through all that time."""
+        return any(life.first_s <= from_s and life.last_s >= until_s for life in self.lives(node))
 
     def superseded_s(self, node: str, after_s: float) -> float | None:
         """When what a process said of itself stopped counting: at the node's next start, or at its revocation."""
@@ -183,7 +184,7 @@ class Evidence:
         requests.outcomes[request.outcome] += 1
         if request.first_token_s is not None and 0 <= request.first_token_s < LATEST_S:
             milliseconds = round(1000 * request.first_token_s)
-            requests.first_token_ms[round(milliseconds, 2 - len(str(milliseconds)))] += 1
+            requests.first_token_ms[_to_two_figures(milliseconds)] += 1
 
     def _photograph(self, history: History, life: Life, moment: Moment[events.Snapshot]) -> None:
         history.snapshot = moment
@@ -192,3 +193,8 @@ class Evidence:
         if moment.event.members:
             since_s = life.enrolled_s or life.first_s
             self.tables.compare(history.cluster, moment.node, moment.time_s, moment.event.names, since_s)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _to_two_figures(number: int) -> int:
+    return round(number, 2 - len(str(number)))

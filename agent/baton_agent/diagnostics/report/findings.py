@@ -7,13 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from baton_agent.coordinator.listings import TRAINING
 from baton_agent.diagnostics import events
+from baton_agent.diagnostics.report import absences
 from baton_agent.diagnostics.report.delays import delay_findings
+from baton_agent.diagnostics.report.deployments import first_after, is_job, recoveries, retry
 from baton_agent.diagnostics.report.evidence import Evidence
 from baton_agent.diagnostics.report.finding import Finding, Kind, episodes, sentence
 from baton_agent.diagnostics.report.hosts import host_findings
 from baton_agent.diagnostics.report.silences import silence_findings
-from baton_agent.diagnostics.report.workers import first_after, recoveries, worker_findings
+from baton_agent.diagnostics.report.workers import worker_findings
 
 # How far back a summary looks, unless it is told.
 WINDOW_S = 86400.0
@@ -28,8 +31,12 @@ _MOST_CANDIDATES = 50
 _ABSENCES = (Kind.NODE_KILLED, Kind.NODE_SILENT, Kind.NODE_FROZEN, Kind.PARTITION, Kind.RELAY)
 _WORKER_FAULTS = (Kind.SEGMENTATION_FAULT, Kind.OUT_OF_MEMORY, Kind.IMPORT_ERROR, Kind.WORKER_FAILED)
 _NO_SPACE = re.compile("No space left|disk is full|no disk space|Disk quota")
-# The words in which nodes refuse work because of what the operator did.
-_ASKED_FOR = re.compile("has left|was revoked|is stopping|was undeployed|is still loading|was replaced|withdrawn")
+# The words in which nodes refuse work because of what the operator did, or a client asked for.
+_ASKED_FOR = re.compile(
+    "has left|was revoked|is stopping|was undeployed|is still loading|was replaced|withdrawn|kept to its schema"
+)
+# Those in which they wait for a node, or for the memory that one would bring.
+_WAITING = re.compile("returns by itself|has not answered for")
 
 
 @dataclass(frozen=True)
@@ -187,9 +194,15 @@ def _symptoms(evidence: Evidence) -> Iterator[_Symptom]:
         )
     for change in evidence.of(events.DeploymentChanged):
         name, state = change.event.deployment, change.event.state
-        if state in ("troubled", "failed"):
+        if state == "abandoned":
+            yield _Symptom(change.time_s, change.node, name, f"A deploy of {name} failed.", change.event.reason, False)
+        elif state in ("troubled", "failed") and not is_job(name):
             what = f"The deployment {name} {'failed' if state == 'failed' else 'could not answer'}."
             yield _Symptom(change.time_s, change.node, name, what, change.event.reason, True)
+    for job in evidence.of(events.TrainingChanged):
+        if fate := {"failed": "failed", "interrupted": "was interrupted"}.get(job.event.state):
+            what = f"The fine-tuning job {job.event.name} {fate}."
+            yield _Symptom(job.time_s, job.node, TRAINING + job.event.job, what, job.event.reason, False)
     for placed in evidence.of(events.Placed):
         if reason := placed.event.reason:
             name = placed.event.deployment
@@ -208,11 +221,12 @@ def _with_symptoms(evidence: Evidence, causes: list[Finding]) -> list[Finding]:
     told: dict[int, Counter[str]] = {}
     orphans: dict[str, list[_Symptom]] = {}
     index = _Index(causes)
+    stops = [each for each in absences.outages(evidence) if each.how == "stopped" and not evidence.is_relay(each.node)]
     for symptom in sorted(_symptoms(evidence), key=lambda each: each.time_s):
         candidates = index.around(symptom.time_s, _BEFORE_S)
         if cause := next((each for each in candidates if _explains(evidence, each, symptom)), None):
             told.setdefault(id(cause), Counter())[symptom.what] += 1
-        elif symptom.is_failure and not _ASKED_FOR.search(symptom.reason):
+        elif symptom.is_failure and not _was_asked_for(symptom, stops):
             orphans.setdefault(symptom.deployment, []).append(symptom)
     findings = [replace(each, consequences=(*each.consequences, *_counted(told.get(id(each), {})))) for each in causes]
     well_s = recoveries(evidence)
@@ -226,7 +240,7 @@ def _with_symptoms(evidence: Evidence, causes: list[Finding]) -> list[Finding]:
                     node,
                     first.time_s,
                     f"{first.what} Node {node} gave {reason}",
-                    f"Mend what it names, and run `baton deploy {name}`. `baton logs --node {node}` may say more.",
+                    f"Mend what it names, and {retry(name)}. `baton logs --node {node}` may say more.",
                     first_after(well_s.get(name, []), last_s),
                     consequences=_counted(Counter(each.what for each in rest)),
                     repeated_s=last_s,
@@ -236,9 +250,21 @@ def _with_symptoms(evidence: Evidence, causes: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda each: each.time_s)
 
 
+def _was_asked_for(symptom: _Symptom, stops: list[absences.Outage]) -> bool:
+    """A coordinator that has restarted does not know which of the nodes that it lacks were stopped on purpose."""
+    if _WAITING.search(symptom.reason) and any(
+        stop.from_s - _BEFORE_S <= symptom.time_s <= (stop.until_s or math.inf) + _AFTER_S for stop in stops
+    ):
+        return True
+    return bool(_ASKED_FOR.search(symptom.reason))
+
+
 def _explains(evidence: Evidence, cause: Finding, symptom: _Symptom) -> bool:
     if cause.deployment is not None:
-        is_same = cause.deployment.lower() == symptom.deployment.lower()
+        # A request to an adapter fails in the words of its base's worker.
+        is_same = (
+            cause.deployment.lower() == symptom.deployment.lower() or f" of {cause.deployment} on " in symptom.reason
+        )
         is_fresh = cause.lasting or symptom.time_s <= cause.last_s + _AFTER_S
         return is_same and (is_fresh or "worker for layers" in symptom.reason)
     if cause.kind is Kind.DISK_FULL:

@@ -1,13 +1,13 @@
 """Faults that a node reports of itself: its disk, the names that it cannot resolve, and why it stopped."""
 
-import math
 import re
 from collections.abc import Iterator
 
 from baton_agent.diagnostics import events
-from baton_agent.diagnostics.report.evidence import Evidence
+from baton_agent.diagnostics.report.deployments import first_after, recoveries, retry
+from baton_agent.diagnostics.report.evidence import Evidence, Moment
 from baton_agent.diagnostics.report.finding import Finding, Kind, duration, earliest, hour, sentence
-from baton_agent.diagnostics.report.workers import first_after, layers, recoveries
+from baton_agent.diagnostics.report.workers import layers
 from baton_agent.membership.rules import UNHEARD_S
 from baton_agent.sizes import format_bytes
 
@@ -21,8 +21,14 @@ def host_findings(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _full_disks(evidence: Evidence) -> Iterator[Finding]:
+    changes = evidence.of(events.DiskChanged)
+    # The news of a disk that filled long ago has rotated out of the journals.
+    for quiet in evidence.histories.keys() - {each.node for each in changes}:
+        history, life = evidence.histories[quiet], evidence.lives(quiet)[-1]
+        if history.snapshot and not history.snapshot.event.disk_free_bytes and not life.started:
+            changes.append(Moment(history.snapshot.time_s, quiet, events.DiskChanged("full", "the state folder", 0)))
     freed_s: dict[str, float] = {}
-    for moment in reversed(evidence.of(events.DiskChanged)):
+    for moment in reversed(changes):
         disk, node = moment.event, evidence.name(moment.node)
         if disk.condition != "full":
             freed_s[moment.node] = moment.time_s
@@ -42,7 +48,7 @@ def _full_disks(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _shortages(evidence: Evidence) -> Iterator[Finding]:
-    well_s = recoveries(evidence)
+    over_s = recoveries(evidence, "abandoned", "failed")
     for moment in evidence.of(events.SliceWaiting):
         wait, node = moment.event, evidence.name(moment.node)
         kind, what = (Kind.DISK_FULL, "disk space") if wait.lacks == "disk" else (Kind.OUT_OF_MEMORY, "memory")
@@ -51,8 +57,8 @@ def _shortages(evidence: Evidence) -> Iterator[Finding]:
             node,
             moment.time_s,
             f"Node {node} has too little {what} for {layers(wait)} of {wait.deployment}.",
-            f"Free some {what} on {node}, and the slice starts by itself. Or add a node, and deploy again.",
-            first_after(well_s.get(wait.deployment, []), moment.time_s),
+            f"Free some {what} on {node}, and the slice starts by itself. Or add a node, and {retry(wait.deployment)}.",
+            first_after(over_s.get(wait.deployment, []), moment.time_s),
             evidence=(sentence(wait.reason),),
             lasting=True,
             deployment=wait.deployment,
@@ -132,7 +138,7 @@ def _failed_nodes(evidence: Evidence) -> Iterator[Finding]:
     failures = [(moment.time_s, moment.node, "could not join", moment.event.reason) for moment in joins.values()]
     for stop in evidence.of(events.NodeStopped):
         is_told = any(node == stop.node and reason in stop.event.reason for node, reason in joins)
-        if not stop.event.clean and not is_told and evidence.revoked_s.get(stop.node, math.inf) > stop.time_s + 5:
+        if not stop.event.clean and not is_told and "was revoked" not in stop.event.reason:
             failures.append((stop.time_s, stop.node, "stopped with an error", stop.event.reason))
     for time_s, identifier, what, reason in failures:
         node = evidence.name(identifier)

@@ -136,19 +136,6 @@ def counts(evidence: Evidence) -> Table:
     return table
 
 
-def idle(evidence: Evidence) -> list[str]:
-    """The deployments that are still listed and do not answer, in a cluster that runs."""
-    latest = {moment.event.deployment: moment.event for moment in evidence.of(events.DeploymentChanged)}
-    listed_now = {
-        view.name for each in evidence.histories.values() if each.snapshot for view in each.snapshot.event.names
-    }
-    return [
-        f"{name}. {sentence(change.reason)}"
-        for name, change in sorted(latest.items())
-        if change.state in ("troubled", "failed") and name in listed_now and evidence.vantage.now_s
-    ]
-
-
 def gaps(evidence: Evidence, since_s: float | None) -> list[str]:
     """What the summary could not see. With `since_s`, only what may hide a fault after that time."""
     return [*evidence.vantage.gaps, *_gaps_in_events(evidence, since_s)]

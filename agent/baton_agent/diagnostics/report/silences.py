@@ -189,7 +189,7 @@ def _silence(evidence: Evidence, losses: list[Loss]) -> Finding:
     """Of nodes whose own events for that time are not to be had."""
     peers, observers = sorted({loss.peer for loss in losses}), sorted({loss.observer for loss in losses})
     names, witnesses = listed(map(evidence.name, peers)), listed(map(evidence.name, observers))
-    fact = f"No event of {names} is held for the time after {hour(_last_sign_s(evidence, losses[0]))}."
+    fact = f"No event of {names} is held for the time just after {hour(_last_sign_s(evidence, losses[0]))}."
     relays = list(filter(evidence.is_relay, peers))
     if relays and all(loss.relayed or loss.peer in relays for loss in losses):
         kind, blamed, names = Kind.RELAY, relays, listed(map(evidence.name, relays))
@@ -238,11 +238,14 @@ def _overdue(evidence: Evidence, explained: set[str]) -> Iterator[Finding]:
     for node in quiet - explained:
         life, name, cluster = lasts[node], evidence.name(node), evidence.histories[node].cluster
         is_listened_to = evidence.vantage.is_collector or cluster in lasts.keys() - quiet
-        has_witness = any(
-            history.cluster == cluster and other not in quiet for other, history in evidence.histories.items()
-        )
+        witnesses = [
+            each for other, each in evidence.histories.items() if each.cluster == cluster and other not in quiet
+        ]
+        # A verdict of weeks ago has rotated out of the journals, and only the snapshots still show it.
+        views = (view for each in witnesses if each.snapshot for view in each.snapshot.event.members)
+        is_dead = any((view.peer, view.state) == (node, "dead") for view in views)
         # Those that still run would have given their verdict by now, so it is only the events that do not arrive.
-        is_vouched_for = has_witness and now_s - life.last_s > 3 * _TOGETHER_S
+        is_vouched_for = witnesses and not is_dead and now_s - life.last_s > 3 * _TOGETHER_S
         if life.heartbeat_s and is_listened_to and not is_vouched_for:
             yield Finding(
                 Kind.NODE_SILENT,

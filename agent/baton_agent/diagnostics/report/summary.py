@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from baton_agent.cli.terminal import printable
 from baton_agent.diagnostics import events
-from baton_agent.diagnostics.report import absences, sections
+from baton_agent.diagnostics.report import absences, deployments, sections
 from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence
 from baton_agent.diagnostics.report.finding import Finding, duration, hour, sentence, stamp
@@ -28,7 +28,8 @@ _ID = re.compile(r"\b[0-9a-f]{16}\b")
 
 def lead(evidence: Evidence, diagnosis: Diagnosis) -> tuple[str, list[str]]:
     """The title and the lines that follow it, as plain text."""
-    first, gaps, idle = diagnosis.first, sections.gaps(evidence, diagnosis.since_s), sections.idle(evidence)
+    first, gaps = diagnosis.first, sections.gaps(evidence, diagnosis.since_s)
+    notices = list(deployments.notices(evidence, diagnosis.since_s))[:_MOST_IN_LEAD]
     if first:
         title = f"First cause: {first.headline}"
         lines = [f"Node: {first.node}", f"Remedy: {first.remedy}", f"When: {_when(first)}"]
@@ -38,15 +39,18 @@ def lead(evidence: Evidence, diagnosis: Diagnosis) -> tuple[str, list[str]]:
         lines += [f"Also: {each.headline} {_when(each)}" for each in others[:_MOST_IN_LEAD]]
         if len(others) > _MOST_IN_LEAD:
             lines.append(f"Also: {len(others) - _MOST_IN_LEAD:,} more, under Other causes.")
+        lines += [each.line for each in notices]
     else:
         since_s = max(diagnosis.since_s, min(evidence.lives(node)[0].first_s for node in list(evidence.histories)))
-        if gaps:
+        if notices:
+            title = f"Healthy{' as far as its events show' * bool(gaps)}, but {notices[0].clause}."
+        elif gaps:
             title = "Healthy as far as its events show, but some are missing."
         else:
-            title = "Healthy, but a deployment is not answering." if idle else "Healthy: nothing went wrong."
+            title = "Healthy: nothing went wrong."
         nodes = len(evidence.histories)
         lines = [f"Examined: {nodes} node{'s' * (nodes != 1)}, from {stamp(since_s)} to {stamp(evidence.end_s)} UTC."]
-        lines += [f"Not answering: {each}" for each in idle[:_MOST_IN_LEAD]]
+        lines += [each.line for each in notices]
         if diagnosis.earlier:
             lines.append(f"Before that: {len(diagnosis.earlier):,} under Earlier. `--since` looks further back.")
     return title, lines + [f"Missing: {gap}" for gap in gaps[:_MOST_IN_LEAD]]

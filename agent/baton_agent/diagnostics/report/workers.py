@@ -1,10 +1,10 @@
 """Why workers and jobs ended."""
 
-import bisect
 import re
 from collections.abc import Iterator
 
 from baton_agent.diagnostics import events
+from baton_agent.diagnostics.report.deployments import first_after, is_job, recoveries, retry
 from baton_agent.diagnostics.report.evidence import Evidence, Moment
 from baton_agent.diagnostics.report.finding import Finding, Kind, sentence
 from baton_agent.sizes import format_bytes
@@ -20,10 +20,11 @@ _REINSTALL = "Its runtime is damaged or incomplete. Run `baton verify` on {node}
 _REMEDIES = {
     Kind.SEGMENTATION_FAULT: "The node restarts the worker. If it happens again, run `baton verify` on {node} and "
     "test that machine's RAM. If both are sound, it is a defect in a backend: report it with this bundle.",
-    Kind.OUT_OF_MEMORY: "Free some memory on {node}, or deploy with a smaller --context or --parallel. If other "
+    Kind.OUT_OF_MEMORY: "Free some memory on {node}, or {smaller}. If other "
     "programs share that machine, start its node with --memory, so that plans leave them room.",
-    Kind.IMPORT_ERROR: f"{_REINSTALL} Then run `baton deploy {{deployment}}`.",
+    Kind.IMPORT_ERROR: f"{_REINSTALL} Then {{retry}}.",
 }
+_SMALLER = {False: "deploy with a smaller --context or --parallel", True: "train on shorter examples"}
 _OTHER_REMEDIES = {
     "hung": "The node restarts the worker. If it happens again, run `baton doctor` on {node}, and look there for a "
     "stalled disk, swapping or a stuck card.",
@@ -32,7 +33,7 @@ _OTHER_REMEDIES = {
     "SIGILL": "Run `baton doctor` on {node}. In a virtual machine, pass the host's CPU type through.",
     "SIGBUS": "Check the disk of {node}, and import the model again.",
 }
-_READ_ITS_LINES = "Mend what its words and its last lines name, and run `baton deploy {deployment}`."
+_READ_ITS_LINES = "Mend what its words and its last lines name, and {retry}."
 
 
 def worker_findings(evidence: Evidence) -> Iterator[Finding]:
@@ -44,22 +45,6 @@ def worker_findings(evidence: Evidence) -> Iterator[Finding]:
         # A document that crashes its reader is the client's trouble, and the client is told.
         if failure.event.job != "extract":
             yield _explain_job(evidence.name(failure.node), failure)
-
-
-def recoveries(evidence: Evidence) -> dict[str, list[float]]:
-    """For each deployment, the times at which it answered again or was no longer wanted."""
-    rings = [(each.time_s, each.event.deployment) for each in evidence.of(events.RingChanged) if each.event.ready]
-    changes = evidence.of(events.DeploymentChanged)
-    states = [(each.time_s, each.event.deployment) for each in changes if each.event.state in ("ready", "undeployed")]
-    times_s: dict[str, list[float]] = {}
-    for time_s, deployment in sorted(rings + states):
-        times_s.setdefault(deployment, []).append(time_s)
-    return times_s
-
-
-def first_after(times_s: list[float], time_s: float) -> float | None:
-    index = bisect.bisect(times_s, time_s)
-    return times_s[index] if index < len(times_s) else None
 
 
 def layers(part: events.WorkerExited | events.SliceWaiting) -> str:
@@ -86,7 +71,7 @@ def _explain(evidence: Evidence, moment: Moment[events.WorkerExited], mended_s: 
         node,
         moment.time_s,
         f"The worker on node {node} for {layers(end)} of {end.deployment} " + sentence(what),
-        remedy.format(node=node, deployment=end.deployment),
+        remedy.format(node=node, retry=retry(end.deployment), smaller=_SMALLER[is_job(end.deployment)]),
         mended_s,
         evidence=tuple(facts if end.pid else ()),
         last_lines=end.last_lines,

@@ -91,10 +91,11 @@ class Story:
             self.at(time_s + later_s, observer, events.ReplyDelayed(id_of(peer), path, delay_s, 200))
         return self
 
-    def photographs(self, time_s, name, *names):
-        members = tuple(events.MemberView(id_of(each), each, "alive", 1, True) for each in self.names)
+    def photographs(self, time_s, name, *names, dead=None, free_bytes=10**10):
+        states = {each: "dead" if each == dead else "alive" for each in self.names}
+        members = tuple(events.MemberView(id_of(each), each, state, 1, True) for each, state in states.items())
         links = tuple(events.LinkView(id_of(each), "direct", 0.004, 9, 900, 8, 800, 300) for each in self.names)
-        return self.at(time_s, name, events.Snapshot(members, names, links, MEMORY, 10**10, {}))
+        return self.at(time_s, name, events.Snapshot(members, names, links, MEMORY, free_bytes, {}))
 
     def records(self, name):
         for number, process in enumerate(self._processes[name]):
