@@ -1,6 +1,7 @@
 """Puts every node's events on one clock, from the samples in their heartbeats."""
 
 import bisect
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -12,7 +13,7 @@ from baton_agent.diagnostics.report.finding import LATEST_S
 _TOLERANCE_S = 0.02
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Offset:
     """Holds for one process, from `monotonic_s` until its next offset."""
 
@@ -21,7 +22,7 @@ class Offset:
     ahead_s: float  # of the reference
     error_s: float
 
-    @property
+    @functools.cached_property
     def shift_s(self) -> float:
         """From the process's monotonic clock to the reference's. It survives a step of the node's own wall clock."""
         return self.wall_s - self.ahead_s - self.monotonic_s

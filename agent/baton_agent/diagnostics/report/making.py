@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -12,6 +13,7 @@ from baton_agent.diagnostics import reading
 from baton_agent.diagnostics.query import Query
 from baton_agent.diagnostics.report import archive
 from baton_agent.diagnostics.report.evidence import Vantage
+from baton_agent.diagnostics.report.packing import Packer
 from baton_agent.diagnostics.shelf import Shelf
 from baton_agent.diagnostics.store import OWN_LIMITS, Gathered
 from baton_agent.errors import BatonError
@@ -28,7 +30,7 @@ def make(
     since_s: float | None = None,
 ) -> archive.Report:
     """`since_s` is by this host's clock."""
-    with _workshop(state) as workshop:
+    with _workshop(state) as workshop, ThreadPoolExecutor(1) as thread:
         with _working_in(workshop):
             progress("Gathering events")
             asked_s = time.time()
@@ -38,10 +40,10 @@ def make(
             progress("Examining them")
             own = None if collector else _own_node(state)
             vantage = _vantage(state, gathered, own, asked_s)
-            (files := workshop / "files").mkdir()
-            report = archive.lay_out(gathered.store, files, vantage, own, since_s)
+            packer = Packer(workshop / "files", thread)
+            report = archive.lay_out(gathered.store, packer, vantage, own, since_s)
         progress("Writing the bundle")
-        archive.pack(files, output)
+        packer.write(output, archive.FIRST)
     return report
 
 

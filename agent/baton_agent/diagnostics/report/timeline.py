@@ -28,10 +28,13 @@ def _corrected(lines: Iterable[bytes], clocks: Clocks) -> Iterator[Entry]:
         try:
             record = _reader(line[_KIND_START : line.index(b'"', _KIND_START)])(line)
         except (ValueError, KeyError):
-            continue  # it counts among the events that were lost
+            try:
+                record = Record.parse(line)  # as during an upgrade, from another release
+            except ValueError:
+                continue  # it counts among the events that were lost
         # A better sample of the clock must not put an event before the last of the same process.
-        time_s = max(clocks.time_s(record), time_s if record.process == process else -math.inf)
-        process = record.process
+        if (corrected_s := clocks.time_s(record)) > time_s or record.process != process:
+            process, time_s = record.process, corrected_s
         yield time_s, record, line
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 import io
 import random
+import subprocess
 import typing
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, Literal
 
 import pytest
@@ -11,7 +13,8 @@ from markdown_it import MarkdownIt
 
 from baton_agent.cli.bundle import bundle, parse_since
 from baton_agent.diagnostics import events
-from baton_agent.diagnostics.report import making
+from baton_agent.diagnostics.report import archive, making
+from baton_agent.diagnostics.report.packing import Packer
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 from tests.agent.diagnostics.report.scenes import Bundle
@@ -149,6 +152,32 @@ def test_a_bundle_holds_each_nodes_files_and_one_corrected_timeline(state, tmp_p
     assert made.lines("nodes/b/events.jsonl")[0]["wall_s"] == START_S - 3600
     assert capsys.readouterr().out.startswith("First cause: The worker on node b")
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_bundle_in_many_pieces_is_whole_to_tar(state, tmp_path, monkeypatch):
+    bundle(whole := tmp_path / "whole.tar.gz")
+    monkeypatch.setattr(archive, "_BUFFER_BYTES", 500)
+    bundle(pieces := tmp_path / "pieces.tar.gz")
+    (out := tmp_path / "out").mkdir()
+    assert subprocess.run(["tar", "-xzf", pieces, "-C", out], capture_output=True, check=True).stderr == b""
+    unpacked = {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert unpacked == Bundle(whole).files
+
+
+def test_a_bundle_keeps_the_events_of_another_release(state, tmp_path):
+    (path,) = (state.collected / id_of("a")).iterdir()
+    path.write_bytes(path.read_bytes().replace(b'{"kind":"log"', b'{"kind":"novel"'))
+    bundle(out := tmp_path / "out.tar.gz")
+    assert "novel" in [each["kind"] for each in Bundle(out).lines("timeline.jsonl")]
+    assert "were lost" not in Bundle(out).summary
+
+
+def test_a_full_disk_for_the_pieces_is_not_lost_in_their_thread(tmp_path):
+    with small_disk(disk := tmp_path / "disk", 2**20) as leave, ThreadPoolExecutor(1) as thread:
+        leave(0)
+        (packer := Packer(disk / "files", thread)).append({"summary.md": b"Healthy"})
+        with pytest.raises(OSError, match="No space left"):
+            packer.finish()
 
 
 def test_since_leaves_out_what_came_before(state, tmp_path):
