@@ -58,7 +58,7 @@ def _naming_a_lack_of_memory() -> Iterator[None]:
             raise
         raise OutOfMemory(
             f"Memory ran out ({str(cause).rstrip('.') or 'an allocation failed'}). "
-            "Free some, or lower --context or --parallel."
+            "Free some, or lower --context or --parallel. To train, lower --rank or use shorter examples."
         ) from error
 
 

@@ -17,6 +17,7 @@ from baton_worker.adapters.reading import Change, read_adapter
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.files import COPY_AGAIN, opened
 from baton_worker.reference.modules import TransposedLinear
+from baton_worker.reference.rounding import Rounder
 from baton_worker.reference.skeleton import Place
 from baton_worker.reference.weights import CHUNK_BYTES, DTYPES
 
@@ -28,11 +29,12 @@ def run(arguments: list[str], request: bytes, progress: Progress) -> bytes:
     places = (place for layer in model.layer_places for place in layer if place.attribute == "weight")
     changes = {place: by_module[place.module] for place in places if place.module in by_module}
     files: list[str] = json.loads(request)
+    rounder = Rounder()
     done_bytes, total_bytes = 0, sum((base / file).stat().st_size for file in files)
     try:
         for file in files:
             with (target / file).open("xb") as output:
-                for chunk in _rewritten(base / file, changes):
+                for chunk in _rewritten(base / file, changes, rounder):
                     done_bytes += output.write(chunk)
                     progress("Merging", done_bytes, total_bytes)
     except OSError as error:
@@ -40,13 +42,13 @@ def run(arguments: list[str], request: bytes, progress: Progress) -> bytes:
     return b""
 
 
-def _rewritten(path: Path, changes: Mapping[Place, Change]) -> Iterator[bytes]:
+def _rewritten(path: Path, changes: Mapping[Place, Change], rounder: Rounder) -> Iterator[bytes]:
     with opened(path) as file:
         for place in sorted(
             (each for each in changes if each.stored.path == path), key=lambda each: each.stored.offset
         ):
             yield from _chunks(file, place.stored.offset, CHUNK_BYTES)
-            yield from _merged(file, place, changes[place])
+            yield from _merged(file, place, changes[place], rounder)
         yield from _chunks(file, path.stat().st_size, CHUNK_BYTES)
 
 
@@ -57,7 +59,7 @@ def _chunks(file: BinaryIO, end: int, most_bytes: int) -> Iterator[bytes]:
         yield chunk
 
 
-def _merged(file: BinaryIO, place: Place, change: Change) -> Iterator[bytes]:
+def _merged(file: BinaryIO, place: Place, change: Change, rounder: Rounder) -> Iterator[bytes]:
     """Some rows at a time, summed in float32 and rounded once."""
     stored, dtype, update = place.stored, DTYPES[place.stored.dtype], read_update(change)
     left, right = (update.a.t(), update.b.t()) if isinstance(place.module, TransposedLinear) else (update.b, update.a)
@@ -66,7 +68,7 @@ def _merged(file: BinaryIO, place: Place, change: Change) -> Iterator[bytes]:
     chunks = _chunks(file, stored.offset + stored.size_bytes, rows * row_bytes)
     for chunk, own in zip(chunks, torch.split(left, rows), strict=True):
         weight = torch.frombuffer(bytearray(chunk), dtype=dtype).view(len(own), -1)
-        merged = weight.float().addmm_(own, right).to(dtype)
+        merged = rounder.round(weight.float().addmm_(own, right), dtype)
         if not merged.isfinite().all():
             raise ModelError(f"With the adapter, {stored.name} does not fit in {stored.dtype}. Serve it unmerged.")
         yield merged.view(torch.uint8).numpy().tobytes()
