@@ -79,6 +79,8 @@ FAULTS = [
     (table() + "a\n", "line 5: its answer is empty. Fill"),
     ("```json\n" + GOOD, "line 1: it is a comment or a Markdown fence"),
     ([chat(None, "b")], "line 1: its prompt is empty"),
+    ([chat("a", "b", label=False)], "its 'label' says that it is not to be learnt"),
+    ("prompt,answer,weight\na,b,1\nc,d,0\n", "^my.data, line 3: its 'weight' says"),
     ([{"text": "a"}], "line 1: it has 'text', and an example needs"),
     ([{"prompt": "a", "output": "b", "answer": "c"}], "both 'output' and 'answer'"),
     ([{"prompt": "a", "answer": 1.10}], "must be text"),

@@ -14,9 +14,10 @@ from tests.worker.engine.talkers import IDS, TEMPLATES, Words
 from tests.worker.examples.preparing import TEMPLATE, chat, prepared, shown
 
 
-def test_only_the_answers_that_have_weight_count(tmp_path):
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"label": False}], ids=str)
+def test_only_the_answers_that_have_weight_count(tmp_path, mark):
     record = chat("a", "b", "c", "d", "e", "f")
-    record["messages"][3]["weight"] = 0
+    record["messages"][3] |= mark
     (text,) = shown(tmp_path, [record])
     assert text.count("«") == 2 and "«b<|stop|>»" in text and text.endswith("«f<|stop|>»")
 

@@ -12,6 +12,7 @@ _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "user", "query")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("completion", "output", "response", "answer", "assistant")
+_WEIGHTS = ("weight", "train", "training")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -85,6 +86,10 @@ def parse(value: Any) -> Record:
         record.layout = "Alpaca records" if "instruction" in fields.names else "prompts and completions"
         _add_pair(record, fields)
     record.conversation.tools.extend(map(_tool, _listed(fields.take("tools", "functions") or [], "tools")))
+    for name, mark in fields.left.items():
+        # A label of 0 is often only a class.
+        if mark is False if name == "label" else name in _WEIGHTS and str(mark).lower() in ("0", "0.0", "false"):
+            raise Fault(f"its {name!r} says that it is not to be learnt, and Baton learns every example. Delete it.")
     record.unused.update(fields.left)
     if not record.taught:
         raise Fault("it has no assistant's message to learn from. Add one, or delete the example.")
@@ -114,7 +119,7 @@ def _add_turns(record: Record, turns: list[Any]) -> None:
     for turn in turns:
         fields = _Fields(turn, "each message")
         message = _message(fields)
-        if (weight := fields.take("weight")) not in (None, 0, 1):
+        if (weight := fields.take(*_WEIGHTS, "label")) not in (None, 0, 1):
             raise Fault("a message's weight must be 0 or 1.")
         if message.role == "user" and not message.content.strip():
             raise Fault("its prompt is empty. Fill it in, or delete the example.")
