@@ -8,15 +8,12 @@ import json
 import os
 import re
 import signal
-import subprocess
 import tarfile
 import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
 from tests.agent.console.browser import attach, button, chromium, open_chat, region, say, sign_in, tab, visit
 from tests.gguf_models import smol_gguf
 from tests.harness import Node
@@ -25,15 +22,6 @@ from tests.worker.documents.making import drawn
 
 MODEL = "SmolLM2-135M-Instruct"
 TOPICS = ("the tides", "sourdough", "a lighthouse", "prime numbers", "bees", "the Nile", "chess")
-
-
-@pytest.fixture(scope="module")
-def baton(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("package")
-    with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:
-        package.extractall(folder, filter="data")
-    subprocess.run([folder / TOP_FOLDER / "baton", "install", "--prefix", folder / "prefix"], check=True)
-    return folder / "prefix/bin/baton"
 
 
 @pytest.fixture

@@ -2,29 +2,15 @@
 
 import os
 import signal
-import subprocess
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import pytest
 
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
 from tests.agent.diagnostics.test_metrics import Scrape
 from tests.harness import Node, serving, wait_for
 from tests.models import SMOL, download
 from tests.network import agents
 from tests.network.harness import WAN
-
-
-@pytest.fixture(scope="module")
-def baton(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("installed")
-    with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:
-        package.extractall(folder, filter="data")
-    subprocess.run([folder / TOP_FOLDER / "baton", "install", "--prefix", folder / "prefix"], check=True)
-    return (str(folder / "prefix/bin/baton"),)
 
 
 def scrape(node):

@@ -11,7 +11,6 @@ import httpx
 import openai
 import pytest
 
-from tests.acceptance.test_doctor import baton  # noqa: F401
 from tests.agent.diagnostics.records import is_whole, own_records
 from tests.agent.diagnostics.test_standalone import Collector
 from tests.harness import Node, wait_for
@@ -19,7 +18,6 @@ from tests.killing import small_disk
 from tests.models import SMOL, download
 from tests.worker.documents.making import drawn
 
-# ruff: noqa: F811
 CANARY = "zebracanary"
 ASKED = [{"role": "user", "content": f"Repeat the word {CANARY} many times."}]
 
