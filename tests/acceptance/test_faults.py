@@ -1,17 +1,12 @@
-"""`make acceptance`: each fault befalls a real cluster, and the bundle's summary must name it and nothing else.
-
-The nodes are the installed package's. With FAULTS_IN=checkout they are the checkout's.
-"""
+"""`make acceptance`: each fault befalls a real cluster, and the bundle's summary must name it and nothing else."""
 
 import contextlib
 import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import sysconfig
-import tarfile
 import time
 from pathlib import Path
 
@@ -19,8 +14,6 @@ import pytest
 
 from baton_agent.diagnostics.events import ReplyDelayed
 from baton_agent.node.folder import StateFolder
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
 from tests.agent.diagnostics.records import own_records
 from tests.agent.diagnostics.report.scenes import Bundle, deploy_tiny, import_tiny, until_collected
 from tests.harness import wait_for
@@ -44,18 +37,12 @@ main()
 
 
 @pytest.fixture(scope="module", autouse=True)
-def site_packages(tmp_path_factory):
+def site_packages(baton):
     """Chooses the nodes' program, and gives the folder of their workers' libraries."""
-    if os.environ.get("FAULTS_IN") == "checkout":
-        yield Path(sysconfig.get_path("platlib"))
-        return
-    folder = tmp_path_factory.mktemp("installed")
-    with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:
-        package.extractall(folder, filter="data")
-    subprocess.run([folder / TOP_FOLDER / "baton", "install", "--prefix", folder / "prefix"], check=True)
+    installed = Path(baton[0]).parents[1].glob("lib/baton/*/runtime/lib/python3.*/site-packages")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(agents, "BATON", (str(folder / "prefix/bin/baton"),))
-        yield next((folder / "prefix").rglob("runtime/lib/python3.*/site-packages")).resolve()
+        patch.setattr(agents, "BATON", baton)
+        yield next(installed, Path(sysconfig.get_path("platlib"))).resolve()
 
 
 @pytest.fixture
