@@ -1,27 +1,20 @@
-"""`make acceptance`: each fault befalls a real cluster, and the bundle's summary must name it and nothing else.
-
-The nodes are the installed package's. With FAULTS_IN=checkout they are the checkout's.
-"""
+"""`make acceptance`: each fault befalls a real cluster, and the bundle's summary must name it and nothing else."""
 
 import contextlib
 import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import sysconfig
-import tarfile
 import time
 from pathlib import Path
 
 import pytest
 
 from baton_agent.diagnostics.events import ReplyDelayed
-from baton_agent.diagnostics.store import own_records
 from baton_agent.node.folder import StateFolder
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
+from tests.agent.diagnostics.records import own_records
 from tests.agent.diagnostics.report.scenes import Bundle, deploy_tiny, import_tiny, until_collected
 from tests.harness import wait_for
 from tests.killing import small_disk, small_memory
@@ -44,18 +37,12 @@ main()
 
 
 @pytest.fixture(scope="module", autouse=True)
-def site_packages(tmp_path_factory):
+def site_packages(baton):
     """Chooses the nodes' program, and gives the folder of their workers' libraries."""
-    if os.environ.get("FAULTS_IN") == "checkout":
-        yield Path(sysconfig.get_path("platlib"))
-        return
-    folder = tmp_path_factory.mktemp("installed")
-    with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:
-        package.extractall(folder, filter="data")
-    subprocess.run([folder / TOP_FOLDER / "baton", "install", "--prefix", folder / "prefix"], check=True)
+    installed = Path(baton[0]).parents[1].glob("lib/baton/*/runtime/lib/python3.*/site-packages")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(agents, "BATON", (str(folder / "prefix/bin/baton"),))
-        yield next((folder / "prefix").rglob("runtime/lib/python3.*/site-packages")).resolve()
+        patch.setattr(agents, "BATON", baton)
+        yield next(installed, Path(sysconfig.get_path("platlib"))).resolve()
 
 
 @pytest.fixture
@@ -114,6 +101,24 @@ def test_a_run_with_requests_an_undeploy_a_restart_and_a_revocation_is_healthy(t
     assert Bundle.of(a).causes == []  # from its files, now that all have stopped
 
 
+def test_a_restart_of_the_only_worker_node_and_a_refused_redeploy_leave_no_fault_and_no_stale_trouble(tmp_path):
+    with on_loopback(tmp_path, ["a", "b"], founder=NO_ROOM) as cluster:
+        a, b = cluster.values()
+        deploy_tiny(a, 1)
+        b.process.terminate()
+        b.process.wait()
+        until_collected(a, "deployment_changed", "a", '"troubled"')
+        down = Bundle.of(a)
+        with Machine(tmp_path, "b").running():
+            wait_for(lambda: a.deployment()["state"] == "ready")
+            a.refusal("deploy", "tiny", "--slices", 99)
+            assert list(a.stream("tiny", "Hello", max_tokens=4))
+            back = Bundle.of(a)
+    assert down.title == "# Healthy, but a deployment is not answering."
+    assert back.title == "# Healthy, but a deploy failed."
+    assert "Not answering" not in back.lead
+
+
 def test_a_segmentation_fault(tmp_path):
     with on_loopback(tmp_path, ["a", "b"], founder=NO_ROOM) as cluster:
         a = cluster["a"]
@@ -158,7 +163,7 @@ def test_an_import_error_at_load(tmp_path, site_packages):
     bundle.says_only(
         "The worker on node b for layers 0-3 of tiny met an import error at load: .*numpy.*", "b", "verify"
     )
-    assert "Consequence: The deployment tiny failed" in bundle.summary
+    assert "Consequence: A deploy of tiny failed" in bundle.summary
 
 
 def test_a_node_killed(tmp_path):

@@ -93,6 +93,7 @@ class _Search:
 
     since_s: float
     cause: str | None = None  # why the last try ended, if there was one
+    prefixes: dict[str, Prefixes] = field(default_factory=dict)  # by adapter, since hashing a long prompt takes time
     tried: set[str] = field(default_factory=set)  # the placements of this round
     refusals: dict[str, Unavailable] = field(default_factory=dict)  # by those of them that will not do
 
@@ -199,7 +200,11 @@ class Route:
                 raise Unavailable(words, temporary=True)
             whole = (each.current for each in replicas if is_whole(each, router.cluster))
             if untried := [each for each in whole if each and each.id not in search.tried]:
-                return self._choose(untried, request, adapter, has_choice=len(replicas) > 1), adapter
+                if len(replicas) == 1:
+                    return untried[0], adapter
+                if adapter not in search.prefixes:
+                    search.prefixes[adapter] = Prefixes.of(request, adapter)
+                return self._choose(untried, search.prefixes[adapter], adapter), adapter
             search.tried, search.refusals = set(), {}
             await asyncio.sleep(_RETRY_S)
 
@@ -212,11 +217,7 @@ class Route:
             return search.refusals.get(placement, found)
         return search.refusals.get(placement)
 
-    def _choose(
-        self, placements: list[Placement], request: GenerateRequest, adapter: str, *, has_choice: bool
-    ) -> Placement:
-        if not has_choice:
-            return placements[0]
+    def _choose(self, placements: list[Placement], prefixes: Prefixes, adapter: str) -> Placement:
         router, suspects = self._router, self._router.suspects()
         # A deploy of other weights reaches a member one replica at a time.
         same = [each for each in placements if (each.cargo.digest, adapter) == self._weights] or placements
@@ -225,7 +226,7 @@ class Route:
             for each in same
         }
         router.traffic.keep_only(router.listings.placements())
-        return replicas[router.traffic.choose(list(replicas), Prefixes.of(request, adapter))]
+        return replicas[router.traffic.choose(list(replicas), prefixes)]
 
     def _replicas(self) -> tuple[list[Listing], str]:
         """Those that have answered once, and the adapter's id."""

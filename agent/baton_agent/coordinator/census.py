@@ -282,11 +282,10 @@ class Census:
                 subject = node.name if len(self.nodes) > 1 else "this node"
                 words.append(f"--memory limits {subject} to {format_bytes(survey.cap_bytes)}.")
         for name, other in {each.cargo.deployment: each for each in beside}.items():
-            promised = format_bytes(
-                sum(each.plan.total.estimated_bytes for each in beside if each.cargo.deployment == name)
-            )
-            if training := other.cargo.training:
-                words.append(f"The job {training.job} has {promised} until it ends, or is paused.")
+            replicas = (each for each in beside if each.cargo.deployment == name)
+            promised = format_bytes(sum(each.plan.total.estimated_bytes for each in replicas))
+            if other.cargo.training:  # any key may read these words, and the job may be another's
+                words.append(f"A fine-tuning job has {promised} until it ends, or is paused: see `baton jobs`.")
             else:
                 words.append(f"`baton undeploy {name}` would free {promised}.")
         return DoesNotFit(" ".join(words), error.needed_bytes, error.alternatives)

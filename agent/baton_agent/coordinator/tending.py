@@ -153,7 +153,7 @@ class Tending:
             if any(health.is_well(each, self._cluster) for each in siblings):
                 reason = f"Replica {number_of(listing.name)} cannot answer. {trouble.reason}"
                 log.error("%s: %s", name, reason)
-                change = DeploymentChanged(name, "degraded", reason)
+                change = DeploymentChanged(listing.name, "degraded", reason)
             else:
                 log.error("%s cannot %s. %s", name, "go on" if listing.job else "answer", trouble.reason)
                 change = DeploymentChanged(name, "troubled" if trouble.temporary else "failed", trouble.reason)
@@ -202,6 +202,12 @@ class Tending:
         if not lost and not any(part.waiting_for for part in parts):
             return listing.but(trouble=None)
 
+        if lost and listing.job:
+            await self.serve_first()
+        census = await Census.take(cluster, placement.cargo.digest)
+        if set(census.silent) & set(placement.plan.nodes):
+            return listing  # membership's verdict on that node comes first
+        # Only now, since a node that the census waited for may have been found dead meanwhile.
         if (
             cluster.present() == [cluster.id]
             and cluster.id not in placement.plan.nodes
@@ -209,11 +215,6 @@ class Tending:
         ):
             # Replacing this pipeline would throw away, when the link heals, one that has been serving all along.
             raise OutOfReach("The coordinator hears no other node, so it is probably the one that is cut off.")
-        if lost and listing.job:
-            await self.serve_first()
-        census = await Census.take(cluster, placement.cargo.digest)
-        if set(census.silent) & set(placement.plan.nodes):
-            return listing  # membership's verdict on that node comes first
         try:
             if not lost:
                 census.require_weights(placement.plan)

@@ -52,25 +52,26 @@ class Record:
         """Raises ValueError for anything but a whole record. Fields that another release has added are left out."""
         try:
             fields = from_json(line, allow_inf_nan=False)
-            return Record(*_ENVELOPE(fields), _event(fields["kind"], fields["event"]))
+            fields["event"] = _event(fields["kind"], fields["event"])
+            return Record(*_FIELDS(fields))
         except (KeyError, TypeError) as error:
             raise ValueError("not a record") from error
 
 
-_ENVELOPE = itemgetter(*Record.__match_args__[:-1])
+_FIELDS = itemgetter(*Record.__match_args__)
 
 
 def _event(kind: str, fields: object) -> Event:
     try:
-        event: Event = _adapter(KINDS[kind]).validate_python(fields)
+        event: Event = _adapter(kind).validate_python(fields)
     except (KeyError, ValueError):
-        event = _adapter(Unknown).validate_python({"sent_as": kind, "fields": fields})
+        event = _adapter(Unknown.kind).validate_python({"sent_as": kind, "fields": fields})
     return event
 
 
 @functools.cache
-def _adapter(kind: type[Event]) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _adapter(kind: str) -> TypeAdapter[Any]:
+    return TypeAdapter(KINDS[kind])
 
 
 # A node's life
@@ -87,7 +88,7 @@ class NodeStarted(Event, kind="node_started"):
 
 
 class Enrolled(Event, kind="enrolled"):
-    """The node has its identity: at each start, and again when the roster changes."""
+    """The node has its identity: at each start, when the roster changes, and hourly, since journals rotate."""
 
     role: str
     coordinator: str
@@ -359,10 +360,11 @@ class Placed(Event, kind="placed"):
 
 
 class DeploymentChanged(Event, kind="deployment_changed"):
-    """It is degraded when a replica cannot answer and another can. A replica is retired when there are to be fewer."""
+    """Two states name a replica: "degraded" when it cannot answer and another can, and "retired" when it goes."""
 
     deployment: str
-    state: Literal["ready", "degraded", "troubled", "failed", "retired", "undeployed"]
+    # "abandoned": a deploy failed, and what was deployed before it stays.
+    state: Literal["ready", "degraded", "troubled", "failed", "abandoned", "retired", "undeployed"]
     reason: str = ""
 
 
@@ -397,7 +399,7 @@ class RequestFinished(Event, kind="request_finished"):
     accepted_guesses: int = 0
     rejected_guesses: int = 0
     recoveries: int = 0
-    reason: str = ""  # only Baton's own words for "unavailable": a refusal may quote the request
+    reason: str = ""  # only for "unavailable" and "error": a refusal may quote the request
 
 
 # Fine-tuning

@@ -7,16 +7,14 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import batched
 from pathlib import Path
 
 from baton_agent.diagnostics.events import Record
 from baton_agent.diagnostics.pages import Page, paginate
 from baton_agent.diagnostics.query import Marks, Query
-from baton_agent.diagnostics.shelf import Limits, Shelf
-from baton_agent.diagnostics.shelf import parsed as parsed
+from baton_agent.diagnostics.shelf import Limits, Shelf, parsed
 from baton_agent.mesh.roster import NAME
 
 OWN_LIMITS = Limits(4 << 20, 16)
@@ -64,9 +62,6 @@ class Store:
     def lines(self, node: str, kinds: Collection[str] = ()) -> Iterator[bytes]:
         return self.shelf(node).read({}, Query(kinds=tuple(kinds)))[1]
 
-    def records(self, node: str, kinds: Collection[str] = ()) -> Iterator[Record]:
-        return parsed(self.lines(node, kinds))
-
     def marks(self, node: str) -> Marks:
         return self.shelf(node).marks() if (self.folder / node).exists() else {}
 
@@ -74,10 +69,6 @@ class Store:
         for source in self.nodes():
             if query.wants_node(source.id, source.name):
                 yield from paginate(source.id, *self.shelf(source.id).read(after.get(source.id, {}), query))
-
-    def add(self, source: Source, records: Iterable[Record]) -> None:
-        for batch in batched(records, 1000):
-            self.append(source.id, [record.line() for record in batch])
 
     def append(self, node: str, lines: Collection[bytes]) -> None:
         """Lines that it already holds are dropped. Raises `OSError` if there is no room."""
@@ -97,7 +88,7 @@ class Store:
         if len(folders := list(self.folder.glob(_ID))) >= self._room.nodes:
             heard_s, folder = min((max(path.stat().st_mtime for path in (f, *f.iterdir())), f) for f in folders)
             if time.time() - heard_s < _FORGOTTEN_S:
-                raise OSError(errno.EDQUOT, "It holds as many nodes as it may")
+                raise OSError(errno.EDQUOT, "it holds as many nodes as it may")
             shutil.rmtree(folder)
             self._shelves.pop(folder.name, None)
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -130,11 +121,6 @@ class Gathered:
         self.gaps += filter(None, [page.gap])
         self.clock_s = self.clock_s or page.clock_s
         self.offline |= page.offline
-
-
-def own_records(folder: Path) -> Iterator[Record]:
-    """What a node's own journal holds."""
-    return parsed(Shelf(folder, OWN_LIMITS).read({}, Query())[1])
 
 
 def admitted(data: bytes, node: str, name: str | None = None) -> list[bytes]:

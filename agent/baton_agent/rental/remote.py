@@ -1,6 +1,7 @@
 """A rented machine over ssh, with a key and a list of known hosts that serve nothing else."""
 
 import os
+import signal
 import subprocess
 import tempfile
 import threading
@@ -14,13 +15,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from baton_agent.diagnostics.ssh import SshTarget, operators_environment, ssh_command
 from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
-from baton_agent.rental.ledger import Ledger, Machine, Phase
+from baton_agent.rental.ledger import Machine, Phase, find_machine
 from baton_agent.rental.package import Package
 from baton_agent.rental.start import FOLDER
 from baton_agent.rental.vast import LARGEST_LOG_BYTES, one_line
 
 _KEY, _KNOWN_HOSTS = "ssh-key", "known-hosts"
 _COMMAND_S = 60.0
+_SSH_FAILED = 255
 _MARK = b"baton-rental-output\n"  # whatever the login prints comes before it
 _UNATTENDED = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", "ServerAliveInterval=15", "LogLevel=ERROR")
 
@@ -51,9 +53,8 @@ def public_key(folder: Path) -> str:
 
 
 def shell_target(folder: Path, name: str) -> SshTarget | None:
-    """For `baton shell`. None if no machine that is rented now has that name."""
-    machine = next((each for each in Ledger(folder).machines.values() if each.name == name.lower()), None)
-    if machine is None:
+    """For `baton shell`. None if no machine was rented under that name."""
+    if (machine := find_machine(folder, name)) is None:
         return None
     if machine.phase is Phase.ENDED or not machine.ssh:
         raise BatonError(f"{machine.name} is a rented machine that is not running. See `baton rent list`.")
@@ -128,9 +129,12 @@ class Remote:
                     pass
                 while chunk := process.stdout.read(min(1 << 20, most_bytes - file.tell())):
                     file.write(chunk)
+                is_cut = file.tell() < most_bytes and process.wait() in (_SSH_FAILED, -signal.SIGKILL)
             finally:
                 limit.cancel()
                 process.kill()
+        if line == _MARK and is_cut:
+            raise Unreachable(f"ssh was cut short: {last_words(errors) or 'its time ran out'}")
         return line == _MARK
 
     def _start(

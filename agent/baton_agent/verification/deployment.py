@@ -38,21 +38,27 @@ def check_deployment(
     state: StateFolder, node: httpx.Client, name: str, long_prompt_tokens: int, progress: Progress
 ) -> dict[str, Any]:
     """What `baton verify NAME --json` prints. It raises if there is no comparison to report."""
-    deployment = _ready_deployment(node, name)
-    name = deployment["name"]
+    parts = _ready_parts(node, name)
+    deployment, name = parts[0], parts[-1]["name"]
     _spare_memory_bytes()  # a refusal should come before the minutes of work, and not after
-    folder = _intact_files(Store(state.models), node, deployment, progress)
-    if read_record(folder.parent).manifest.embeds:
+    folders = [_intact_files(Store(state.models), node, part, name, progress) for part in parts]
+    if read_record(folders[0].parent).manifest.embeds:
         raise BatonError(
             f"{name} is an embedding model, for which there is no oracle, so it is not verified. Its files here are "
             "intact. `baton verify`, with no name, checks this host's arithmetic for such models."
         )
-    cases = run_trial(partial(_ask, node, name), deployment["context"], long_prompt_tokens, progress)
-    if _layout(_ready_deployment(node, name)) != _layout(deployment):
+    trials = [
+        (number, case)
+        for number in (pipeline["replica"] for pipeline in deployment["pipelines"])
+        for case in run_trial(partial(_ask, node, name, number), deployment["context"], long_prompt_tokens, progress)
+    ]
+    cases = [case for _, case in trials]
+    if list(map(_layout, _ready_parts(node, name))) != list(map(_layout, parts)):
         raise BatonError(f"{name} was deployed or placed anew while it was being checked. Run this again.")
-    scores = _consult_oracle(state, folder, deployment, [reply for case in cases for reply in case.replies], progress)
+    replies = [reply for case in cases for reply in case.replies]
+    scores = _consult_oracle(state, folders, deployment | {"name": name}, replies, progress)
     allowed = verdict.tolerance(scores)
-    rows = [_row(*each, allowed) for each in zip(cases, verdict.measure(cases, scores), strict=True)]
+    rows = [_row(*trial, errors, allowed) for trial, errors in zip(trials, verdict.measure(cases, scores), strict=True)]
     is_within = all(row["passed"] for row in rows)
     if is_within and allowed.median > verdict.LOOSEST_MEDIAN:
         raise BatonError(
@@ -75,24 +81,27 @@ def _get(node: httpx.Client, route: str, **parameters: str) -> Any:
     return client.checked(node.get(f"/control/{route}", params=parameters, timeout=client.QUICK_S)).json()
 
 
+def _ready_parts(node: httpx.Client, name: str) -> list[dict[str, Any]]:
+    """The deployment that has the pipeline, and then its adapter, if that is what was named."""
+    found = _ready_deployment(node, name)
+    return [_ready_deployment(node, found["base"]), found] if found["kind"] == "adapter" else [found]
+
+
 def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
     deployments = [each for each in _get(node, "status")["deployments"] if not each["job"]]
     found = next((each for each in deployments if each["name"].lower() == name.lower()), None)
     if found is None:
         others = f" These are: {', '.join(each['name'] for each in deployments)}." if deployments else ""
         raise BatonError(f"{name} is not deployed, so it cannot be checked.{others} Run `baton deploy {name}` first.")
-    if found["kind"] == "adapter":
-        raise BatonError(
-            f"{name} is an adapter, for which there is no oracle, so it is not verified. "
-            f"`baton verify {found['base']}` checks the pipeline that it runs on."
-        )
     if found["state"] != "ready":
         raise BatonError(f"{name} is {found['state']}, so it cannot be checked now. {found['reason'] or ''}".rstrip())
+    if found["ready_replicas"] < found["replicas"]:
+        raise BatonError(f"Every replica is checked, so {name} cannot be checked now. {found['reason']}")
     return dict(found | _get(node, "cargo", name=name))
 
 
 def _layout(deployment: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
-    slices = [{key: part[key] for key in ("layers", "node", "compute")} for part in deployment["slices"]]
+    slices = [{key: part[key] for key in ("replica", "layers", "node", "compute")} for part in deployment["slices"]]
     return deployment["content"], slices
 
 
@@ -107,7 +116,7 @@ def _spare_memory_bytes() -> int:
     return spare_bytes
 
 
-def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], progress: Progress) -> Path:
+def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], asked: str, progress: Progress) -> Path:
     """Every byte is hashed, because a slice on this node reads these same files, and would agree with any damage."""
     name = deployment["name"]
     stored = store.find(name)
@@ -116,7 +125,7 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
         holders = [
             holder for each in models if each.get("content") == deployment["content"] for holder in each["nodes"]
         ]
-        elsewhere = f"Run `baton verify {name}` on {' or '.join(holders)}, or import" if holders else "Import"
+        elsewhere = f"Run `baton verify {asked}` on {' or '.join(holders)}, or import" if holders else "Import"
         raise BatonError(
             f"The oracle needs all of the {name} that is deployed, and this node's store does not have it. "
             f"{elsewhere} the same files here as {name}."
@@ -132,17 +141,17 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
     return folder
 
 
-def _ask(node: httpx.Client, name: str, requests: Sequence[GenerateRequest]) -> list[Reply]:
+def _ask(node: httpx.Client, name: str, replica: int, requests: Sequence[GenerateRequest]) -> list[Reply]:
     threads = ThreadPoolExecutor(len(requests))
     try:
-        return list(threads.map(partial(_ask_one, node, name), requests))
+        return list(threads.map(partial(_ask_one, node, name, replica), requests))
     finally:
         threads.shutdown(wait=False)  # Ctrl-C does not wait for an answer
 
 
-def _ask_one(node: httpx.Client, name: str, request: GenerateRequest) -> Reply:
-    events = []
-    with node.stream("POST", "/control/generate", params={"name": name}, content=request.SerializeToString()) as reply:
+def _ask_one(node: httpx.Client, name: str, replica: int, request: GenerateRequest) -> Reply:
+    events, target = [], {"name": name, "replica": str(replica)}
+    with node.stream("POST", "/control/generate", params=target, content=request.SerializeToString()) as reply:
         for line in map(json.loads, reply.iter_lines()):
             event = GenerateEvent.FromString(bytes.fromhex(line.get("event", "")))
             if trouble := line.get("error") or event.failure or event.refusal.message:
@@ -165,7 +174,7 @@ def _ask_one(node: httpx.Client, name: str, request: GenerateRequest) -> Reply:
 
 
 def _consult_oracle(
-    state: StateFolder, folder: Path, deployment: dict[str, Any], replies: Sequence[Reply], progress: Progress
+    state: StateFolder, folders: list[Path], deployment: dict[str, Any], replies: Sequence[Reply], progress: Progress
 ) -> Scores:
     question = Question(
         format=deployment["format"],
@@ -176,7 +185,7 @@ def _consult_oracle(
         threads=resources.usable_cores(Path("/"), os.sched_getaffinity(0)),
     )
     job = Job(
-        ["compare", str(folder)],
+        ["compare", *map(str, folders)],
         purpose=f"computes the oracle for {deployment['name']}",
         memory_limit_bytes=_spare_memory_bytes(),
         stall_limit_s=_STALL_LIMIT_S,
@@ -186,9 +195,10 @@ def _consult_oracle(
     return Scores(**json.loads(run_job(state, job, progress)))
 
 
-def _row(case: Case, errors: verdict.Errors, allowed: verdict.Errors) -> dict[str, Any]:
+def _row(replica: int, case: Case, errors: verdict.Errors, allowed: verdict.Errors) -> dict[str, Any]:
     return {
         "name": case.name,
+        "replica": replica,
         "passed": verdict.is_within(errors, allowed),
         "prompt_tokens": sum(len(reply.prompt) for reply in case.replies),
         "cached_tokens": sum(reply.cached_tokens for reply in case.replies),

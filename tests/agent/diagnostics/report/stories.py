@@ -10,7 +10,8 @@ from baton_agent.diagnostics.report import summary, timeline
 from baton_agent.diagnostics.report.clocks import Clocks
 from baton_agent.diagnostics.report.evidence import Evidence, Vantage
 from baton_agent.diagnostics.report.findings import diagnose
-from baton_agent.diagnostics.store import Source, Store
+from baton_agent.diagnostics.store import Store
+from tests.agent.diagnostics.records import add_records
 
 START_S = 1_740_787_200.0  # 2025-03-01 00:00 UTC
 HOUR, DAY = 3600, 86400
@@ -90,10 +91,11 @@ class Story:
             self.at(time_s + later_s, observer, events.ReplyDelayed(id_of(peer), path, delay_s, 200))
         return self
 
-    def photographs(self, time_s, name, *names):
-        members = tuple(events.MemberView(id_of(each), each, "alive", 1, True) for each in self.names)
+    def photographs(self, time_s, name, *names, dead=None, free_bytes=10**10):
+        states = {each: "dead" if each == dead else "alive" for each in self.names}
+        members = tuple(events.MemberView(id_of(each), each, state, 1, True) for each, state in states.items())
         links = tuple(events.LinkView(id_of(each), "direct", 0.004, 9, 900, 8, 800, 300) for each in self.names)
-        return self.at(time_s, name, events.Snapshot(members, names, links, MEMORY, 10**10, {}))
+        return self.at(time_s, name, events.Snapshot(members, names, links, MEMORY, free_bytes, {}))
 
     def records(self, name):
         for number, process in enumerate(self._processes[name]):
@@ -104,7 +106,7 @@ class Story:
     def store(self, folder):
         store = Store(folder)
         for name in list(self._processes):
-            store.add(Source(id_of(name), name), self.records(name))
+            add_records(store, id_of(name), self.records(name))
         return store
 
     def told(self, *, since_s=None, now_s=None, keep=lambda record: True, **vantage):
