@@ -24,6 +24,8 @@ from tests.worker.comparison.test_oracles import assert_equals_from_pretrained
 
 KINDS = [f"{name}/{text_type}" for name, wrapper in WRAPPERS.items() for text_type in wrapper.text_types]
 GEMMA, MISTRAL = "gemma3/gemma3_text", "mistral3/mistral"
+# The oracle of `verify` has no vision tower for an adapter to change.
+pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys.*vision_tower")
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from baton_agent.models.selection import select
 from baton_contract.worker_pb2 import Conversation
 from baton_worker.engine.backend import ModelError
 from baton_worker.engine.prompts import Prompts
@@ -101,6 +102,13 @@ def test_a_processors_template_is_used_if_the_tokenizer_has_none(folder, name):
     (folder / "chat_template.jinja").unlink()
     assert tokenizer_of(folder).vocabulary.chat_template == "the processor's"
     assert name in inspect(folder).files
+
+
+def test_a_pull_fetches_every_file_that_is_read_and_none_of_mistrals_own_format(folder):
+    save_tekken(folder)
+    for name in ("chat_template.json", "processor_config.json", "params.json", "consolidated.safetensors"):
+        (folder / name).write_text("{}")
+    assert sorted(select("mistral/small", [file.name for file in folder.iterdir()], None)) == inspect(folder).files
 
 
 def test_stop_tokens_of_the_wrapper_and_of_its_text_model_both_count(folder):

@@ -40,7 +40,7 @@ def stream_large_tensors(model: Any) -> None:
 
 def _is_start_of(tensor: Any, widened: Any) -> bool:
     """The whole of it, or its first rows: Gemma's embedding is cut to the size of the tokenizer."""
-    arguments = getattr(tensor, "_args", ())
+    arguments: tuple[Any, ...] = getattr(tensor, "_args", ())
     return tensor is widened or (
         len(arguments) == 2
         and arguments[0] is widened
