@@ -151,7 +151,7 @@ class Census:
         words = (
             f"{staying + count} replicas of {desire.model.name} do not fit. There is room for {fitting}, with a "
             f"context of {context}. Use --replicas {fitting}, or make room with a smaller --context or --parallel, or "
-            f"with another member that has {format_bytes(size, round_up=True)} of free memory."
+            f"with {format_bytes(size, round_up=True)} more of free memory on some member for each further replica."
         )
         others = [each for each in beside if each.plan not in siblings]
         raise self._with_causes(DoesNotFit(words, size, []), others, ())

@@ -88,7 +88,7 @@ def _deployment(cluster: Cluster, replicas: Sequence[Listing], reports: Mapping[
     rebuilt = (
         f"Replica {number}: {each.rebuilt}" if len(replicas) > 1 else each.rebuilt
         for number, each in placements.items()
-        if each.rebuilt
+        if each.rebuilt and (len(replicas) == 1 or each.rebuilt != states[number][1])  # or the reason has said it
     )
     return {
         "name": deployment_of(first.name),
