@@ -51,7 +51,8 @@ def test_a_lock_has_hashes_and_no_addresses(name):
 
 def test_every_locked_wheel_suits_the_oldest_glibc():
     oldest = int(RECIPE.environments["development"].glibc.split(".")[1])
-    suitable = {"any", "manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(oldest + 1))}
+    suitable = {"any", *(f"manylinux{older}_x86_64" for older in (1, 2010, 2014))}
+    suitable |= {f"manylinux_2_{minor}_x86_64" for minor in range(oldest + 1)}
     for pin in (*LOCKS["development"].wheels, *LOCKS["cuda"].wheels):
         assert {tag.platform for tag in parse_wheel_filename(pin.file)[3]} & suitable, pin.file
 
@@ -90,7 +91,7 @@ def test_a_lock_reads_back_as_it_was_written(checkout):
     ("file", "old", "new"),
     [
         ("pyproject.toml", '"transformers==', '"transformers>='),
-        ("recipe.yaml", "[gguf, grpcio", "[grpcio"),
+        ("recipe.yaml", "      - gguf\n", ""),
         ("recipe.yaml", 'glibc: "2.28"', 'glibc: "2.34"'),
         ("runtime/locks/cpu.yaml", "format: 1", "format: 2"),
         ("runtime/locks/cpu.yaml", "format: 1", "<<<<<<< HEAD\nformat: 1"),
@@ -105,7 +106,7 @@ def test_a_lock_that_no_longer_matches_is_refused_with_the_remedy(checkout, file
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("[gguf, grpcio", "[gguff, grpcio", "gguff, which pyproject.toml does not declare"),
+        ("      - gguf\n", "      - gguff\n", "gguff, which pyproject.toml does not declare"),
         ("    llama_libraries:", "    llama_library:", "llama_library"),
         ("    groups: [package]", "    group: [package]", "group"),
         ('glibc: "2.28"', "glibc: [", "malformed"),
