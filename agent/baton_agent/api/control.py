@@ -91,6 +91,8 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     async def examine() -> Response:
         return _as_lines(agent.doctor.report())
 
+    app.get("/control/promote")(agent.promotion.consider)
+    app.post("/control/promote")(agent.promotion.promote)
     app.include_router(_key_routes(keys))
     app.include_router(journal_routes(cluster))
     app.include_router(report_routes(cluster, agent.state))

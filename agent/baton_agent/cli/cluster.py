@@ -1,14 +1,17 @@
-"""`baton invite` and `baton revoke`."""
+"""`baton invite`, `baton revoke`, `baton promote` and `baton authority`."""
 
 import enum
 import sys
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
 from baton_agent.cli import client
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import is_confirmed, printable, say
 from baton_agent.errors import BatonError
+from baton_agent.mesh import certificates, credentials
+from baton_agent.mesh.authority import moment
 from baton_agent.node.folder import StateFolder
 
 
@@ -41,3 +44,48 @@ def revoke(node: Annotated[str, typer.Argument(metavar="NODE", help="A name from
     print(printable(f"{node} is revoked."))
     if role == Role.MEMBER:
         print("It knew the API key. Run `baton key replace`, and check `baton key list`.", file=sys.stderr)
+        say("It knew the HTTPS authority's key too, which is replaced. Give clients the new `baton authority`.")
+
+
+def promote(yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False) -> None:
+    """Make this member the coordinator, in place of one that is lost. If that returns, it goes on as a member."""
+    state = StateFolder.locate()
+    if not yes:
+        with client.connect(state) as node:
+            prospect = client.checked(node.get("/control/promote")).json()
+        say("\n".join(_consequences(prospect)))
+        if not is_confirmed(f"Make {prospect['node']} the coordinator?"):
+            raise BatonError("Nothing was changed. To promote without being asked, add --yes.")
+    prospect = client.order(state, "promote", {})
+    if yes:
+        say("\n".join(_consequences(prospect)))
+    print(f"{prospect['node']} is now the coordinator.")
+    say(f"If {prospect['lost']} is gone for good, run `baton revoke {prospect['lost']}` once the others are alive.")
+
+
+def _consequences(prospect: dict[str, Any]) -> Iterator[str]:
+    lost, reached, unreached = prospect["lost"], prospect["reached"], prospect["unreached"]
+    yield f"The coordinator, {lost}, does not answer. These nodes do: {', '.join(reached)}."
+    if unreached:
+        yield f"These do not: {', '.join(unreached)}. They follow when they return."
+    if len(reached) <= len(unreached) + 1:
+        yield (
+            "That is not a majority, so this may be the side that is cut off. If a coordinator runs on the other, "
+            "one of the two steps down when they meet, and its deploys and undeploys since the cut are undone."
+        )
+    deployments = ", ".join(prospect["deployments"]) or "none"
+    yield f"The newest copy of its state is from {prospect['copied_at']}. Its deployments go on: {deployments}."
+    if prospect["stopped"]:
+        yield f"These are not in the copy, so they stop until you deploy them: {', '.join(prospect['stopped'])}."
+    running = f" These stop: {', '.join(prospect['jobs'])}." if prospect["jobs"] else ""
+    yield f"Fine-tuning jobs and their checkpoints are on {lost} alone, and are lost with it.{running}"
+    yield "Invites that have not been used no longer work."
+
+
+def authority() -> None:
+    """Print the certificate that clients of the HTTPS API must trust. It is no secret. The node need not be running."""
+    state = StateFolder.locate()
+    if (held := credentials.load(state.mesh)) is None:
+        raise BatonError(f"No node has run in {state.root}, so it has no authority yet. Start one with `baton serve`.")
+    print(certificates.certificate_pem(held.grant.api_authority).decode(), end="")
+    say(f"Clients can use it until {moment(certificates.expiry_s(held.grant.api_authority))}.")

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import printable, say
+from baton_agent.cli.terminal import is_confirmed, printable, say
 from baton_agent.errors import BatonError
 from baton_agent.installation import removal
 from baton_agent.installation.install import install_package
@@ -115,8 +115,7 @@ def _remove_service(place: Prefix, purge: bool) -> None:
 
 def _confirm_purge(root: Path) -> None:
     warning = f"This deletes the models and the keys in {root}. A coordinator's keys cannot be made again."
-    print(printable(f"{warning} Type yes to go on: "), end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not is_confirmed(warning):
         raise BatonError("Nothing was removed. To purge without being asked, add --yes.")
 
 

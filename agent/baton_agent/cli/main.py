@@ -36,6 +36,8 @@ COMMANDS = {
     "collector": ("collector", "collector", "Collect the journals of nodes, even of those that cannot join."),
     "invite": ("cluster", "invite", "Print a line that lets one machine join the cluster."),
     "revoke": ("cluster", "revoke", "Put a node out of the cluster."),
+    "promote": ("cluster", "promote", "Make this member the coordinator, in place of a lost one."),
+    "authority": ("cluster", "authority", "Print the certificate that clients of the HTTPS API must trust."),
     "relay": ("relay", "relay", "Carry traffic between nodes that cannot reach each other."),
     "rent": ("rent", "rent", "Rent GPU nodes on vast.ai, list them, and give them back."),
     "simulate": ("simulate", "simulate", "Run the membership protocol on a simulated network."),

@@ -137,6 +137,7 @@ async def _run(
         if tls is None and agent.is_member and not server.is_loopback(listener):
             tls = mesh.https_context()
             replace_file(state.authority, mesh.authority_pem.encode())
+            mesh.on_renewal(lambda: replace_file(state.authority, mesh.authority_pem.encode()))
             log.info("Clients must trust the cluster's certificate, which is in %s.", state.authority)
         url = server.url_of(listener, tls)
         async with server.serving(agent, state, listener, tls):

@@ -23,20 +23,20 @@ from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
-_STOPPING = "The coordinator is stopping."
+_STOPPING = "The coordinator is stopping, or stepping down."
 
 
 class Coordinator:
     """Deploys take turns. No other change waits, and each is published in one piece."""
 
-    def __init__(self, cluster: Cluster, desired: DesiredState) -> None:
+    def __init__(self, cluster: Cluster, desired: DesiredState, *, has_restarted: bool) -> None:
         self._cluster = cluster
         self._listings = Listings(cluster)
         self._desired = desired
         self._rollouts: set[Rollout] = set()
         self._turn = asyncio.Lock()
         self._tending = Tending(cluster, desired)
-        self._tending.prepare()
+        self._tending.prepare(has_restarted=has_restarted)
         self.training = TrainingRings(cluster, desired, self._tending, self._turn)
 
     async def run(self) -> None:

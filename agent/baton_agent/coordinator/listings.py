@@ -139,10 +139,10 @@ class Listings:
         self._cluster = cluster
 
     def all(self) -> dict[str, Listing]:
-        return read_listings(self._cluster.membership.names.values())
+        return read_listings(self._cluster.names.values())
 
     def get(self, name: str) -> Listing | None:
-        entry = self._cluster.membership.names.get(_PREFIX + name.lower())
+        entry = self._cluster.names.get(_PREFIX + name.lower())
         return _parse(entry.value) if entry and entry.value else None
 
     def placements(self) -> dict[str, Placement]:

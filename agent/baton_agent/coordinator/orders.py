@@ -57,7 +57,9 @@ async def send[Question, Answer](cluster: Cluster, call: Call[Question, Answer],
 async def follow[Question, Answer](
     cluster: Cluster, call: Call[Question, Answer], order: Question
 ) -> AsyncGenerator[Answer]:
-    remedy = "Deployed models go on serving. Try again when it is back."
+    remedy = "Deployed models go on serving. Try again when it is back, or replace it with `baton promote`."
+    if cluster.mesh.is_coordinator:  # it may have been replaced while it was off
+        await cluster.changes.until(cluster.has_had_news)
     if absence := cluster.absence(cluster.coordinator):
         raise BatonError(f"Nothing was changed, because that takes the coordinator, and {absence}. {remedy}")
     try:

@@ -1,8 +1,8 @@
-"""The deployments that the operator asked for, kept in SQLite."""
+"""The deployments that the operator asked for, kept in SQLite. On other members than the coordinator, a copy."""
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from baton_agent.coordinator.desire import Desire
@@ -47,6 +47,15 @@ class DesiredState:
 
     def confirm(self, name: str, desire: Desire) -> None:
         self._run("UPDATE deployments SET name = ?, desire = ? WHERE name = ?", name, desire.model_dump_json(), name)
+
+    def replace_all(self, desires: Iterable[Desire]) -> None:
+        rows = [(desire.name, desire.model_dump_json()) for desire in desires]
+        if rows != self._run("SELECT name, desire FROM deployments ORDER BY rowid"):
+            with self._in_words(), self._connect() as connection:
+                connection.execute("BEGIN IMMEDIATE")
+                connection.execute("DELETE FROM deployments")
+                connection.executemany("INSERT INTO deployments VALUES (?, ?)", rows)
+                connection.execute("COMMIT")
 
     def forget(self, name: str) -> None:
         self._run("DELETE FROM deployments WHERE name = ?", name)

@@ -70,7 +70,7 @@ class Tending:
         self._desired = desired
         self._logged_exits: dict[str, set[tuple[str, str | None]]] = {}
 
-    def prepare(self) -> None:
+    def prepare(self, *, has_restarted: bool) -> None:
         """Drops what does not outlive a coordinator: unfinished deploys, verdicts, and slices that died with it."""
         self._desired.forget_unconfirmed()
         desires = self._desired.all()
@@ -78,7 +78,7 @@ class Tending:
             self._listings.delete(name)
         for name, desire in desires.items():
             current = listing.current if (listing := self._listings.get(name)) else None
-            survives = current and current.plan.nodes != (self._cluster.id,)
+            survives = current and not (has_restarted and current.plan.nodes == (self._cluster.id,))
             self._listings.put(desire.unplaced().but(current=current if survives else None))
 
     async def run(self) -> None:

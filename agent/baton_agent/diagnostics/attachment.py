@@ -13,6 +13,7 @@ from baton_agent.diagnostics.store import Room, Store
 from baton_agent.diagnostics.watching import Watcher
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 @contextlib.asynccontextmanager
 async def attached(recorder: Recorder, mesh: Mesh, cluster: Cluster | None, state: StateFolder) -> AsyncIterator[None]:
     """Opens the mesh. The node's end is recorded, and sent, before it closes. A relay has no `cluster`."""
-    store = Store(state.collected, Room()) if mesh.is_coordinator else None
+    store = Store(state.collected, Room()) if mesh.node.role is Role.MEMBER else None  # any may be promoted
     if store:
         collect(mesh, Intake(store))
     gathering.serve(mesh, recorder.keeper, store)

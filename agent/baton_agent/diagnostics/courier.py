@@ -34,7 +34,7 @@ _LAST_DELIVERY_S = 2.0
 
 
 def collect(mesh: Mesh, intake: Intake) -> None:
-    """Any node may send, as itself, on one stream at a time."""
+    """Any node may send, as itself, on one stream at a time, while this one is the coordinator."""
     streams: dict[str, Stream] = {}
     taking: dict[str, asyncio.Task[bytes]] = {}
     refusals: set[str] = set()
@@ -47,7 +47,7 @@ def collect(mesh: Mesh, intake: Intake) -> None:
         if peer.id in taking:  # or a node could queue batches without end, each on a new stream
             await race(asyncio.wait([taking[peer.id]]), stream.broken())
         async for batch in stream:
-            if streams[peer.id] is not stream:
+            if streams[peer.id] is not stream or not mesh.is_coordinator:
                 return
             taking[peer.id] = asyncio.create_task(intake.take(batch, peer.id, peer.name))
             try:

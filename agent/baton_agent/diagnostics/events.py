@@ -91,6 +91,7 @@ class Enrolled(Event, kind="enrolled"):
     """The node has its identity: at each start, and again when the roster changes."""
 
     role: str
+    cluster: str  # its first coordinator's id
     coordinator: str
     names: dict[str, str]  # every node's, by id
     roles: dict[str, str]

@@ -50,7 +50,7 @@ class Recorder:
         """For the process that has claimed `state`. However the block ends, the journal says so."""
         access = None if collector is None else Access.parse(collector, "send")
         prospect = joining.prospect(state.mesh, settings)
-        journal = Journal(prospect.name, run or prospect.coordinator)
+        journal = Journal(prospect.name, run or prospect.cluster)
         journal.node = prospect.key.id
         recorder = cls(journal, state.journal)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -15,11 +15,12 @@ from baton_agent.coordinator.listings import read_listings
 from baton_agent.diagnostics import echo, events
 from baton_agent.diagnostics.events import LinkView, MemberView, MemoryView, NameView, Record
 from baton_agent.diagnostics.keeper import free_disk_bytes
+from baton_agent.membership.carryover import CARRIED
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.names import Entry
 from baton_agent.mesh.addresses import Address, local_hosts
 from baton_agent.mesh.mesh import Mesh, Route
-from baton_agent.mesh.roster import Node, Role
+from baton_agent.mesh.roster import Node, Role, Roster
 from baton_agent.waiting import Changes
 
 LOOK_S = 1.0
@@ -36,7 +37,7 @@ class Watcher:
         self._cluster = cluster
         self._root = root
         self._record = mesh.journal.record
-        self._roster_version = -1
+        self._roster: Roster | None = None
         self._paths: dict[str, Route] = {}
         self._seen: dict[str, Route] = {}
         self._names: dict[str, tuple[Entry, NameView]] = {}
@@ -73,12 +74,13 @@ class Watcher:
 
     def _look_at_roster(self) -> None:
         roster, journal = self._mesh.roster, self._mesh.journal
-        if roster.version != self._roster_version:
-            self._roster_version, journal.name = roster.version, self._mesh.node.name
+        if roster != self._roster:
+            self._roster, journal.name = roster, self._mesh.node.name
             revoked = [each.node for each in roster.revoked]
             self._record(
                 events.Enrolled(
                     self._mesh.node.role,
+                    roster.cluster,
                     roster.coordinator,
                     {node.id: node.name for node in (*roster.nodes, *revoked)},
                     {node.id: node.role for node in (*roster.nodes, *revoked)},
@@ -87,8 +89,8 @@ class Watcher:
             )
 
     def _look_at_names(self) -> None:
-        for key, entry in self._cluster.membership.names.items() if self._cluster else ():
-            if key not in self._names or self._names[key][0].version != entry.version:
+        for key, entry in self._cluster.names.items() if self._cluster else ():
+            if key != CARRIED and (key not in self._names or self._names[key][0].version != entry.version):
                 view = _view(entry)
                 self._names[key] = (entry, view)
                 self._record(events.RegisterName(view.name, view.version, view.address, view.node, not entry.value))

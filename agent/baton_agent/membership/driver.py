@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -15,12 +15,13 @@ from typing import NoReturn
 from baton_agent.diagnostics import events
 from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
+from baton_agent.membership import carryover
 from baton_agent.membership.effects import Effect, LateAnswer, MemberChanged, NameChanged, Send, State
 from baton_agent.membership.names import Entry, restore_names, save_names
 from baton_agent.membership.protocol import Membership
 from baton_agent.mesh.calls import WORKING_NODES
 from baton_agent.mesh.mesh import Mesh
-from baton_agent.mesh.roster import Node
+from baton_agent.mesh.roster import Node, Reign
 from baton_agent.mesh.streams import Stream
 from baton_agent.waiting import Changes, race
 
@@ -50,15 +51,18 @@ class Cluster:
         self.changes = Changes()
         # The one that membership has been given. The mesh adopts a newer one a moment before it tells us.
         self._roster = mesh.roster
+        self._others_at_start = set(self._ids()) - {self.id}
         self._names_file = names_file
         self._unsaved = False
         self._refutations = 0
         self._delayed_s: dict[str, float] = {}  # when each peer's lateness was last recorded
         self._timer: asyncio.TimerHandle | None = None
         self._sending: set[asyncio.Task[None]] = set()
-        # Names from a cluster that this node has since left bear another signature.
-        names = filter(self._is_authentic, saved_names(names_file))
+        # Names from a cluster that this node has since left bear another mark.
+        names = [entry for entry in saved_names(names_file) if mesh.is_marked(entry.signature)]
         self.membership = Membership(self.id, self._ids(), time.monotonic(), Random(), self._is_authentic, names)
+        self._earlier: dict[str, Entry] = {}  # signed by earlier coordinators, and still acted on
+        self._review_earlier(self.membership.retire_names())
         mesh.on_datagram(self._receive)
         mesh.on_roster(lambda _: self._follow_roster())
         mesh.serve(_BULK, self._receive_bulk, WORKING_NODES)
@@ -70,6 +74,15 @@ class Cluster:
     @property
     def coordinator(self) -> str:
         return self.mesh.roster.coordinator
+
+    @property
+    def reign(self) -> Reign:
+        return self._roster.reign
+
+    @property
+    def names(self) -> Mapping[str, Entry]:
+        """The table, and what is still in force from before a promotion."""
+        return self._earlier | dict(self.membership.names) if self._earlier else self.membership.names
 
     def name(self, node: str) -> str:
         revocation = self.mesh.roster.revocation(node)
@@ -87,13 +100,26 @@ class Cluster:
     def present(self) -> list[str]:
         return [node for node in self._ids() if not self.absence(node)]
 
+    def has_had_news(self) -> bool:
+        """Whether, since it started, this node has heard another, which shows its roster first, or given them up."""
+        others = [self.membership.member(node) for node in self._others_at_start.intersection(self._ids())]
+        unheard = [each for each in others if each.incarnation == 0 and not self.absence(each.node)]
+        return not unheard or any(each.state is State.ALIVE for each in others)
+
     def publish(self, key: str, value: bytes | None) -> None:
-        """For the coordinator only. None deletes."""
+        """None deletes. It does nothing on a coordinator that has just stepped down, whose duties are ending."""
         known = self.membership.names.get(key)
-        if (known.value if known else None) != value:
-            entry = Entry(key, known.version + 1 if known else 1, value)
+        if self.mesh.is_coordinator and (known.value if known else None) != value:
+            entry = Entry(key, carryover.next_version(known, self.mesh.roster.term), value)
             entry = replace(entry, signature=self.mesh.sign(entry.signed_bytes()))
             self._apply([*self.membership.publish(entry, time.monotonic()), NameChanged(entry)])
+
+    def carry_names_over(self) -> None:
+        """For a coordinator that was promoted: signs what it had from its predecessors. Harmless a second time."""
+        if self._roster.term > 1 and carryover.CARRIED not in self.membership.names:
+            for entry in list(self._earlier.values()):
+                self.publish(entry.key, entry.value)
+            self.publish(carryover.CARRIED, carryover.listed(self.membership.names))
 
     async def run(self) -> NoReturn:
         self._tick()
@@ -103,7 +129,7 @@ class Cluster:
             for pending in (self._timer, *self._sending):
                 if pending:
                     pending.cancel()
-            self._save(list(self.membership.names.values()))
+            self._save(list(self.names.values()))
 
     async def leave(self) -> None:
         self._apply(self.membership.leave(time.monotonic()))
@@ -121,9 +147,15 @@ class Cluster:
         self._apply(self.membership.tick(time.monotonic()))
 
     def _follow_roster(self) -> None:
-        self._roster = self.mesh.roster
+        reign, self._roster = self._roster.reign, self.mesh.roster
+        if reign != self._roster.reign:
+            self._review_earlier(self.membership.retire_names())
         self._apply(self.membership.set_roster(self._ids(), time.monotonic()))
         self.changes.notify()
+
+    def _review_earlier(self, retired: Iterable[Entry] = ()) -> None:
+        earlier = [*self._earlier.values(), *retired]
+        self._earlier = carryover.awaited(earlier, self.membership.names, self._roster.term)
 
     def _receive(self, sender: Node, payload: bytes) -> None:
         incarnation = self.membership.member(self.id).incarnation
@@ -168,6 +200,7 @@ class Cluster:
                     self.changes.notify()
                 case NameChanged():
                     self._unsaved = True
+                    self._review_earlier()
                     self.changes.notify()
         if self._timer:
             self._timer.cancel()
@@ -178,7 +211,7 @@ class Cluster:
         while True:
             await self.changes.until(lambda: self._unsaved)
             self._unsaved = False
-            await asyncio.to_thread(self._save, list(self.membership.names.values()))
+            await asyncio.to_thread(self._save, list(self.names.values()))
 
     def _save(self, entries: list[Entry]) -> None:
         try:

@@ -77,6 +77,9 @@ class Table:
         self.entries[entry.key] = entry
         self.digest ^= entry.summary.fingerprint
 
+    def remove(self, key: str) -> None:
+        self.digest ^= self.entries.pop(key).summary.fingerprint
+
 
 def fingerprint(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())

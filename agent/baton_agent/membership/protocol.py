@@ -44,6 +44,7 @@ class Membership:
         self._view = View(node, self._outbox)
         self._view.set_roster(roster, now_s)
         self._table = Table(names)
+        self._authentic = authentic
         self._detector = Detector(self._view, self._outbox, random)
         self._replication = Replication(self._table, authentic, self._detector, self._outbox)
         # Every timer runs on a clock that stands still while this node is paused, so a pause blames nobody.
@@ -73,6 +74,13 @@ class Membership:
     def member(self, node: str) -> Member:
         peer = self._view.peers[node]
         return Member(node, peer.state, peer.incarnation, peer.round_trip.smoothed_s, peer.probes_succeeding)
+
+    def retire_names(self) -> list[Entry]:
+        """Takes out of the table, and returns, the entries that are no longer authentic since the writer changed."""
+        retired = [entry for entry in self._table.entries.values() if not self._authentic(entry)]
+        for entry in retired:
+            self._table.remove(entry.key)
+        return retired
 
     def tick(self, now_s: float) -> list[Effect]:
         if now_s >= self.next_tick_s and (clock_s := self._advance(now_s)) >= self._due_s - 1e-6:

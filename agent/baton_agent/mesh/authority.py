@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from baton_agent.errors import BatonError
-from baton_agent.mesh import certificates
+from baton_agent.mesh import certificates, rollover
 from baton_agent.mesh.addresses import MOST_ENDPOINTS, Address
 from baton_agent.mesh.credentials import Authority, Credentials, Listener, Ticket
 from baton_agent.mesh.invites import Invite
@@ -33,31 +33,35 @@ def held(state: Credentials) -> Authority:
 
 
 def found(key: Key, request: Renewal, listener: Listener | None, advertise: Address | None) -> Credentials:
-    authority = Key.generate()
+    link = Key.generate()
+    authority = Authority(link_seed=link.seed, api=rollover.first(request.clock_s))
     node = Node(key=key.public, name=request.claim.name, role=Role.MEMBER, endpoints=request.claim.endpoints)
-    roster = Roster(version=1, coordinator=key.id, nodes=(node,)).signed(authority)
+    roster = Roster(
+        cluster=key.id, version=1, coordinator=key.id, nodes=(node,), api_authority=Key(authority.api.seed).id
+    )
     return Credentials(
         seed=key.seed,
-        link_authority=certificates.link_authority(authority),
+        link_authority=certificates.link_authority(link),
         claim=request.claim,
-        grant=_grant(authority, roster, node, request.claim, request.clock_s),
+        grant=_grant(authority, roster.signed(key), node, request.claim, request.clock_s),
         listener=listener,
         advertise=advertise,
-        authority=Authority(seed=authority.seed),
+        authority=authority,
     )
 
 
 def invite(
     state: Credentials, role: Role, relay: Address | None, expires_s: int, extra: tuple[Address, ...]
 ) -> tuple[Credentials, Invite]:
-    roster, guest = state.roster, Key.generate()
+    roster, guest, link = state.roster, Key.generate(), Key(held(state).link_seed)
     others = [endpoint for node in roster.nodes for endpoint in node.endpoints]
     endpoints = [*dict.fromkeys([*roster.relays, *extra, *state.node.endpoints, *others])]
     made = Invite(
         authority=state.link_authority,
+        cluster=roster.cluster,
         coordinator=state.key.public,
         seed=guest.seed,
-        certificate=certificates.for_link(Key(held(state).seed), GUEST, guest.public, [relay.host] if relay else []),
+        certificate=certificates.for_link(link, GUEST, guest.public, [relay.host] if relay else []),
         role=role,
         expires_s=expires_s,
         endpoints=tuple(endpoint for endpoint in endpoints if endpoint != relay)[:MOST_ENDPOINTS],
@@ -71,8 +75,10 @@ def admit(state: Credentials, key: bytes, join: Join, now_s: float) -> tuple[Cre
     """Raises `BatonError`, in words meant for the newcomer. A refusal does not use the invite up."""
     if join.protocol != PROTOCOL:
         raise BatonError(mismatch("This machine", join.protocol, "the cluster", PROTOCOL))
+    if state.authority is None:
+        raise BatonError(f"The invite is from {state.node.name}, which is no longer the coordinator. {_ANOTHER}")
     identifier, ticket_id = node_id(key), Key(join.seed).id
-    ticket = held(state).tickets.get(ticket_id)
+    ticket = state.authority.tickets.get(ticket_id)
     if state.roster.revocation(identifier):
         raise BatonError(REVOKED)
     if ticket is None:
@@ -103,19 +109,24 @@ def certify(state: Credentials, key: bytes, role: Role, request: Renewal, now_s:
     node = Node(key=key, name=claim.name, role=role, endpoints=claim.endpoints)
     state = _amended(state, nodes=tuple(({each.key: each for each in state.roster.nodes} | {key: node}).values()))
     # Nobody knows which clock is right, and the later one gives a certificate that is good by both.
-    return state, _grant(Key(held(state).seed), state.grant.roster, node, claim, max(now_s, request.clock_s))
+    now_s = max(now_s, request.clock_s)
+    if role is Role.MEMBER:
+        state = rolled_over(state, now_s)
+    return state, _grant(held(state), state.grant.roster, node, claim, now_s)
 
 
 def revoke(state: Credentials, name: str, now_s: float) -> Credentials:
-    authority, roster = Key(held(state).seed), state.roster
+    held(state)
+    roster = state.roster
     node = roster.get(name) or roster.named(name)
     if node is None:
         raise BatonError(f"No node is named {name!r}. The nodes are {', '.join(each.name for each in roster.nodes)}.")
     if node.id == roster.coordinator:
         raise BatonError(f"{node.name} is the coordinator, and cannot revoke itself.")
-    revocation = Revocation(node=node.but(endpoints=()), proof=authority.sign("revoked", node.key))
+    revocation = Revocation(node=node.but(endpoints=()))
     remaining = tuple(each for each in roster.nodes if each.id != node.id)
-    return with_current_relays(_amended(state, nodes=remaining, revoked=(*roster.revoked, revocation)), now_s)
+    state = _amended(state, nodes=remaining, revoked=(*roster.revoked, revocation))
+    return rolled_over(with_current_relays(state, now_s), now_s)
 
 
 def withdraw(state: Credentials, ticket_id: str, now_s: float) -> Credentials:
@@ -135,6 +146,14 @@ def with_current_relays(state: Credentials, now_s: float) -> Credentials:
     return _amended(state, relays=tuple(sorted(joined | awaited)))
 
 
+def rolled_over(state: Credentials, now_s: float) -> Credentials:
+    """With a new authority for the API, if one is due."""
+    authority = held(state)
+    if (api := rollover.current(authority.api, state.roster, now_s)) is not authority.api:
+        state = state.but(authority=authority.but(api=api))
+    return _amended(state, api_authority=Key(api.seed).id)
+
+
 def _is_free(roster: Roster, name: str, key: bytes) -> bool:
     holder = roster.named(name)
     return holder is None or holder.key == key
@@ -148,19 +167,18 @@ def _noted(state: Credentials, ticket_id: str, ticket: Ticket) -> Credentials:
 def _amended(state: Credentials, **changes: Any) -> Credentials:
     if all(getattr(state.roster, name) == value for name, value in changes.items()):
         return state
-    return state.with_roster(
-        state.roster.but(version=state.roster.version + 1, **changes).signed(Key(held(state).seed))
-    )
+    return state.with_roster(state.roster.but(version=state.roster.version + 1, **changes).signed(state.key))
 
 
-def _grant(authority: Key, roster: bytes, node: Node, claim: Claim, now_s: float) -> Grant:
-    until_s = now_s + API_CERTIFICATE_S
+def _grant(authority: Authority, roster: bytes, node: Node, claim: Claim, now_s: float) -> Grant:
+    api, until_s = authority.api, now_s + API_CERTIFICATE_S
     return Grant(
         roster=roster,
-        link_certificate=certificates.for_link(authority, node.id, node.key, claim.hosts),
-        api_authority=certificates.api_authority(authority),
+        link_certificate=certificates.for_link(Key(authority.link_seed), node.id, node.key, claim.hosts),
+        api_authority=api.certificate,
+        api_chain=api.chain,
         api_certificate=(
-            certificates.for_api(authority, node.name, claim.api_point, claim.hosts, until_s)
+            certificates.for_api(Key(api.seed), node.name, claim.api_point, claim.hosts, until_s)
             if node.role is Role.MEMBER
             else None
         ),

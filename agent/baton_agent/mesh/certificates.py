@@ -4,7 +4,7 @@ Link certificates admit a connection to the mesh and nothing more: the roster de
 so no clock can split a cluster, and a revoked node or a stale invite can still be told why it is refused.
 
 API certificates have an authority of their own, so that a client which trusts it trusts no link certificate. They use
-P-256, since browsers refuse Ed25519.
+P-256, since browsers refuse Ed25519. They and their authority expire: see `rollover`.
 """
 
 import ssl
@@ -50,11 +50,21 @@ def api_public_key(point: bytes) -> ec.EllipticCurvePublicKey:
 
 
 def link_authority(authority: Key) -> bytes:
-    return _self_signed(link_key(authority), authority.id)
+    key = link_key(authority)
+    return _signed(_authority_draft(authority.id, authority.id, key.public_key(), _NEVER, successors=0), key)
 
 
-def api_authority(authority: Key) -> bytes:
-    return _self_signed(api_key(authority), _api_issuer(authority))
+def api_authority(authority: Key, until_s: float) -> bytes:
+    return api_successor(authority, authority, until_s)
+
+
+def api_successor(authority: Key, successor: Key, until_s: float) -> bytes:
+    """Makes a client that trusts `authority` trust what `successor` signs."""
+    signer, until = api_key(authority), datetime.fromtimestamp(until_s, UTC)
+    draft = _authority_draft(
+        _api_issuer(authority), _api_issuer(successor), api_key(successor).public_key(), until, successors=None
+    ).add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
+    return _signed(draft, signer)
 
 
 def for_link(authority: Key, name: str, public: bytes, hosts: Iterable[str]) -> bytes:
@@ -79,6 +89,11 @@ def public_key(link_certificate: bytes) -> bytes:
 
 def expiry_s(certificate: bytes) -> float:
     return x509.load_der_x509_certificate(certificate).not_valid_after_utc.timestamp()
+
+
+def is_api_authority(certificate: bytes, identifier: str) -> bool:
+    """Whether it is that of the key with this id."""
+    return x509.load_der_x509_certificate(certificate).subject.rfc4514_string().endswith(identifier)
 
 
 def certificate_pem(certificate: bytes) -> bytes:
@@ -108,7 +123,9 @@ def _draft(issuer: str, name: str, public: PublicKey, until: datetime, hosts: It
     return draft.add_extension(x509.SubjectAlternativeName(names), critical=False) if names else draft
 
 
-def _self_signed(key: PrivateKey, name: str) -> bytes:
+def _authority_draft(
+    issuer: str, name: str, public: PublicKey, until: datetime, *, successors: int | None
+) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(
         digital_signature=False,
         content_commitment=False,
@@ -120,13 +137,12 @@ def _self_signed(key: PrivateKey, name: str) -> bytes:
         encipher_only=False,
         decipher_only=False,
     )
-    draft = (
-        _draft(name, name, key.public_key(), _NEVER, ())
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+    return (
+        _draft(issuer, name, public, until, ())
+        .add_extension(x509.BasicConstraints(ca=True, path_length=successors), critical=True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
     )
-    return _signed(draft, key)
 
 
 def _signed(draft: x509.CertificateBuilder, key: PrivateKey) -> bytes:

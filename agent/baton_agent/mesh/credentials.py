@@ -2,14 +2,16 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from baton_agent.durable import read_versioned, replace_file
 from baton_agent.errors import BatonError
-from baton_agent.mesh import certificates
+from baton_agent.mesh import forks
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.keys import Key
 from baton_agent.mesh.notices import Claim, Grant
-from baton_agent.mesh.roster import Node, Record, Role, Roster
+from baton_agent.mesh.rollover import ApiAuthority
+from baton_agent.mesh.roster import Node, Record, Reign, Role, Roster
 
 FORMAT = 1
 _FILE = "credentials.json"
@@ -26,9 +28,29 @@ class Ticket(Record):
 
 
 class Authority(Record):
-    seed: bytes
+    """What a coordinator needs besides its own key. Nothing here can sign a roster or a listing."""
+
+    link_seed: bytes
+    api: ApiAuthority
     tickets: dict[str, Ticket] = {}  # noqa: RUF012 (pydantic copies it)
     """By the id of the invite's key."""
+
+    def without_open_invites(self) -> Self:
+        """For a copy. An invite that was open when it was made may have been used since, and each works once."""
+        return self.but(tickets={key: each.but(used_by=each.used_by or "") for key, each in self.tickets.items()})
+
+
+class Heritage(Record):
+    """A member's copy of the coordinator's `Authority`."""
+
+    authority: Authority
+    reign: Reign
+    made_s: float
+    """By that coordinator's clock."""
+
+    @property
+    def recency(self) -> tuple[Reign, float]:
+        return self.reign, self.made_s
 
 
 class Listener(Record):
@@ -48,21 +70,22 @@ class Credentials(Record):
     revoked: bool = False
     authority: Authority | None = None
     """Only the coordinator has it."""
+    heritage: Heritage | None = None
+    """Only the other members have it."""
+    unmerged: tuple[bytes, ...] = ()
+    """Signed rosters with joins or revocations that the coordinator has yet to take up. They hold here meanwhile."""
 
     @cached_property
     def key(self) -> Key:
         return Key(self.seed)
 
-    @cached_property
-    def authority_key(self) -> bytes:
-        return certificates.public_key(self.link_authority)
+    @property
+    def rosters(self) -> tuple[bytes, ...]:
+        return self.grant.roster, *self.unmerged
 
     @cached_property
     def roster(self) -> Roster:
-        roster = Roster.verified(self.grant.roster, self.authority_key)
-        if roster is None:
-            raise ValueError("the roster's signature is wrong")
-        return roster
+        return forks.union(*map(Roster.read, self.rosters))
 
     @cached_property
     def node(self) -> Node:
@@ -95,11 +118,10 @@ def load(folder: Path) -> Credentials | None:
 
 
 def withdraw_invites(folder: Path) -> Credentials:
-    """For a restored node. An invite that was open at the backup may have been used since, and each works once."""
+    """For a restored node."""
     held = load(folder)
     assert held is not None
     if held.authority:
-        tickets = {key: each if each.used_by else each.but(used_by="") for key, each in held.authority.tickets.items()}
-        held = held.but(authority=held.authority.but(tickets=tickets))
+        held = held.but(authority=held.authority.without_open_invites())
         save(folder, held)
     return held

@@ -41,7 +41,7 @@ class Dialer:
     async def adjust(self, *, at_once: bool = False) -> None:
         async with self._lock:
             state, transport = self._board.state, self._board.transport
-            own = (state.listener.address if state.listener else None, state.node.endpoints)
+            own = (state.listener.address if state.listener else None, state.claim.endpoints)
             relays, wanted = self._wanted()
             neighbours = transport.neighbours()
             self._needless.update(end for node in state.roster.nodes if node.id in neighbours for end in node.endpoints)

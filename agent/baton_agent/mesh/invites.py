@@ -18,6 +18,8 @@ _WRAPPING = re.compile(r"""[\s"'`<>\\\u00ad\u200b\u2018\u2019\u201c\u201d\ufeff]
 class Invite(Record):
     authority: bytes
     """The link authority's certificate."""
+    cluster: str
+    """Its id."""
     coordinator: bytes
     """The coordinator's public key."""
     seed: bytes

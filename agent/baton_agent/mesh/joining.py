@@ -34,7 +34,7 @@ class Prospect:
 
     key: Key
     name: str
-    coordinator: str
+    cluster: str
 
 
 def prospect(folder: Path, settings: Settings) -> Prospect:
@@ -46,12 +46,12 @@ def prospect(folder: Path, settings: Settings) -> Prospect:
         if stored and invite and _gives_way(stored, invite, folder):
             stored = None
     if stored:
-        return Prospect(stored.key, settings.name or stored.node.name, stored.roster.coordinator)
+        return Prospect(stored.key, settings.name or stored.node.name, stored.roster.cluster)
     try:
         key = _pending_key(folder)
     except OSError:
         key = Key.generate()
-    return Prospect(key, _first_name(settings), node_id(invite.coordinator) if invite else key.id)
+    return Prospect(key, _first_name(settings), invite.cluster if invite else key.id)
 
 
 async def enrol(folder: Path, settings: Settings, clock: Callable[[], float], journal: Journal) -> Credentials:
@@ -222,5 +222,6 @@ class _Petition:
         note = f" By this machine's clock, the invite expired at {authority.moment(self._invite.expires_s)}." * late
         return BatonError(
             f"Could not reach the cluster: {tried}. Check that its coordinator is running and that UDP can pass to "
-            f"those ports. Machines behind NAT need `baton relay`.{note}"
+            "those ports. Machines behind NAT need `baton relay`. An invite from before a `baton promote` no longer "
+            f"works.{note}"
         )

@@ -12,23 +12,24 @@ Only one process may use a folder at a time. Every method is for the event loop'
 """
 
 import asyncio
+import contextlib
 import logging
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import NoReturn, Self
 
 from baton_agent.diagnostics.journal import Journal
 from baton_agent.errors import BatonError
-from baton_agent.mesh import authority, certificates, joining
+from baton_agent.mesh import authority, certificates, joining, succession
 from baton_agent.mesh import settings as local
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.channel import Seen
-from baton_agent.mesh.credentials import Credentials
+from baton_agent.mesh.credentials import Credentials, Heritage
 from baton_agent.mesh.dialer import Dialer
-from baton_agent.mesh.keys import Key, is_signed
+from baton_agent.mesh.keys import is_signed
 from baton_agent.mesh.peer import Peer, Traffic
 from baton_agent.mesh.roster import Node, Role, Roster
 from baton_agent.mesh.settings import Settings
@@ -61,7 +62,7 @@ class Mesh:
         self._dialer = Dialer(self._board, settings.relays, journal)
         self._services: dict[str, tuple[Handler, Collection[Role]]] = {}
         self._listeners: list[Callable[[Node, bytes], None]] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], str | None] = {}  # with the service of each
         self._upkeep = Upkeep(self._board, self._dialer, settings)
         self._own_streams = Streams(state.node, self._loop_back, self._dispatch)
         self._own_opened = Seen()
@@ -107,8 +108,9 @@ class Mesh:
         return self._board.state.roster
 
     @property
-    def signed_roster(self) -> bytes:
-        return self._board.state.grant.roster
+    def signed_rosters(self) -> tuple[bytes, ...]:
+        """The coordinator's, and any that add to it."""
+        return self._board.state.rosters
 
     @property
     def is_coordinator(self) -> bool:
@@ -118,15 +120,22 @@ class Mesh:
         self._board.watchers.append(watcher)
 
     def offer_roster(self, signed: bytes) -> bool:
-        """Adopts and stores a roster if it is authentic and newer. Peers also pass rosters on by themselves."""
+        """Adopts and stores a roster if it is trusted and has news. Peers also pass rosters on by themselves."""
         return self._board.offer(signed)
 
     def sign(self, payload: bytes) -> bytes:
-        """The authority's signature, 64 bytes. For the coordinator only."""
-        return Key(authority.held(self._board.state).seed).sign("entry", payload)
+        """For the coordinator only. The signature is good for as long as its reign lasts."""
+        authority.held(state := self._board.state)
+        return bytes.fromhex(self.roster.cluster) + state.key.sign("entry", self._in_reign(payload))
 
     def verify(self, payload: bytes, signature: bytes) -> bool:
-        return is_signed(self._board.state.authority_key, "entry", payload, signature)
+        mark = bytes.fromhex(self.roster.cluster)
+        key, proof = self.roster.lineage.key, signature[len(mark) :]
+        return self.is_marked(signature) and is_signed(key, "entry", self._in_reign(payload), proof)
+
+    def is_marked(self, signature: bytes) -> bool:
+        """Whether it claims to be from this cluster, in any reign. That proves nothing."""
+        return signature.startswith(bytes.fromhex(self.roster.cluster))
 
     async def invite(self, role: Role = Role.MEMBER, relay: Address | None = None, lifetime_s: float = INVITE_S) -> str:
         """For the coordinator only, which starts listening if it was not. `relay` makes it a relay's invite."""
@@ -153,6 +162,23 @@ class Mesh:
         """An invite, by the id of its key, and any node that used it. For the coordinator only."""
         self._board.commit(authority.withdraw(self._board.state, ticket_id, self._clock()))
 
+    # Succession
+
+    @property
+    def heritage(self) -> Heritage | None:
+        """A member's copy. The coordinator makes one of the present."""
+        if held := self._board.state.authority:
+            return Heritage(authority=held, reign=self.roster.reign, made_s=self._clock())
+        return self._board.state.heritage
+
+    def inherit(self, heritage: Heritage) -> None:
+        if not self.is_coordinator:
+            self._board.commit(self._board.state.but(heritage=heritage))
+
+    def promote(self, followers: int) -> None:
+        """One write makes this node the coordinator. The caller has made sure that the last one is gone."""
+        self._board.commit(succession.promoted(self._board.state, followers))
+
     # Traffic
 
     def send(self, peer: str, datagram: bytes) -> None:
@@ -174,6 +200,13 @@ class Mesh:
     def serve(self, service: str, handler: Handler, roles: Collection[Role] = (Role.MEMBER,)) -> None:
         """Each stream gets a task. It closes when the handler returns, and aborts with whatever the handler raises."""
         self._services[service] = (handler, roles)
+
+    @contextlib.contextmanager
+    def serving_until(self, stack: contextlib.ExitStack) -> Iterator[None]:
+        """The services that begin in this block, which must not await, end with `stack`. So do their streams."""
+        before = set(self._services)
+        yield
+        stack.callback(self._end_services, self._services.keys() - before)
 
     def drop(self, peer: str, reason: str) -> None:
         """Fails every stream with the peer, at both ends. New ones can still be opened."""
@@ -210,6 +243,16 @@ class Mesh:
         """What the API's clients must trust."""
         return certificates.certificate_pem(self._board.state.grant.api_authority).decode()
 
+    def on_renewal(self, watcher: Callable[[], None]) -> None:
+        self._upkeep.watchers.append(watcher)
+
+    def _end_services(self, services: Collection[str]) -> None:
+        for service in services:
+            del self._services[service]
+        for task, served in self._tasks.items():
+            if served in services:
+                task.cancel()
+
     def _path(self, peer: str, neighbours: Collection[str | None]) -> Route:
         if peer not in self._board.peers or not self._board.transport.reaches(peer):
             return Route.NONE
@@ -236,12 +279,15 @@ class Mesh:
         elif stream.peer.role not in roles:
             stream.abort(f"{stream.peer.name} is a {stream.peer.role} node, which may not use {service!r}")
         else:
-            self._spawn(_attend(handler, stream, service))
+            self._spawn(_attend(handler, stream, service), service)
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def _in_reign(self, payload: bytes) -> bytes:
+        return "{} {} {}\n".format(*self.roster.reign).encode() + payload
+
+    def _spawn(self, work: Coroutine[None, None, None], service: str | None = None) -> None:
         task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = service
+        task.add_done_callback(self._tasks.pop)
 
 
 async def _attend(handler: Handler, stream: Stream, service: str) -> None:

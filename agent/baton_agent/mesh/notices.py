@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from baton_agent.mesh import certificates
 from baton_agent.mesh.addresses import MOST_ENDPOINTS, Address, is_host
 from baton_agent.mesh.keys import KEY_BYTES, Key
-from baton_agent.mesh.roster import NAME, Record
+from baton_agent.mesh.roster import NAME, Lineage, Rank, Record
 
 PROTOCOL = 1
 NOTICE = b"\0"
@@ -54,6 +54,8 @@ class Grant(Record):
     api_authority: bytes
     api_certificate: bytes | None
     """Only a member has one."""
+    api_chain: tuple[bytes, ...]
+    """Leads from its issuer to the earlier authorities."""
 
 
 class Hello(Record):
@@ -65,7 +67,7 @@ class Hello(Record):
     """Equal for two runs only if they used the very same folder, which they cannot have done at once."""
     uptime_s: float
     clock_s: Clock
-    roster_version: int
+    roster_rank: Rank
     challenge: bytes
     echo: bytes
     asks: bool
@@ -86,6 +88,7 @@ class NewRoster(Record):
 class Revoked(Record):
     kind: Literal["revoked"] = "revoked"
     proof: bytes
+    signer: Lineage
 
 
 class Duplicate(Record):

@@ -17,7 +17,7 @@ from baton_agent.mesh.channel import Channel
 from baton_agent.mesh.handshake import Adopt, Answer, Effect, Expel, Handshake
 from baton_agent.mesh.keys import Key
 from baton_agent.mesh.notices import Duplicate, Hello, NewRoster, Notice
-from baton_agent.mesh.roster import Node
+from baton_agent.mesh.roster import Node, Rank
 from baton_agent.mesh.streams import STREAM, Priority, Stream, StreamError, Streams
 from baton_agent.mesh.transport import URGENT, Transport
 
@@ -38,8 +38,8 @@ class Run:
     place: bytes
     clock: Callable[[], float]
     transport: Transport
-    roster: Callable[[], tuple[int, bytes]]
-    """The current version, and its signed bytes."""
+    roster: Callable[[], tuple[Rank, bytes]]
+    """The current one's rank, and its signed bytes."""
     on_datagram: Callable[[Node, bytes], None]
     on_stream: Callable[[Stream, str], None]
     boot: PrivateKey = field(default_factory=PrivateKey.generate)
@@ -69,7 +69,7 @@ class Peer:
         self._channels: dict[bytes, Channel] = {}
         self._channel: Channel | None = None
         self._held: deque[tuple[float, bytes]] = deque(maxlen=4)
-        self._roster_version = 0
+        self._roster_rank: Rank = ((0, 0, ""), 0)
         self._roster_sent_s = -math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._pause_s = _SOONEST_GREETING_S
@@ -112,10 +112,10 @@ class Peer:
     def hear(self, hello: Hello) -> None:
         self._apply(self._handshake.hear(hello, self._loop.time()))
         if self._handshake.is_current(hello.boot):
-            self._roster_version = hello.roster_version
+            self._roster_rank = hello.roster_rank
             if hello.echo:
                 self.clock_ahead_s = hello.clock_s - self._run.clock()
-            if hello.roster_version < self._run.roster()[0] and not self.mismatch:
+            if hello.roster_rank < self._run.roster()[0] and not self.mismatch:
                 self.show_roster()
         if self._is_unsettled:
             self.greet()
@@ -127,7 +127,10 @@ class Peer:
     def show_roster(self) -> None:
         if self._loop.time() >= self._roster_sent_s + _ROSTER_EVERY_S:
             self._roster_sent_s = self._loop.time()
-            self.tell(NewRoster(boot=self._run.boot_key, signed=self._run.roster()[1]))
+            self.show(self._run.roster()[1])
+
+    def show(self, signed_roster: bytes) -> None:
+        self.tell(NewRoster(boot=self._run.boot_key, signed=signed_roster))
 
     def greet(self) -> None:
         """Soon, and again until there is a channel and the peer has our roster."""
@@ -146,7 +149,7 @@ class Peer:
 
     @property
     def _is_unsettled(self) -> bool:
-        return not self._handshake.is_settled or (self._roster_version < self._run.roster()[0] and not self.mismatch)
+        return not self._handshake.is_settled or (self._roster_rank < self._run.roster()[0] and not self.mismatch)
 
     def _schedule(self, delay_s: float, *, insist: bool) -> None:
         if self._timer:
@@ -169,7 +172,7 @@ class Peer:
             place=self._run.place,
             uptime_s=time.monotonic() - self._run.started_s,
             clock_s=self._run.clock(),
-            roster_version=self._run.roster()[0],
+            roster_rank=self._run.roster()[0],
             challenge=self._handshake.challenge,
             echo=answer.echo,
             asks=answer.asks,

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from baton_agent.errors import BatonError
-from baton_agent.mesh import authority, credentials, forks, notices, settings
+from baton_agent.mesh import authority, credentials, notices, settings, succession
 from baton_agent.mesh.channel import SEALED, SENDER
 from baton_agent.mesh.credentials import Credentials
-from baton_agent.mesh.keys import Key, is_signed, node_id
+from baton_agent.mesh.keys import is_signed, node_id
 from baton_agent.mesh.notices import NOTICE, Duplicate, Hello, Join, NewRoster, Notice, Revoked, Unknown, Verdict
 from baton_agent.mesh.peer import Peer, Run
-from baton_agent.mesh.roster import Node, Revocation, Roster
+from baton_agent.mesh.roster import Node, Rank, Revocation, Roster
 from baton_agent.mesh.streams import Stream
 from baton_agent.mesh.transport import Transport
 
@@ -43,32 +43,26 @@ class Switchboard:
         if state is self.state:
             return
         credentials.save(self.folder, state)
-        is_news, self.state = state.roster.version != self.state.roster.version, state
+        is_news, self.state = state.roster != self.state.roster, state
         if is_news:
             self._follow_roster()
             for watcher in self.watchers:
                 asyncio.get_running_loop().call_soon(watcher, state.roster)
 
     def offer(self, signed: bytes) -> bool:
-        roster = Roster.verified(signed, self.state.authority_key)
+        before, roster = self.state, self._trusted(signed)
         if roster is None or self.ending:
             return False
-        if self.state.authority:
-            union = forks.merged(own := self.state.roster, roster)
-            if union is not own:
-                self.commit(self.state.with_roster(union.signed(Key(self.state.authority.seed))))
-            return union is not own
-        if roster.version <= self.state.roster.version:
-            return False
-        if roster.revocation(self.state.key.id):
+        if roster.revocation(before.key.id):
             self._accept_revocation()
-        elif forks.forgets(roster, self.state.roster):
-            self.peers[roster.coordinator].show_roster()
             return False
-        if roster.get(self.state.key.id) is None:
-            return False
-        self.commit(self.state.with_roster(signed))
-        return True
+        self.commit(succession.shown(before, signed, self.run.clock()))
+        if self.state.unmerged != before.unmerged:
+            self._show_unmerged()
+        return self.state is not before
+
+    async def remind_coordinator(self) -> None:
+        self._show_unmerged()
 
     async def remind_revoked(self) -> None:
         """The first notice may have been lost, and a relay sends nothing that would draw another."""
@@ -83,8 +77,13 @@ class Switchboard:
             while self.peers:
                 self.peers.popitem()[1].close(reason)
 
-    def _roster(self) -> tuple[int, bytes]:
-        return self.state.roster.version, self.state.grant.roster
+    def _show_unmerged(self) -> None:
+        if coordinator := self.peers.get(self.state.roster.coordinator):
+            for signed in self.state.unmerged:
+                coordinator.show(signed)
+
+    def _roster(self) -> tuple[Rank, bytes]:
+        return self.state.roster.rank, self.state.grant.roster
 
     def _follow_roster(self) -> None:
         if self.ending:
@@ -124,8 +123,10 @@ class Switchboard:
                 if not isinstance(notice, Revoked):
                     self._turn_away(revocation)
             case NewRoster() if peer is None or peer.speaks_for(notice.boot):
+                if peer and not self._trusted(notice.signed):
+                    peer.show_roster()  # it may not know that its coordinator is revoked
                 self.offer(notice.signed)
-            case Revoked() if is_signed(self.state.authority_key, "revoked", self.state.key.public, notice.proof):
+            case Revoked() if self._is_proven(notice):
                 self._accept_revocation()
             case Hello() if peer:
                 peer.hear(notice)
@@ -140,6 +141,17 @@ class Switchboard:
                     "then join with a new invite."
                 )
 
+    def _trusted(self, signed: bytes) -> Roster | None:
+        try:
+            roster = Roster.read(signed)
+        except ValueError:
+            return None
+        return roster if self.state.roster.trusts(roster.lineage) else None
+
+    def _is_proven(self, notice: Revoked) -> bool:
+        is_authentic = is_signed(notice.signer.key, "revoked", self.state.key.public, notice.proof)
+        return is_authentic and self.state.roster.trusts(notice.signer)
+
     def _judge(self, sender: bytes, join: Join) -> Verdict:
         try:
             state, grant = authority.admit(self.state, sender, join, self.run.clock())
@@ -152,7 +164,7 @@ class Switchboard:
         return Verdict(attempt=join.attempt, grant=grant)
 
     def _turn_away(self, revocation: Revocation) -> None:
-        self._reply(revocation.node.key, Revoked(proof=revocation.proof))
+        self._reply(revocation.node.key, Revoked(proof=revocation.proof, signer=self.state.roster.lineage))
 
     def _reply(self, recipient: bytes, notice: Notice) -> None:
         self.transport.reply(node_id(recipient), notices.seal(notice, self.state.key, recipient))

@@ -34,6 +34,7 @@ class Upkeep:
         self._https: ssl.SSLContext | None = None
         self._diagnose_s = time.monotonic() + _ALONE_S
         self._diagnosis = ""
+        self.watchers: list[Callable[[], None]] = []
         self.problems: dict[str, str] = {}
         """By the chore that last failed with it."""
 
@@ -44,6 +45,7 @@ class Upkeep:
             self._dialer.look_up,
             self.renew,
             self._board.remind_revoked,
+            self._board.remind_coordinator,
             self._compare_clocks,
             self._look_for_company,
         )
@@ -59,11 +61,12 @@ class Upkeep:
         """Asks for new certificates and a new roster entry if they are due."""
         board = self._board
         if board.state.authority:
-            board.commit(authority.with_current_relays(board.state, board.run.clock()))
+            now_s = board.run.clock()
+            board.commit(authority.rolled_over(authority.with_current_relays(board.state, now_s), now_s))
         state = board.state
         name = self._settings.name or state.node.name
         claim = local.claim(state.key, name, state.listener, state.advertise, self._settings.api_hosts)
-        if claim == state.claim and claim.endpoints == state.node.endpoints and not self._expires_soon():
+        if claim == state.claim and claim.endpoints == state.node.endpoints and not self._is_due():
             return
         request = Renewal(claim=claim, clock_s=board.run.clock())
         if state.authority:
@@ -75,10 +78,13 @@ class Upkeep:
         board.commit(state.but(claim=claim, grant=grant.but(roster=state.grant.roster)))
         if self._https:
             self.https_context()
+        for watcher in self.watchers:
+            watcher()
 
     async def certify(self, stream: Stream) -> None:
         """The coordinator's side of `renew`."""
         request, node = Renewal.model_validate_json(await stream.receive() or b""), stream.peer
+        authority.held(self._board.state)
         if self._board.state.roster.get(node.id) is None:
             raise BatonError(authority.REVOKED)
         state, grant = authority.certify(self._board.state, node.key, node.role, request, self._board.run.clock())
@@ -91,7 +97,8 @@ class Upkeep:
             raise BatonError(f"{state.node.name} is a {state.node.role} node, and only members serve the API.")
         # OpenSSL takes a key only from a file.
         path, key = self._board.folder / "api.pem", certificates.key_pem(certificates.api_key(state.key))
-        replace_file(path, key + certificates.certificate_pem(state.grant.api_certificate))
+        chain = map(certificates.certificate_pem, (state.grant.api_certificate, *state.grant.api_chain))
+        replace_file(path, key + b"".join(chain))
         self._https = self._https or ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._https.load_cert_chain(path)
         return self._https
@@ -114,10 +121,13 @@ class Upkeep:
         coordinator = self._board.peers.get(self._board.state.roster.coordinator)
         return coordinator.clock_ahead_s if coordinator else 0.0
 
-    def _expires_soon(self) -> bool:
-        certificate = self._board.state.grant.api_certificate
+    def _is_due(self) -> bool:
+        grant, roster = self._board.state.grant, self._board.state.roster
+        if grant.api_certificate is None:
+            return False
         now_s = self._board.run.clock() + max(0.0, self._coordinator_ahead_s)
-        return certificate is not None and certificates.expiry_s(certificate) < now_s + _RENEW_WITHIN_S
+        expires_soon = certificates.expiry_s(grant.api_certificate) < now_s + _RENEW_WITHIN_S
+        return expires_soon or not certificates.is_api_authority(grant.api_authority, roster.api_authority)
 
     async def _ask_coordinator(self, request: Renewal) -> Grant:
         coordinator = self._board.peers[self._board.state.roster.coordinator]

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from typing import Self
 
 from baton_agent.api.recovery import Router
-from baton_agent.coordinator import orders
-from baton_agent.coordinator.coordinator import Coordinator
+from baton_agent.coordinator.promotion import Promotion
+from baton_agent.coordinator.seat import Seat
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.diagnostics.attachment import attached
 from baton_agent.diagnostics.checks.examination import Doctor
@@ -30,8 +30,6 @@ from baton_agent.node.ring import Ring
 from baton_agent.node.slices import Slices
 from baton_agent.node.supervisor import Policy, sweep
 from baton_agent.training.checkpoints import SliceKeeper
-from baton_agent.training.office import Office
-from baton_agent.training.queue import Queue
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
@@ -57,13 +55,9 @@ class Agent:
         Meter(cluster, self._slices, self._entries, self.router.delivered_tokens)
         self.doctor = Doctor(cluster, state, policy.program)
         serve_inventory(mesh, Store(state.models), self._slices.library)
-        self._coordinator = Coordinator(cluster, DesiredState(state)) if mesh.is_coordinator else None
         SliceKeeper(cluster, state, self.ring.worker)
-        self._jobs = None
-        if self._coordinator and self.keys:
-            orders.serve_orders(cluster, self._coordinator, state)
-            self._jobs = Queue(cluster, state, self._coordinator.training, self._slices.library, self.keys.is_revoked)
-            Office(cluster, state, self._jobs)
+        self.seat = Seat(cluster, state, self._slices.library, self.keys) if self.keys else None
+        self.promotion = Promotion(cluster, self.seat.copies if self.seat else None)
 
     @property
     def key(self) -> str | None:
@@ -118,12 +112,13 @@ class Agent:
         return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_POLL_S) for w in workers)))
 
     async def _run(self) -> None:
-        duties = [part.run() for part in (self.keys, self._jobs, self._coordinator) if part]
+        duties = [part.run() for part in (self.keys, self.seat) if part]
         await race(self.cluster.run(), self._slices.run(), self._entries.run(), *duties)
 
     def _has_key_or_no_hope(self) -> bool:
         """Whether there is no more reason to wait before `baton key` is recommended."""
-        return bool((self.key and self.state.key_file.exists()) or self.cluster.absence(self.cluster.coordinator))
+        has_all = self.key and self.state.key_file.exists() and self.cluster.mesh.heritage
+        return bool(has_all or self.cluster.absence(self.cluster.coordinator))
 
 
 def _forget_former_cluster(state: StateFolder) -> None:

@@ -38,7 +38,7 @@ class Home:
         held = credentials.load(self._state.mesh)
         assert held
         latest = deque(reading.records(self._state, Query(held.node.id, latest=1)), 1)
-        return Doorway(held.roster.coordinator, latest[0].run if latest else held.roster.coordinator, relays)
+        return Doorway(held.roster.cluster, latest[0].run if latest else held.roster.cluster, relays)
 
     def invite(self, lifetime_s: float) -> tuple[str, str]:
         """A compute node's, and its id, which is no secret."""

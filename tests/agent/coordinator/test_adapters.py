@@ -112,7 +112,7 @@ async def test_an_adapter_that_cannot_load_changes_nothing(rig, act, words):
     rig.script({"adapt bad": act})
     store_adapter(rig, "A", "bad")
     assert words in await rig.try_deploy("A")
-    assert (await rig.statuses(), rig.agent._coordinator.holds("alpha")) == ({}, False)
+    assert (await rig.statuses(), rig.agent.seat.coordinator.holds("alpha")) == ({}, False)
 
     store_adapter(rig, "B")
     await rig.deploy("B")

@@ -142,7 +142,7 @@ async def test_a_newcomer_can_be_asked_about_before_membership_has_heard_of_it(r
     newcomer = Node(key=Key.generate().public, name="x", role=Role.MEMBER, endpoints=())
     roster = board.state.roster
     roster = roster.but(version=roster.version + 1, nodes=(*roster.nodes, newcomer))
-    board.commit(board.state.with_roster(roster.signed(Key(board.state.authority.seed))))
+    board.commit(board.state.with_roster(roster.signed(board.state.key)))
     assert (cluster.id in cluster.present(), cluster.absence(newcomer.id)) == (True, None)
 
 

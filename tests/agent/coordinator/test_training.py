@@ -33,7 +33,7 @@ def without_the_queue(monkeypatch):
 
 
 def rings(rig):
-    return rig.agent._coordinator.training
+    return rig.agent.seat.coordinator.training
 
 
 async def order(rig, **choices):

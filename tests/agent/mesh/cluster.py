@@ -6,7 +6,11 @@ import functools
 import inspect
 import time
 
+import pytest
+
 from baton_agent.mesh.addresses import Address, bindable
+from baton_agent.mesh.channel import SEALED, SENDER
+from baton_agent.mesh.keys import KEY_BYTES, node_id
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.settings import Settings
@@ -91,6 +95,23 @@ async def ask(mesh, peer, message=b"hello", service="echo"):
 async def until(condition):
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(0.01)
+
+
+@contextlib.contextmanager
+def parted(side, other_side):
+    """No node of either side gets a packet from one of the other."""
+    with pytest.MonkeyPatch.context() as patch:
+        for meshes, strangers in ((side, other_side), (other_side, side)):
+            lost = {mesh.node.id for mesh in strangers}
+            for mesh in meshes:
+                patch.setattr(mesh._board.transport, "_on_packet", functools.partial(_unless_from, lost, mesh))
+        yield
+
+
+def _unless_from(lost, mesh, packet):
+    sender = packet[SENDER].hex() if packet.startswith(SEALED) else node_id(packet[1 : 1 + KEY_BYTES])
+    if sender not in lost:
+        mesh._board._receive(packet)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from baton_agent.mesh.notices import Hello, Unknown
 
 
 def hello(run, echo, place=b"here", uptime_s=1.0):
-    fixed = {"protocol": 1, "clock_s": 0, "roster_version": 1, "challenge": b"theirs", "asks": False}
+    fixed = {"protocol": 1, "clock_s": 0, "roster_rank": ((1, 1, "a"), 1), "challenge": b"theirs", "asks": False}
     return Hello(boot=run * 32, place=place, uptime_s=uptime_s, echo=echo, **fixed)
 
 

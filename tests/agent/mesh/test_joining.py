@@ -243,12 +243,12 @@ async def test_a_node_that_missed_a_join_hears_the_newcomer_without_the_coordina
 @in_cluster
 async def test_only_newer_authentic_rosters_are_adopted_and_signatures_keep_their_purpose(cluster):
     a, b = await cluster.pair()
-    old = a.signed_roster
+    old = a.signed_rosters[0]
     await cluster.stop(b)
     await cluster.add(a, "c")
     assert not b.offer_roster(a.roster.signed(Key.generate())) and not b.offer_roster(b"")
     b = await cluster.start("b")
-    assert [b.offer_roster(a.signed_roster), b.offer_roster(a.signed_roster), b.offer_roster(old)] == [
+    assert [b.offer_roster(a.signed_rosters[0]), b.offer_roster(a.signed_rosters[0]), b.offer_roster(old)] == [
         True,
         False,
         False,

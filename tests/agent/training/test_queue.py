@@ -251,7 +251,7 @@ async def test_old_checkpoints_and_a_revoked_keys_jobs_are_deleted_and_a_damaged
 
     rig.script({"load": "deadlock"})
     for number in range(5):
-        book = rig.agent._jobs.books[(await submit(rig, f"job{number}", b"quick")).id]
+        book = rig.agent.seat.jobs.books[(await submit(rig, f"job{number}", b"quick")).id]
         await until(rig, book.job.id, lambda standing: standing.job.recipe)
         await act(rig, book.job.id, "pause")
         with book.folder.working() as work:

@@ -52,7 +52,8 @@ class History:
 
     processes: dict[str, Life] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    cluster: str = ""  # its coordinator's id
+    cluster: str = ""
+    coordinator: str = ""  # the last that it knew
     snapshot: Moment[events.Snapshot] | None = None
 
 
@@ -136,7 +137,7 @@ class Evidence:
                 life.stopped = event
             case events.Enrolled():
                 life.enrolled_s = life.enrolled_s or time_s
-                history.cluster = event.coordinator
+                history.cluster, history.coordinator = event.cluster, event.coordinator
                 self.names |= event.names
                 self.roles |= event.roles
                 self.revoked_s = dict.fromkeys(event.revoked, time_s) | self.revoked_s
@@ -158,6 +159,11 @@ class Evidence:
     def overflowed(self) -> dict[str, float]:
         """The kinds of which some were let go, and the time of the oldest that was not."""
         return {kind.kind: moments[0].time_s for kind, moments in self._kept.items() if len(moments) == MOST_KEPT}
+
+    @property
+    def coordinators(self) -> set[str]:
+        """By what each node knew last, so one that was lost and replaced is among them."""
+        return {history.coordinator for history in self.histories.values()}
 
     def name(self, node: str) -> str:
         return self.names.get(node) or node or "unnamed"

@@ -21,7 +21,7 @@ def lifetimes(evidence: Evidence) -> Table:
     table: Table = [("Node", "Role", "Host", "Version", "Run", "From", "To", "For", "End")]
     for node in _nodes(evidence):
         name, role, lives = evidence.name(node), evidence.roles.get(node, "not joined"), evidence.lives(node)
-        if any(history.cluster == node for history in evidence.histories.values()):
+        if node in evidence.coordinators:
             role = "coordinator"
         if len(lives) > _MOST_LIVES or not lives:
             note = f"{len(lives) - _MOST_LIVES:,} earlier processes" if lives else "no events are held"

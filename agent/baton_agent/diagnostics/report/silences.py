@@ -174,7 +174,7 @@ def _partition(evidence: Evidence, losses: list[Loss]) -> Finding:
             remedy = f"Check the link of {evidence.name(relay)}, and that UDP can reach its port."
             return _lost_link(evidence, Kind.RELAY, [relay], headline, remedy, losses, kept_running)
     # Nodes that lost the same others are one side. Of two equal sides, the one without the coordinator is cut off.
-    coordinators = {history.cluster for history in evidence.histories.values()}
+    coordinators = evidence.coordinators
     worst = max(
         sorted(nodes), key=lambda node: (len(strangers[node]), not evidence.is_relay(node), node not in coordinators)
     )
@@ -237,7 +237,7 @@ def _overdue(evidence: Evidence, explained: set[str]) -> Iterator[Finding]:
     quiet = {node for node, life in lasts.items() if now_s - life.last_s > 3 * life.heartbeat_s + _OVERDUE_S}
     for node in quiet - explained:
         life, name, cluster = lasts[node], evidence.name(node), evidence.histories[node].cluster
-        is_listened_to = evidence.vantage.is_collector or cluster in lasts.keys() - quiet
+        is_listened_to = evidence.vantage.is_collector or evidence.histories[node].coordinator in lasts.keys() - quiet
         has_witness = any(
             history.cluster == cluster and other not in quiet for other, history in evidence.histories.items()
         )

@@ -61,7 +61,8 @@ class Story:
     def roster(self, name, revoked=()):
         roles = {id_of(each): "relay" if each == "relay" else "member" for each in self.names}
         names = {id_of(each): each for each in self.names}
-        return events.Enrolled(roles[id_of(name)], id_of(self.names[0]), names, roles, tuple(map(id_of, revoked)))
+        first = id_of(self.names[0])
+        return events.Enrolled(roles[id_of(name)], first, first, names, roles, tuple(map(id_of, revoked)))
 
     def at(self, time_s, name, *happenings):
         (process,) = (each for each in self._processes[name] if each.from_s <= time_s <= each.until_s)

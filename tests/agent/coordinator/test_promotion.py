@@ -1,0 +1,129 @@
+"""Real agents, whose coordinator is replaced while they serve."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from baton_agent.coordinator import orders
+from baton_agent.coordinator.orders import Order
+from baton_agent.coordinator.seat import Seat
+from baton_agent.coordinator.state import DesiredState
+from baton_agent.errors import BatonError
+from baton_agent.membership import carryover
+from baton_agent.membership.names import Entry
+from baton_agent.mesh import credentials
+from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually
+from tests.agent.coordinator.test_adapters import attach, store_adapter
+from tests.agent.mesh.cluster import parted, until
+from tests.agent.models.fakes import store_model
+
+pytestmark = pytest.mark.anyio
+
+
+def mesh(rig):
+    return rig.agent.cluster.mesh
+
+
+async def copied(rig, *names):
+    await until(lambda: tuple(DesiredState(rig.state).all()) == names)
+
+
+async def settled(coordinator, *others):
+    """Each has the coordinator's table, and nothing from an earlier one."""
+    table = coordinator.agent.cluster.membership.names
+    await until(lambda: carryover.CARRIED in table and all(each.agent.cluster.names == table for each in others))
+    assert [bool(each.agent.seat and each.agent.seat.coordinator) for each in (coordinator, *others)] == [True] + [
+        False
+    ] * len(others)
+
+
+async def test_a_member_replaces_a_coordinator_that_imported_the_model_and_held_a_slice(cluster):
+    a, b, c = await cluster(HALF, HALF, NOTHING, store="ab", compute="c")
+    await a.deploy()
+    assert sorted(await a.column("node")) == ["a", "b"]
+    await c.boot(HALF)
+    for rig, words in [(a, "coordinator already"), (b, "a, is alive"), (c, "only a member")]:
+        with pytest.raises(BatonError, match=words):
+            await rig.agent.promotion.promote()
+    await copied(b, "alpha")
+    await a.stop()
+    with pytest.raises(BatonError, match="baton promote"):
+        await b.undeploy()
+
+    prospect = await b.agent.promotion.promote()
+    assert (prospect.lost, prospect.reached, prospect.deployments) == ("a", ["b", "c"], ["alpha"])
+    assert await b.answer("count 5") == counted(5)
+    assert sorted(await b.column("node")) == ["b", "c"]
+    assert not c.state.database.exists() and not mesh(c).heritage
+    await until(lambda: any((b.state.collected / c.agent.cluster.id).glob("*.jsonl")))
+
+    # Its first order waits for the news, and goes to its successor.
+    await a.boot(HALF)
+    await a.undeploy()
+    await settled(b, a, c)
+    assert not await a.statuses() and not DesiredState(b.state).all()
+
+
+async def test_nothing_restarts_and_a_coordinator_that_was_only_cut_off_loses_its_later_deploys(cluster, caplog):
+    a, b = await cluster(NOTHING, ALL, store="b")
+    await a.deploy()
+    store_adapter(b, "A")
+    await attach(b, "A")
+    await copied(b, "alpha", "A")
+    pids, stream = await b.column("pid"), await b.open_stream()
+    store_model(a.state, "beta")
+    await a.boot(ALL)
+    await b.until_sees(a, "alive")
+    with parted([mesh(a)], [mesh(b)]):
+        await asyncio.gather(b.agent.promotion.promote(), a.until_sees(b, "dead"))
+        await a.undeploy("A")
+        await a.undeploy()
+        await a.deploy("beta")
+    await settled(b, a)
+    await copied(a, "alpha", "A")
+    assert (await a.statuses()).keys() == {"alpha", "A"}
+    assert await a.column("pid") == pids and await anext(stream)
+    assert await a.answer(name="A") == "0A"
+    assert "beta is no longer deployed, since the new coordinator does not know of it." in caplog.messages
+    await stream.aclose()
+
+
+async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_loses_nothing(cluster, monkeypatch):
+    a, b, c = await cluster(NOTHING, NOTHING, ALL, store="c")
+    await b.stop()
+    await a.deploy()
+    await copied(c, "alpha")
+    pids = await c.column("pid")
+    await a.stop()
+    await b.boot(NOTHING)
+    await b.until("ready")
+    assert not DesiredState(b.state).all()
+
+    # It stops after the one write that promotes it, and before it has signed anything else.
+    with monkeypatch.context() as patch:
+        patch.setattr(Seat, "_take", lambda *_, **__: None)
+        await b.agent.promotion.promote()
+        await b.stop()
+    assert credentials.load(b.state.mesh).authority
+    assert await c.answer("count 3") == counted(3)
+    await b.boot(NOTHING)
+    await settled(b, c)
+    assert await b.column("pid") == pids
+
+    shutil.rmtree(a.state.mesh)
+    await c.order(orders.REVOKE, Order("a"))
+
+    async def is_gone():
+        return "a" not in await c.nodes()
+
+    await eventually(is_gone)
+
+
+def test_an_earlier_name_holds_until_it_is_signed_afresh_or_known_to_be_left_out():
+    earlier = [Entry("kept", 9, b"1"), Entry("dropped", 9, b"2"), Entry("deleted", 9, None)]
+    seal = {carryover.CARRIED: Entry(carryover.CARRIED, 1, carryover.listed(["kept"]))}
+    assert carryover.awaited(earlier, {}, term=2).keys() == {"kept", "dropped"}
+    assert carryover.awaited(earlier, seal, term=2).keys() == {"kept"}
+    assert not carryover.awaited(earlier, seal | {"kept": Entry("kept", 1, None)}, term=2)
+    assert not carryover.awaited(earlier, {}, term=1)
