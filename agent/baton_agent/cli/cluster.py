@@ -87,5 +87,7 @@ def authority() -> None:
     state = StateFolder.locate()
     if (held := credentials.load(state.mesh)) is None:
         raise BatonError(f"No node has run in {state.root}, so it has no authority yet. Start one with `baton serve`.")
+    if held.grant.api_certificate is None:
+        raise BatonError(f"{held.node.name} is a {held.node.role} node, and serves no API. Use a member.")
     print(certificates.certificate_pem(held.grant.api_authority).decode(), end="")
     say(f"Clients can use it until {moment(certificates.expiry_s(held.grant.api_authority))}.")

@@ -36,7 +36,8 @@ class Seat:
             duties = [part.run() for part in (self.jobs, self.coordinator) if part] or [self.copies.follow()]
             await race(cluster.changes.until(lambda: cluster.reign != self._reign), *duties)
             self._services.close()
-            self._reign, (*_, holder) = cluster.reign, cluster.reign
+            self._reign = cluster.reign
+            *_, holder = self._reign
             if holder == cluster.id:
                 log.info("This node is now the coordinator.")
                 self._take(has_restarted=False)

@@ -1,7 +1,6 @@
 """Real agents, whose coordinator is replaced while they serve."""
 
 import asyncio
-import shutil
 
 import pytest
 
@@ -13,6 +12,7 @@ from baton_agent.errors import BatonError
 from baton_agent.membership import carryover
 from baton_agent.membership.names import Entry
 from baton_agent.mesh import credentials
+from baton_agent.node.reports import REPORT
 from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually
 from tests.agent.coordinator.test_adapters import attach, store_adapter
 from tests.agent.mesh.cluster import parted, until
@@ -25,6 +25,12 @@ def mesh(rig):
     return rig.agent.cluster.mesh
 
 
+async def epochs_on(rig):
+    """An answer in progress lasts for as long as its ring's epoch."""
+    (epoch,) = (await REPORT.ask(mesh(rig), mesh(rig).node.id, False)).epochs.values()
+    return epoch
+
+
 async def copied(rig, *names):
     await until(lambda: tuple(DesiredState(rig.state).all()) == names)
 
@@ -33,9 +39,8 @@ async def settled(coordinator, *others):
     """Each has the coordinator's table, and nothing from an earlier one."""
     table = coordinator.agent.cluster.membership.names
     await until(lambda: carryover.CARRIED in table and all(each.agent.cluster.names == table for each in others))
-    assert [bool(each.agent.seat and each.agent.seat.coordinator) for each in (coordinator, *others)] == [True] + [
-        False
-    ] * len(others)
+    assert coordinator.agent.seat.coordinator
+    assert not any(each.agent.seat and each.agent.seat.coordinator for each in others)
 
 
 async def test_a_member_replaces_a_coordinator_that_imported_the_model_and_held_a_slice(cluster):
@@ -71,7 +76,7 @@ async def test_nothing_restarts_and_a_coordinator_that_was_only_cut_off_loses_it
     store_adapter(b, "A")
     await attach(b, "A")
     await copied(b, "alpha", "A")
-    pids, stream = await b.column("pid"), await b.open_stream()
+    pids, epochs = await b.column("pid"), await epochs_on(b)
     store_model(a.state, "beta")
     await a.boot(ALL)
     await b.until_sees(a, "alive")
@@ -83,10 +88,9 @@ async def test_nothing_restarts_and_a_coordinator_that_was_only_cut_off_loses_it
     await settled(b, a)
     await copied(a, "alpha", "A")
     assert (await a.statuses()).keys() == {"alpha", "A"}
-    assert await a.column("pid") == pids and await anext(stream)
+    assert await a.column("pid") == pids and await epochs_on(b) == epochs
     assert await a.answer(name="A") == "0A"
     assert "beta is no longer deployed, since the new coordinator does not know of it." in caplog.messages
-    await stream.aclose()
 
 
 async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_loses_nothing(cluster, monkeypatch):
@@ -111,7 +115,6 @@ async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_
     await settled(b, c)
     assert await b.column("pid") == pids
 
-    shutil.rmtree(a.state.mesh)
     await c.order(orders.REVOKE, Order("a"))
 
     async def is_gone():

@@ -17,6 +17,7 @@ from baton_agent.node.pipeline import Interrupted, SliceFailed
 from baton_agent.training.queue import Queue
 from baton_contract.worker_pb2 import Example, Train, TrainingSizes
 from tests.agent.coordinator.rig import ALL, MB, eventually, live_workers
+from tests.agent.mesh.cluster import until
 from tests.agent.models.fakes import LAYERS, Told
 
 pytestmark = pytest.mark.anyio
@@ -58,6 +59,16 @@ async def step(ring, prompt=""):
     """The first layers of the slices that it passed, and how many steps the first worker has taken."""
     trained = await ring.train(Train(examples=[Example(counted=prompt.encode())]))
     return f"0{trained.loss:.0f}", trained.counted_tokens
+
+
+async def test_a_promotion_ends_the_lost_coordinators_job_and_frees_its_workers(cluster):
+    a, b = await cluster(MB, ROOMY)
+    await held(a)
+    await a.stop()
+    assert live_workers()
+    assert (await b.agent.promotion.promote()).jobs == ["job"]
+    await until(lambda: not live_workers())
+    assert not await b.statuses()
 
 
 async def test_a_job_runs_beside_a_deployment_and_is_no_model_to_anyone(rig):

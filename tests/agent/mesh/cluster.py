@@ -93,8 +93,10 @@ async def ask(mesh, peer, message=b"hello", service="echo"):
 
 
 async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
+    """The limit only turns a hang into a failure."""
+    async with asyncio.timeout(90):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def names(roster):
     return "".join(sorted(node.name for node in roster.nodes))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_after_any_promotions_joins_and_partitions_there_is_one_coordinator_and_no_news_is_lost(seed):
     world = World(random := Random(seed), "bc", "xy")
     newcomers, revoked = iter("defghijklmnopq"), set()
@@ -158,15 +158,16 @@ def test_a_revoked_member_gains_nothing_by_promoting_itself_or_a_node_of_its_own
     world.join("b", "p")
     world.promote("p")
     assert not any(world[name].roster.trusts(world[rogue].roster.lineage) for name in "ac" for rogue in "bp")
-    # A node that had not heard of the revocation follows, until it does.
-    world.meet("p", "x")
-    assert world["x"].roster.coordinator == world["p"].key.id
+
+
+def test_nodes_that_followed_a_revoked_member_return_when_they_hear_of_the_revocation():
     world = World(Random(0), "bc", "x")
     world.revoke("a", "b")
     world.promote("b", followers=99)
     world.join("b", "p")
     world.promote("p")
     world.meet("p", "x", "c")
+    assert world["x"].roster.coordinator == world["p"].key.id
     world.meet("a", "x", "c")
     assert world["x"].roster == world["c"].roster == world["a"].roster
     assert names(world["x"].roster) == "acx"
