@@ -11,7 +11,7 @@ from baton_agent.mesh.authority import moment
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.roster import Record, Reign, Role
 
-_ANSWER_S = 3.0
+_ANSWER_S = 10.0
 # Longer than membership takes to give a node up, even one that it has never heard.
 _VERDICT_S = 20.0
 _SPREAD_S = 10.0

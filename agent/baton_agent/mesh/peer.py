@@ -203,12 +203,13 @@ class Peer:
         if hello.boot not in self._channels:
             self._channels[hello.boot] = Channel(self._run.key, self._run.boot, self.node.key, hello.boot)
         self._channel = self._channels[hello.boot]
+        # A restored coordinator's may have the same rank, and yet differ. A replaced one must hear of that first.
+        self.show_roster()
         while self._held:
             held_s, datagram = self._held.popleft()
             if self._loop.time() < held_s + _HELD_S:
                 self.send(datagram)
         self.streams.resend()
-        self.show_roster()  # a restored coordinator's may have the same version, and yet differ
 
     def _seal(self, lane: int, plain: bytes) -> None:
         if self._channel:

@@ -48,6 +48,8 @@ async def test_a_member_replaces_a_coordinator_that_imported_the_model_and_held_
     await a.deploy()
     assert sorted(await a.column("node")) == ["a", "b"]
     await c.boot(HALF)
+    await c.until_sees(b, "alive")
+    await b.until_sees(c, "alive")
     for rig, words in [(a, "coordinator already"), (b, "a, is alive"), (c, "only a member")]:
         with pytest.raises(BatonError, match=words):
             await rig.agent.promotion.promote()
