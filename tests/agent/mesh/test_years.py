@@ -108,3 +108,13 @@ async def test_a_clock_that_leaps_a_century_and_is_put_right_cuts_no_client_off(
     await until(lambda: a.authority_pem != exported)
     clock.ahead_s = 0
     assert await expiry_seen_by_client(context, exported, "localhost")
+
+
+@in_cluster
+async def test_nodes_that_have_all_moved_find_each_other_by_one_named_address(cluster):
+    for node in await cluster.pair():
+        await cluster.stop(node)
+    a = await cluster.start("a", listen=Address("127.0.0.2", 0))
+    b = await cluster.start("b", listen=Address("127.0.0.3", 0), relays=a.node.endpoints)
+    await until(lambda: [node.endpoints[0].host for node in b.roster.nodes] == ["127.0.0.2", "127.0.0.3"])
+    await agree(a, b)
