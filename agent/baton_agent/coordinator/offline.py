@@ -53,7 +53,8 @@ def refuse_if_in_use(state: StateFolder, name: str) -> None:
     if is_deployed(state, name):
         raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
     refuse_if_relied_on(name, _deployed(state))
-    refuse_if_jobs_need(state, name)
+    if is_coordinator(state):  # one that has stepped down runs none of its jobs
+        refuse_if_jobs_need(state, name)
 
 
 def undeploy(state: StateFolder, name: str) -> None:

@@ -1,8 +1,8 @@
-"""The deployments that the operator asked for, kept in SQLite."""
+"""The deployments that the operator asked for, kept in SQLite. On other members than the coordinator, a copy."""
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from baton_agent.coordinator.desire import Desire
@@ -57,6 +57,15 @@ class DesiredState:
             connection.execute("BEGIN IMMEDIATE")
             connection.executemany("UPDATE deployments SET name = ?, desire = ? WHERE name = ?", rows)
             connection.execute("COMMIT")
+
+    def replace_all(self, desires: Iterable[Desire]) -> None:
+        rows = [(desire.name, desire.model_dump_json()) for desire in desires]
+        if rows != self._run("SELECT name, desire FROM deployments ORDER BY rowid"):
+            with self._in_words(), self._connect() as connection:
+                connection.execute("BEGIN IMMEDIATE")
+                connection.execute("DELETE FROM deployments")
+                connection.executemany("INSERT INTO deployments VALUES (?, ?)", rows)
+                connection.execute("COMMIT")
 
     def forget(self, deployment: str) -> None:
         self.forget_replicas(*self._rows_of(deployment))

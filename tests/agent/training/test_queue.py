@@ -265,7 +265,7 @@ async def test_a_name_means_the_job_that_has_not_ended(rig):
     stock(rig)
     older = await submit(rig, "twin")
     await act(rig, "twin", "pause")
-    rig.agent._jobs.books[older.id].change(status=Status.FAILED, failure=Failure(code="", message=""))
+    rig.agent.seat.jobs.books[older.id].change(status=Status.FAILED, failure=Failure(code="", message=""))
     newer = await submit(rig, "twin")
     assert (await act(rig, "twin", "cancel")).job.id == newer.id
     await act(rig, older.id, "resume")
@@ -282,7 +282,7 @@ async def test_old_checkpoints_and_a_revoked_keys_jobs_are_deleted_and_a_damaged
 
     rig.script({"load": "deadlock"})
     for number, caller in enumerate(["bob", *["admin"] * 5], start=-1):
-        book = rig.agent._jobs.books[(await submit(rig, f"job{number}", b"quick", caller=caller)).id]
+        book = rig.agent.seat.jobs.books[(await submit(rig, f"job{number}", b"quick", caller=caller)).id]
         await until(rig, book.job.id, lambda standing: standing.job.recipe)
         await act(rig, book.job.id, "pause")
         with book.folder.working() as work:
