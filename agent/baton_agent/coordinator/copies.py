@@ -1,7 +1,6 @@
 """Keeps a copy of the coordinator's state on every other member, for the day when one is promoted."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -14,6 +13,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.credentials import Heritage
 from baton_agent.mesh.roster import Record
+from baton_agent.mesh.streams import StreamError
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,14 @@ class Copies:
         cluster = self._cluster
         while True:
             await cluster.changes.until(lambda: not cluster.absence(cluster.coordinator))
-            with contextlib.suppress(BatonError):  # it is restarting, or has not yet taken up its duties
+            try:
                 await race(self._receive(), cluster.changes.until(lambda: cluster.absence(cluster.coordinator)))
+            except StreamError:
+                pass  # it is restarting, or has not yet taken up its duties
+            except (BatonError, OSError) as error:
+                await self._back_off(str(error))
+            except ValueError:
+                await self._back_off("it cannot read what the coordinator sends, which may run another release.")
             await asyncio.sleep(_RETRY_S)
 
     def _deployments(self) -> list[Desire]:
@@ -79,12 +85,11 @@ class Copies:
     async def _receive(self) -> None:
         async with aclosing(_FOLLOW.ask_many(self._mesh, self._cluster.coordinator, None)) as copies:
             async for copy in copies:
-                try:
-                    self.keep(copy)
-                except (BatonError, OSError) as error:
-                    if self._complaint != str(error):
-                        log.warning("This member's copy of the coordinator's state is out of date: %s", error)
-                    self._complaint = str(error)
-                    await asyncio.sleep(10 * _RETRY_S)
-                    return
+                self.keep(copy)
                 self._complaint = None
+
+    async def _back_off(self, cause: str) -> None:
+        if self._complaint != cause:
+            log.warning("This member's copy of the coordinator's state is out of date: %s", cause)
+        self._complaint = cause
+        await asyncio.sleep(10 * _RETRY_S)

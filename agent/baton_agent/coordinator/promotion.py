@@ -10,6 +10,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.authority import moment
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.roster import Record, Reign, Role
+from baton_agent.replica_names import deployment_of
 
 _ANSWER_S = 10.0
 # Longer than membership takes to give a node up, even one that it has never heard.
@@ -77,7 +78,7 @@ class Promotion:
             reached=[node.name for node in cluster.nodes if node.id in heard],
             unreached=[node.name for node in cluster.nodes if node.id not in (*heard, lost)],
             copied_at=moment(copy.heritage.made_s),
-            deployments=kept,
+            deployments=list(dict.fromkeys(map(deployment_of, kept))),
             stopped=[each.name for each in listings if each.name not in kept and not each.job],
             jobs=[each.job for each in listings if each.job],
         )

@@ -27,8 +27,7 @@ def mesh(rig):
 
 async def epochs_on(rig):
     """An answer in progress lasts for as long as its ring's epoch."""
-    (epoch,) = (await REPORT.ask(mesh(rig), mesh(rig).node.id, False)).epochs.values()
-    return epoch
+    return (await REPORT.ask(mesh(rig), mesh(rig).node.id, False)).epochs
 
 
 async def copied(rig, *names):
@@ -73,26 +72,28 @@ async def test_a_member_replaces_a_coordinator_that_imported_the_model_and_held_
 
 
 async def test_nothing_restarts_and_a_coordinator_that_was_only_cut_off_loses_its_later_deploys(cluster, caplog):
-    a, b = await cluster(NOTHING, ALL, store="b")
-    await a.deploy()
+    a, b = await cluster(NOTHING, 2 * ALL, store="b")
+    await a.deploy(replicas=2)
     store_adapter(b, "A")
     await attach(b, "A")
-    await copied(b, "alpha", "A")
+    await copied(b, "alpha", "alpha#2", "A")
     pids, epochs = await b.column("pid"), await epochs_on(b)
+    assert len(pids) == len(epochs) == 2
     store_model(a.state, "beta")
     await a.boot(ALL)
     await b.until_sees(a, "alive")
     with parted([mesh(a)], [mesh(b)]):
-        await asyncio.gather(b.agent.promotion.promote(), a.until_sees(b, "dead"))
+        prospect, _ = await asyncio.gather(b.agent.promotion.promote(), a.until_sees(b, "dead"))
         await a.undeploy("A")
         await a.undeploy()
         await a.deploy("beta")
     await settled(b, a)
-    await copied(a, "alpha", "A")
-    assert (await a.statuses()).keys() == {"alpha", "A"}
+    await copied(a, "alpha", "alpha#2", "A")
+    assert {name: each["ready_replicas"] for name, each in (await a.statuses()).items()} == {"alpha": 2, "A": 2}
     assert await a.column("pid") == pids and await epochs_on(b) == epochs
     assert await a.answer(name="A") == "0A"
     assert "beta is no longer deployed, since the new coordinator does not know of it." in caplog.messages
+    assert (prospect.deployments, prospect.stopped) == (["alpha", "A"], [])
 
 
 async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_loses_nothing(cluster, monkeypatch):
@@ -123,6 +124,20 @@ async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_
         return "a" not in await c.nodes()
 
     await eventually(is_gone)
+
+
+@pytest.mark.parametrize(("answer", "cause"), [(b"+{}", "another release"), (b"-Its disk failed.", "Its disk failed")])
+async def test_a_member_that_is_sent_no_copy_that_it_can_read_says_why_and_goes_on(cluster, caplog, answer, cause):
+    a, b = await cluster(NOTHING, NOTHING, store="")
+
+    async def send(stream):
+        await stream.receive()
+        await stream.send(answer)
+
+    mesh(a).serve("coordinator/copy", send)
+    mesh(a).drop(mesh(b).node.id, "it is to ask again")
+    await until(lambda: b.life.done() or any("out of date" in each and cause in each for each in caplog.messages))
+    assert not b.life.done()
 
 
 def test_an_earlier_name_holds_until_it_is_signed_afresh_or_known_to_be_left_out():
