@@ -45,6 +45,7 @@ def revoke(node: Annotated[str, typer.Argument(metavar="NODE", help="A name from
     if role == Role.MEMBER:
         print("It knew the API key. Run `baton key replace`, and check `baton key list`.", file=sys.stderr)
         say("It knew the HTTPS authority's key too, which is replaced. Give clients the new `baton authority`.")
+        say("If it may be hostile, also revoke any former coordinator that is away, since it could mislead that one.")
 
 
 def promote(yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False) -> None:
@@ -75,6 +76,7 @@ def _consequences(prospect: dict[str, Any]) -> Iterator[str]:
         )
     deployments = ", ".join(prospect["deployments"]) or "none"
     yield f"The newest copy of its state is from {prospect['copied_at']}. Its deployments go on: {deployments}."
+    yield f"Slices that were on {lost} move if another node has their weights. If none has, import the model on one."
     if prospect["stopped"]:
         yield f"These are not in the copy, so they stop until you deploy them: {', '.join(prospect['stopped'])}."
     running = f" These stop: {', '.join(prospect['jobs'])}." if prospect["jobs"] else ""
