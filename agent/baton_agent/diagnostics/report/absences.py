@@ -30,6 +30,7 @@ class Loss:
     dead_s: float
     relayed: bool  # the last path that worked
     verdict: events.MemberChanged | None  # a relay is no member
+    found_s: float  # when the peer last came into view
     until_s: float | None = None
 
     @property
@@ -47,7 +48,8 @@ class Outage:
 
     def explains(self, loss: Loss) -> bool:
         """A pause too short to end a link must fill most of the time in which probes went unanswered."""
-        until_s = self.until_s or math.inf
+        if (until_s := self.until_s or math.inf) < loss.found_s:
+            return False
         if self.how == "frozen" and until_s - self.from_s < _LEASE_S:
             return min(until_s, loss.dead_s) - max(self.from_s, loss.from_s) >= (loss.dead_s - loss.from_s) / 2
         return self.from_s - SHORTEST_FREEZE_S <= loss.dead_s and loss.from_s <= until_s + _LEASE_S
@@ -58,6 +60,7 @@ def losses(evidence: Evidence) -> list[Loss]:
     open_: dict[tuple[str, str], Loss] = {}
     relayed: dict[tuple[str, str], bool] = {}
     suspected: dict[tuple[str, str], tuple[float, bool]] = {}
+    found_s: dict[tuple[str, str], float] = {}
     changes: list[Moment[events.MemberChanged] | Moment[events.PathChanged]]
     changes = [*evidence.of(events.MemberChanged), *evidence.of(events.PathChanged)]
     for moment in sorted(changes, key=lambda moment: moment.time_s):
@@ -76,11 +79,12 @@ def losses(evidence: Evidence) -> list[Loss]:
             suspected[pair] = (time_s, relayed.get(pair, False))
         elif state != "dead":
             suspected.pop(pair, None)
+            found_s[pair] = time_s if state == "alive" else -math.inf
             if loss := open_.pop(pair, None):
                 loss.until_s = time_s
         elif pair not in open_ and change.peer != moment.node:
             from_s, was_relayed = suspected.pop(pair, (time_s - 2 * _LEASE_S, relayed.get(pair, False)))
-            open_[pair] = Loss(*pair, from_s, time_s, was_relayed, verdict)
+            open_[pair] = Loss(*pair, from_s, time_s, was_relayed, verdict, found_s.get(pair, -math.inf))
             found.append(open_[pair])
     for loss in open_.values():
         loss.until_s = _moot_s(evidence, loss)

@@ -197,6 +197,12 @@ def test_a_relay_that_has_only_just_been_lost_is_the_cause_and_a_blink_of_one_is
     assert relayed().loses(50, "a", "relay", back_s=56).told().causes == []
 
 
+def test_a_relays_restart_does_not_explain_losing_it_after_it_was_back():
+    story = Story("a", "b", "relay").runs("a", 0, 60).runs("b", 0, 50).runs("relay", 0, 44, stops=True)
+    story.runs("relay", 48, 50).at(49, "a", events.PathChanged(id_of("relay"), "none", "direct"))
+    assert story.loses(50, "a", "b relay", path="relayed").told(now_s=60).causes == [(Kind.RELAY, "relay")]
+
+
 def test_a_relay_that_pauses_briefly_is_the_one_cause_of_the_late_replies():
     told = relayed().at(60, "relay", events.Paused(3)).delays(60, "a", "b", 3).told()
     assert [told.first.headline, *told.diagnosis.others] == ["The relay held messages: it was frozen for 3.0 s."]
