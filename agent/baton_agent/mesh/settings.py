@@ -56,9 +56,10 @@ def default_name() -> str:
 
 
 def default_listener(peers: Iterable[Address] = ()) -> Listener:
-    """A cluster that lives on loopback stays there."""
-    host = LOOPBACK if {peer.is_loopback for peer in peers} == {True} else WILDCARD
-    return Listener(address=addresses.bindable(Address(host, DEFAULT_PORT), or_any_port=True), chosen=False)
+    """A cluster that lives on loopback stays there, where its nodes would only race for the usual port."""
+    is_local = {peer.is_loopback for peer in peers} == {True}
+    address = Address(LOOPBACK, 0) if is_local else Address(WILDCARD, DEFAULT_PORT)
+    return Listener(address=addresses.bindable(address, or_any_port=True), chosen=False)
 
 
 def listener(asked: Address | None, stored: Listener | None) -> Listener | None:
