@@ -1,5 +1,6 @@
 """The time and the memory that `baton bundle` takes over a million events, which a running coordinator holds."""
 
+import contextlib
 import os
 import random
 import subprocess
@@ -50,6 +51,16 @@ def _records(name, count, end_s):
         yield Record("run", id_of(name), name, id_of(name * 2), sequence, time_s + ahead_s, time_s - 1e9, event)
 
 
+def _peak_bytes(pid):
+    """Returns when the process has ended. Its `ru_maxrss` would count this process's peak, from before its exec."""
+    peak_bytes = 0
+    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        with contextlib.suppress(TypeError):  # it has just ended, and has no memory
+            peak_bytes = resident_bytes(pid)
+        time.sleep(0.02)
+    return peak_bytes
+
+
 def measure(options, _):
     each = options.count(EVENTS) // len(NAMES)
     with tempfile.TemporaryDirectory() as folder:
@@ -61,6 +72,7 @@ def measure(options, _):
         with node.running("--run", "run"):
             agent_bytes, began_s = resident_bytes(node.process.pid), time.monotonic()
             with node.start("bundle", "-o", path, stderr=subprocess.DEVNULL) as command:
+                command_bytes = _peak_bytes(command.pid)
                 lead = command.stdout.read()
                 _, status, usage = os.wait4(command.pid, 0)
             seconds = time.monotonic() - began_s
@@ -73,5 +85,5 @@ def measure(options, _):
     what = f"A bundle of {each * len(NAMES):,} events"
     yield Figure.at_most(what, seconds, LIMIT_S, "s", **raw)
     yield Figure.at_most(
-        f"{what}: its memory, and the node's rise", (1024 * usage.ru_maxrss + agent_bytes) / 1e6, LIMIT_MB, "MB"
+        f"{what}: its memory, and the node's rise", (command_bytes + agent_bytes) / 1e6, LIMIT_MB, "MB"
     )
