@@ -88,13 +88,19 @@ def _host_shortfall(report: dict[str, Any]) -> str:
 
 
 def _deployment_lines(report: dict[str, Any]) -> Iterator[str]:
-    slices = [[layers(part), part["node"], part["compute"] or "-"] for part in report["slices"]]
+    several = len({part["replica"] for part in report["slices"]}) > 1
+
+    def label(words: str, row: dict[str, Any]) -> str:
+        return f"replica {row['replica']}: {words}" if several else words
+
+    slices = [[label(layers(part), part), part["node"], part["compute"] or "-"] for part in report["slices"]]
     yield from columns([["LAYERS", "NODE", "COMPUTE"], *slices])
     yield ""
     rows = [["CASE", "PROMPT", "CACHED", "COMPARED", "GUESSED", "MEDIAN ERROR", "LARGEST ERROR", ""]]
     for case in report["cases"]:
         counts = (str(case[f"{kind}_tokens"]) for kind in ("prompt", "cached", "compared", "guessed"))
-        rows.append([case["name"], *counts, *map(_figure, case["error"].values()), "" if case["passed"] else "FAILED"])
+        errors = map(_figure, case["error"].values())
+        rows.append([label(case["name"], case), *counts, *errors, "" if case["passed"] else "FAILED"])
     rows.append(["tolerance", "", "", "", "", *map(_figure, report["tolerance"].values()), ""])
     yield from columns(rows)
     yield ""

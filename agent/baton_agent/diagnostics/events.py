@@ -360,9 +360,11 @@ class Placed(Event, kind="placed"):
 
 
 class DeploymentChanged(Event, kind="deployment_changed"):
+    """Two states name a replica: "degraded" when it cannot answer and another can, and "retired" when it goes."""
+
     deployment: str
     # "abandoned": a deploy failed, and what was deployed before it stays.
-    state: Literal["ready", "troubled", "failed", "abandoned", "undeployed"]
+    state: Literal["ready", "degraded", "troubled", "failed", "abandoned", "retired", "undeployed"]
     reason: str = ""
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json
 
+from baton_agent.replica_names import deployment_of
+
 # For each of a node's latest processes, the last of its records that is held, or was read. A node's records always
 # travel in order, so these stand for all that came before.
 type Marks = dict[str, int]
@@ -41,8 +43,9 @@ class Query:
         except ValueError:
             return False
         source = fields["event"].get("source", "").lower()
+        replica = source.rpartition(".layers-")[0]
         return self.run in (None, fields["run"]) and (
-            self.source is None or self.source.lower() in (source, source.rpartition(".layers-")[0])
+            self.source is None or self.source.lower() in (source, replica, deployment_of(replica))
         )
 
 

@@ -1,7 +1,7 @@
 """Keeps a pipeline for each placement that starts on this node, and lets any member send it requests."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from baton_agent.coordinator.listings import Listings, Placement
@@ -48,6 +48,7 @@ async def generate_at(
 class Entries:
     def __init__(self, cluster: Cluster, slices: Slices) -> None:
         self.pipelines: dict[str, Pipeline] = {}  # by placement
+        self.turns_away: Callable[[Placement], bool] = lambda _: False  # while the node is stopping
         self._cluster = cluster
         self._slices = slices
         cluster.mesh.serve(_GENERATE, lambda stream: race(self._serve(stream), stream.broken()))
@@ -75,6 +76,8 @@ class Entries:
         try:
             if placement not in self.pipelines:
                 raise Interrupted
+            if self.turns_away(self.pipelines[placement].placement):
+                raise Interrupted(f"Node {self._cluster.mesh.node.name} is stopping.")
             async with aclosing(self.pipelines[placement].generate(request, int(epoch) if epoch else None)) as events:
                 async for event in events:
                     await stream.send(_EVENT + event.SerializeToString())

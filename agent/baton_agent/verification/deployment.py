@@ -47,13 +47,18 @@ def check_deployment(
             f"{name} is an embedding model, for which there is no oracle, so it is not verified. Its files here are "
             "intact. `baton verify`, with no name, checks this host's arithmetic for such models."
         )
-    cases = run_trial(partial(_ask, node, name), deployment["context"], long_prompt_tokens, progress)
+    trials = [
+        (number, case)
+        for number in (pipeline["replica"] for pipeline in deployment["pipelines"])
+        for case in run_trial(partial(_ask, node, name, number), deployment["context"], long_prompt_tokens, progress)
+    ]
+    cases = [case for _, case in trials]
     if list(map(_layout, _ready_parts(node, name))) != list(map(_layout, parts)):
         raise BatonError(f"{name} was deployed or placed anew while it was being checked. Run this again.")
     replies = [reply for case in cases for reply in case.replies]
     scores = _consult_oracle(state, folders, deployment | {"name": name}, replies, progress)
     allowed = verdict.tolerance(scores)
-    rows = [_row(*each, allowed) for each in zip(cases, verdict.measure(cases, scores), strict=True)]
+    rows = [_row(*trial, errors, allowed) for trial, errors in zip(trials, verdict.measure(cases, scores), strict=True)]
     is_within = all(row["passed"] for row in rows)
     if is_within and allowed.median > verdict.LOOSEST_MEDIAN:
         raise BatonError(
@@ -90,11 +95,13 @@ def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
         raise BatonError(f"{name} is not deployed, so it cannot be checked.{others} Run `baton deploy {name}` first.")
     if found["state"] != "ready":
         raise BatonError(f"{name} is {found['state']}, so it cannot be checked now. {found['reason'] or ''}".rstrip())
+    if found["ready_replicas"] < found["replicas"]:
+        raise BatonError(f"Every replica is checked, so {name} cannot be checked now. {found['reason']}")
     return dict(found | _get(node, "cargo", name=name))
 
 
 def _layout(deployment: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
-    slices = [{key: part[key] for key in ("layers", "node", "compute")} for part in deployment["slices"]]
+    slices = [{key: part[key] for key in ("replica", "layers", "node", "compute")} for part in deployment["slices"]]
     return deployment["content"], slices
 
 
@@ -134,17 +141,17 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
     return folder
 
 
-def _ask(node: httpx.Client, name: str, requests: Sequence[GenerateRequest]) -> list[Reply]:
+def _ask(node: httpx.Client, name: str, replica: int, requests: Sequence[GenerateRequest]) -> list[Reply]:
     threads = ThreadPoolExecutor(len(requests))
     try:
-        return list(threads.map(partial(_ask_one, node, name), requests))
+        return list(threads.map(partial(_ask_one, node, name, replica), requests))
     finally:
         threads.shutdown(wait=False)  # Ctrl-C does not wait for an answer
 
 
-def _ask_one(node: httpx.Client, name: str, request: GenerateRequest) -> Reply:
-    events = []
-    with node.stream("POST", "/control/generate", params={"name": name}, content=request.SerializeToString()) as reply:
+def _ask_one(node: httpx.Client, name: str, replica: int, request: GenerateRequest) -> Reply:
+    events, target = [], {"name": name, "replica": str(replica)}
+    with node.stream("POST", "/control/generate", params=target, content=request.SerializeToString()) as reply:
         for line in map(json.loads, reply.iter_lines()):
             event = GenerateEvent.FromString(bytes.fromhex(line.get("event", "")))
             if trouble := line.get("error") or event.failure or event.refusal.message:
@@ -188,9 +195,10 @@ def _consult_oracle(
     return Scores(**json.loads(run_job(state, job, progress)))
 
 
-def _row(case: Case, errors: verdict.Errors, allowed: verdict.Errors) -> dict[str, Any]:
+def _row(replica: int, case: Case, errors: verdict.Errors, allowed: verdict.Errors) -> dict[str, Any]:
     return {
         "name": case.name,
+        "replica": replica,
         "passed": verdict.is_within(errors, allowed),
         "prompt_tokens": sum(len(reply.prompt) for reply in case.replies),
         "cached_tokens": sum(reply.cached_tokens for reply in case.replies),

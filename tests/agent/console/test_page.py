@@ -204,6 +204,20 @@ def test_a_troubled_cluster_is_drawn_and_explained_as_text_on_a_narrow_screen(pa
         assert fits_the_screen(page)
 
 
+def test_a_deployment_that_is_short_of_a_replica_is_not_called_healthy(page, node):
+    status = node.status()
+    (deployment,) = status["deployments"]
+    deployment["slices"].append(deployment["slices"][0] | {"replica": 2})
+    deployment["pipelines"].append({"replica": 2, "state": "waiting", "reason": "Needs cedar."})
+    deployment |= {"name": "m", "replicas": 2}
+    answer_with(page, "status", status)
+    sign_in(page, node.key)
+    expect(page.get_by_role("heading", name="m answers on 1 of its 2 replicas")).to_be_visible()
+    for words in ("2 replicas · 2 slices", "replica 1", "replica 2"):
+        expect(region(page, "Deployments")).to_contain_text(words)
+    expect(region(page, "Deployments").locator(".layer-bar")).to_have_count(2)
+
+
 def test_a_fault_that_stands_is_the_verdict_though_every_node_is_alive(page, node):
     full = {"kind": "disk_full", "node": "atlas", "time_s": 0, "last_s": 0, "headline": "The disk of atlas is full."}
     full |= {"lasting": True, "evidence": [], "consequences": [], "last_lines": []}

@@ -11,12 +11,13 @@ from baton_agent.coordinator.listings import TRAINING
 from baton_agent.diagnostics import events
 from baton_agent.diagnostics.report import absences
 from baton_agent.diagnostics.report.delays import delay_findings
-from baton_agent.diagnostics.report.deployments import first_after, is_job, recoveries, retry
+from baton_agent.diagnostics.report.deployments import first_after, is_job, of_any_replica, recoveries, retry
 from baton_agent.diagnostics.report.evidence import Evidence
 from baton_agent.diagnostics.report.finding import Finding, Kind, episodes, sentence
 from baton_agent.diagnostics.report.hosts import host_findings
 from baton_agent.diagnostics.report.silences import silence_findings
 from baton_agent.diagnostics.report.workers import worker_findings
+from baton_agent.replica_names import belongs_to, deployment_of
 
 # How far back a summary looks, unless it is told.
 WINDOW_S = 86400.0
@@ -199,6 +200,9 @@ def _symptoms(evidence: Evidence) -> Iterator[_Symptom]:
         elif state in ("troubled", "failed") and not is_job(name):
             what = f"The deployment {name} {'failed' if state == 'failed' else 'could not answer'}."
             yield _Symptom(change.time_s, change.node, name, what, change.event.reason, True)
+        elif state == "degraded":
+            what = f"A replica of {deployment_of(name)} could not answer."
+            yield _Symptom(change.time_s, change.node, name, what, change.event.reason, True)
     for job in evidence.of(events.TrainingChanged):
         if fate := {"failed": "failed", "interrupted": "was interrupted"}.get(job.event.state):
             what = f"The fine-tuning job {job.event.name} {fate}."
@@ -241,7 +245,7 @@ def _with_symptoms(evidence: Evidence, causes: list[Finding]) -> list[Finding]:
                     first.time_s,
                     f"{first.what} Node {node} gave {reason}",
                     f"Mend what it names, and {retry(name)}. `baton logs --node {node}` may say more.",
-                    first_after(well_s.get(name, []), last_s),
+                    first_after(of_any_replica(well_s, name), last_s),
                     consequences=_counted(Counter(each.what for each in rest)),
                     repeated_s=last_s,
                     deployment=name,
@@ -261,10 +265,9 @@ def _was_asked_for(symptom: _Symptom, stops: list[absences.Outage]) -> bool:
 
 def _explains(evidence: Evidence, cause: Finding, symptom: _Symptom) -> bool:
     if cause.deployment is not None:
+        is_same = belongs_to(cause.deployment, deployment_of(symptom.deployment))
         # A request to an adapter fails in the words of its base's worker.
-        is_same = (
-            cause.deployment.lower() == symptom.deployment.lower() or f" of {cause.deployment} on " in symptom.reason
-        )
+        is_same |= f" of {cause.deployment} on " in symptom.reason
         is_fresh = cause.lasting or symptom.time_s <= cause.last_s + _AFTER_S
         return is_same and (is_fresh or "worker for layers" in symptom.reason)
     if cause.kind is Kind.DISK_FULL:

@@ -80,6 +80,25 @@ def test_a_refused_deploy_does_not_hide_a_deployment_that_is_down():
     assert "Not answering: big. Node c has left." in story.photographs(60, "a", ON_A).told(now_s=200).terminal
 
 
+def test_a_lost_replica_is_told_until_it_returns_and_any_replicas_return_ends_an_outage():
+    def summary():
+        return story.told(now_s=200).terminal
+
+    story = pair().at(5, "a", change("degraded", "Replica 2 cannot answer.", "big#2")).photographs(60, "a", ON_A)
+    story.at(10, "a", events.RingChanged("big", "other", True))
+    assert "Short of a replica: big. Replica 2 cannot answer." in summary() and "Not answering" not in summary()
+    story.at(70, "a", change("troubled", "Node c has left."))
+    assert "Not answering: big." in summary()
+    story.at(80, "b", events.RingChanged("big#2", "q", True))
+    assert "Short of" not in summary() and "Not answering" not in summary()
+
+
+def test_a_replicas_crash_explains_its_deployments_requests_and_its_remedy_names_the_deployment():
+    story = pair().at(9, "b", exited("exited", cause="exited with status 1", deployment="big#2"))
+    told = story.at(10, "a", events.RequestFinished("big", "unavailable", 1, reason="It was cut off.")).told()
+    assert len(told.causes) == 1 and "`baton deploy big`" in told.terminal
+
+
 def test_a_clients_impossible_schema_is_no_fault_and_damaged_weights_are():
     def failing(reason):
         return pair().at(9, "b", events.RequestFinished("big", "error", 1, reason=reason)).told().causes
