@@ -109,7 +109,7 @@ class Route:
         self.parallel = sum(placement.plan.parallel for placement in placements) or 1
         self._only = only
         self._router = router
-        # The model's digest and the adapter that first accepted a request. A route serves one HTTP request.
+        # The model's content and the adapter that first accepted a request. A route serves one HTTP request.
         self._weights: tuple[str, str] | None = None
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
@@ -138,7 +138,7 @@ class Route:
             accepted = False
             placement, request.adapter = await self._next_placement(request, search)
             # An adapter can be replaced as it runs, and a node that was cut off may have missed an undeploy.
-            self._require(weights := (placement.cargo.digest, request.adapter))
+            self._require(weights := (placement.cargo.content, request.adapter))
             router.traffic.loads[placement.id] += 1
             router.tries.add(attempt := _Try(placement, time.monotonic(), may_leave=not fruitless))
             try:
@@ -220,7 +220,7 @@ class Route:
     def _choose(self, placements: list[Placement], prefixes: Prefixes, adapter: str) -> Placement:
         router, suspects = self._router, self._router.suspects()
         # A deploy of other weights reaches a member one replica at a time.
-        same = [each for each in placements if (each.cargo.digest, adapter) == self._weights] or placements
+        same = [each for each in placements if (each.cargo.content, adapter) == self._weights] or placements
         replicas = {
             Replica(each.cargo.name, each.id, each.plan.parallel, not suspects.isdisjoint(each.plan.nodes)): each
             for each in same
