@@ -80,9 +80,8 @@ def _find_stage(status: dict[str, Any], name: str, stage: int) -> tuple[str, str
     if stage >= len(slices := found["slices"]):
         stages = [f"{index} (layers {layers(part)} on {part['node']})" for index, part in enumerate(slices)]
         raise BatonError(f"{name} has no stage {stage}. It has {', '.join(stages) or 'none now: see `baton status`'}.")
-    return slices[stage][
-        "node"
-    ], f"{replica_name(found['name'], slices[stage]['replica'])}.layers-{layers(slices[stage])}"
+    chosen = slices[stage]
+    return chosen["node"], f"{replica_name(found['name'], chosen['replica'])}.layers-{layers(chosen)}"
 
 
 def _find_host(state: StateFolder, name: str, host: str | None) -> SshTarget:

@@ -96,6 +96,11 @@ def _on(node: str, plans: Iterable[Plan]) -> list[SlicePlan]:
     return [part for plan in plans for part in plan.on(node)]
 
 
+def _others(desire: Desire, beside: Iterable[Placement]) -> list[Placement]:
+    """Those that could be undeployed to make room for it."""
+    return [each for each in beside if not belongs_to(each.cargo.name, deployment_of(desire.name))]
+
+
 def _siblings(desire: Desire, beside: Iterable[Placement]) -> list[Plan]:
     """The plans of the other replicas, less any that a deploy with other options is replacing."""
     own = (each for each in beside if belongs_to(each.cargo.name, deployment_of(desire.name)))
@@ -128,9 +133,9 @@ class Census:
         extra = adapter_bytes(adapters)
         model, wishes = self._for_planning(desire, extra), desire.wishes
         if job := desire.training:
-            return self._solve(model, beside, (), lambda hosts: [balance.place(model.manifest, hosts, wishes, job)])
+            return self._solve(desire, beside, (), lambda hosts: [balance.place(model.manifest, hosts, wishes, job)])
         siblings = _siblings(desire, beside)
-        plans = self._solve(model, beside, (), lambda on: spread.place(model.manifest, on, wishes, count, siblings))
+        plans = self._solve(desire, beside, (), lambda on: spread.place(model.manifest, on, wishes, count, siblings))
         return [with_layer_bytes(plan, [-size for size in extra]) for plan in plans]
 
     def place_all(
@@ -153,8 +158,7 @@ class Census:
             f"context of {context}. Use --replicas {fitting}, or make room with a smaller --context or --parallel, or "
             f"with {format_bytes(size, round_up=True)} more of free memory on some member for each further replica."
         )
-        others = [each for each in beside if each.plan not in siblings]
-        raise self._with_causes(DoesNotFit(words, size, []), others, ())
+        raise self._with_causes(DoesNotFit(words, size, []), _others(desire, beside), ())
 
     def mend(
         self,
@@ -174,7 +178,7 @@ class Census:
         kept = [part for index, part in enumerate(was.slices) if index not in lost]
         siblings = _siblings(desire, beside)
         (plan,) = self._solve(
-            model, beside, kept, lambda hosts: [spread.mend(model.manifest, hosts, wishes, was, lost, siblings)]
+            desire, beside, kept, lambda hosts: [spread.mend(model.manifest, hosts, wishes, was, lost, siblings)]
         )
         return with_layer_bytes(plan, [-size for size in extra])
 
@@ -206,7 +210,7 @@ class Census:
 
     def _solve(
         self,
-        model: Model,
+        desire: Desire,
         beside: Sequence[Placement],
         kept: Sequence[SlicePlan],
         plan_on: Callable[[list[Host]], list[Plan]],
@@ -214,19 +218,20 @@ class Census:
         """The planner knows nothing of disks, so it is asked again if a node cannot store what it was given."""
         if not (hosts := self._hosts(beside)):
             raise OutOfReach(" ".join(["No node can take the model.", *self._left_out()]))
-        hosts, idle_cards = self._with_usable_cards(hosts, model.manifest.format)
+        manifest = desire.model.manifest
+        hosts, idle_cards = self._with_usable_cards(hosts, manifest.format)
         try:
             plans = plan_on(hosts)
         except DoesNotFit as error:
-            raise self._with_causes(error, beside, idle_cards) from None
+            raise self._with_causes(error, _others(desire, beside), idle_cards) from None
         self.require_weights(plans[0])
         cramped = {
             node: [part for part in kept if part.node == node and node not in self.cramped]
             for node in spread.replicas_by_node(plans)
-            if _copy_bytes(model.manifest, _on(node, plans), self.surveys[node].holding) > self.surveys[node].disk_bytes
+            if _copy_bytes(manifest, _on(node, plans), self.surveys[node].holding) > self.surveys[node].disk_bytes
         }
         if cramped:
-            return replace(self, cramped={**self.cramped, **cramped})._solve(model, beside, kept, plan_on)
+            return replace(self, cramped={**self.cramped, **cramped})._solve(desire, beside, kept, plan_on)
         return [
             replace(plan, reasons=(*plan.reasons, *self._left_out()), notes=(*plan.notes, *idle_cards))
             for plan in plans

@@ -153,15 +153,15 @@ class Listings:
         return _parse(entry.value) if entry and entry.value else None
 
     def deployments(self) -> dict[str, list[Listing]]:
-        """Each one's replicas, in order. An adapter or a job has one listing."""
-        found: dict[str, list[Listing]] = {deployment_of(name): [] for name in self.all()}
-        for name, listing in sorted(self.all().items(), key=lambda item: number_of(item[0])):
-            found[deployment_of(name)].append(listing)
-        return found
+        """Each one's replicas, in order, by its name in lower case. An adapter or a job has one listing."""
+        found: dict[str, list[Listing]] = {}
+        for name, listing in self.all().items():
+            # A replica is spelled as in the store that supplied it, and two members' stores may differ in case.
+            found.setdefault(deployment_of(name).lower(), []).append(listing)
+        return {key: _in_order(listings) for key, listings in found.items()}
 
     def replicas(self, deployment: str) -> list[Listing]:
-        listings = (listing for name, listing in self.all().items() if belongs_to(name, deployment))
-        return sorted(listings, key=lambda listing: number_of(listing.name))
+        return _in_order(listing for name, listing in self.all().items() if belongs_to(name, deployment))
 
     def placements(self) -> dict[str, Placement]:
         return {placement.id: placement for listing in self.all().values() for placement in listing.placements}
@@ -188,6 +188,10 @@ class Listings:
 
     def delete(self, name: str) -> None:
         self._cluster.publish(_PREFIX + name.lower(), None)
+
+
+def _in_order(replicas: Iterable[Listing]) -> list[Listing]:
+    return sorted(replicas, key=lambda listing: number_of(listing.name))
 
 
 def read_listings(entries: Iterable[Entry]) -> dict[str, Listing]:

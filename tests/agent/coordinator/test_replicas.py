@@ -3,12 +3,15 @@
 import asyncio
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from baton_agent.api.recovery import Router
 from baton_agent.cli.shell import _find_stage
 from baton_agent.cli.status import _details
 from baton_agent.coordinator import offline, orders
+from baton_agent.coordinator.listings import Listing, Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.diagnostics.events import DeploymentChanged
@@ -26,6 +29,15 @@ async def until_answering(rig, count):
         return (found := await rig.status())["ready_replicas"] == count and found
 
     return await eventually(reached)
+
+
+async def test_replicas_whose_stores_spell_the_name_in_other_case_are_one_deployment():
+    names = {}
+    cluster = SimpleNamespace(names=names)
+    cluster.publish = lambda key, value: names.update({key: SimpleNamespace(key=key, value=value)})
+    for name in ("Alpha#2", "beta", "alpha"):
+        Listings(cluster).put(Listing(name=name))
+    assert [model.name for model in Router(cluster).deployed()] == ["alpha", "beta"]
 
 
 async def test_replicas_come_and_go_beside_those_that_stay_and_outlive_the_coordinator(rig):
@@ -102,6 +114,7 @@ async def test_streams_go_on_at_another_replica_and_the_lost_one_is_placed_again
     shown = await a.status()
     assert (shown["state"], shown["replicas"], shown["ready_replicas"]) == ("ready", 2, 1)
     assert next(_details(shown)).startswith(f"1 of 2 replicas answers. Replica 1 is waiting. Node {first.name} has")
+    assert "undeploy alpha" not in shown["reason"]
     assert await a.answer() == "0"
 
     await a.deploy(replicas=1)
@@ -116,11 +129,12 @@ async def test_a_node_that_is_stopping_sends_new_requests_on_and_its_replica_mov
     a, b = await cluster(2 * ALL, ALL)
     await a.deploy(replicas=2)
     answers = [await midway(a, 12) for _ in range(2)]
+    await b.agent.cluster.changes.until(lambda: b.agent.router.listings.all() == a.agent.router.listings.all())
     await b.agent.drain()
-    streams = [await a.open_stream() for _ in range(2)]
-    assert dict(zip(await a.column("node"), await a.column("sequences"), strict=True))["b"] == 0
-    await b.stop()
     assert await asyncio.gather(*answers) == [counted(12)] * 2
+    streams = [await a.open_stream() for _ in range(2)]
+    assert [each.placement.entry for each in a.agent.router.tries] == [a.agent.cluster.id] * 2
+    await b.stop()
     for stream in streams:
         await stream.aclose()
 
