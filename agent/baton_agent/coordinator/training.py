@@ -17,7 +17,7 @@ from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.node.entries import generate_at
 from baton_agent.node.inventory import Model
-from baton_agent.node.pipeline import Phase, SliceFailed
+from baton_agent.node.pipeline import Interrupted, Phase, SliceFailed
 from baton_agent.node.reports import SliceReport, reports_on, wait_until_released
 from baton_agent.node.ring import Seat
 from baton_agent.node.worker import EXIT_NEWS_S
@@ -69,6 +69,9 @@ class TrainingRing:
 
     async def train(self, train: Train) -> Trained:
         """Asks once. After `Interrupted` or a cancellation, some slices may have taken the step and others not."""
+        # A node's going ends only the streams that are open. A later one would wait out the mesh's silence.
+        if lost := health.absences(self.placement, self.cluster):
+            raise Interrupted(lost)
         request = GenerateRequest(question=Question(train=train))
         async with aclosing(generate_at(self.cluster.mesh, self.placement, request, set(), self.epoch)) as events:
             last = [event async for event in events][-1]

@@ -123,7 +123,8 @@ async def test_gradients_cross_the_mesh_and_a_lost_node_gives_another_split(clus
         assert await step(ring, "x" * length) == ("0242", length + 1)
 
     await others[0].stop()
-    with pytest.raises(Interrupted):
+    await a.until_sees(others[0], "left")
+    with pytest.raises(Interrupted, match=r"^Node b has left\.$"):
         await step(ring)
     assert (await step(await ready(a)))[0].startswith("0")
     assert set(await a.column("node", NAME)) == {"a", "c"}
