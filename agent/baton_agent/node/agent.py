@@ -44,6 +44,7 @@ DRAIN_S = 20.0
 _WORKERS_GONE_S = 30.0
 _FIRST_KEY_S = 30.0
 _POLL_S = 0.2
+_PULSE_S = 2.0
 
 
 class Agent:
@@ -125,7 +126,7 @@ class Agent:
     async def _is_computing(self) -> bool:
         """A worker whose ring has broken still holds its sequences, but none of them can finish."""
         workers = [part.worker for part in self._slices.live() if part.worker and part.is_linked]
-        return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_POLL_S) for w in workers)))
+        return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_PULSE_S) for w in workers)))
 
     async def _run(self) -> None:
         duties = [part.run() for part in (self.keys, self._jobs, self._coordinator) if part]
