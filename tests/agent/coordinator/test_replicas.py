@@ -33,7 +33,7 @@ async def until_answering(rig, count):
 
 async def test_replicas_whose_stores_spell_the_name_in_other_case_are_one_deployment():
     names = {}
-    cluster = SimpleNamespace(names=names)
+    cluster = SimpleNamespace(membership=SimpleNamespace(names=names))
     cluster.publish = lambda key, value: names.update({key: SimpleNamespace(key=key, value=value)})
     for name in ("Alpha#2", "beta", "alpha"):
         Listings(cluster).put(Listing(name=name))
