@@ -20,7 +20,7 @@ from tests.parity.test_fused import fused_pipeline, save_wide
 from tests.parity.tiny import save_model
 from tests.parity.tiny_adapters import PeftOracle
 from tests.parity.training import TrainingRing, backpropagate, random_examples
-from tests.worker.comparison.test_oracles import assert_equals_from_pretrained
+from tests.parity.verifying import assert_equals_from_pretrained
 
 KINDS = [f"{name}/{text_type}" for name, wrapper in WRAPPERS.items() for text_type in wrapper.text_types]
 GEMMA, MISTRAL = "gemma3/gemma3_text", "mistral3/mistral"

@@ -4,39 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from baton_contract.comparison import Arithmetic, Question
-from baton_contract.worker_pb2 import FORMAT_GGUF, FORMAT_SAFETENSORS
+from baton_contract.comparison import Arithmetic
 from baton_worker.comparison import stored, streamed, unsliced
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.architectures import ARCHITECTURES
 from tests.gguf_models import quantise
 from tests.parity import fast_models
 from tests.parity.editing import edit_json, edit_tensors, without
-from tests.parity.proof import A, B, Oracle
+from tests.parity.proof import Oracle
 from tests.parity.tiny import save_model
 from tests.parity.tiny_adapters import PeftOracle
+from tests.parity.verifying import PROMPTS, ask, assert_equals_from_pretrained, assert_scores
 
-PROMPTS, ANSWERS = [list(A[:20]), list(B[:1])], [list(A[20:26]), list(B[1:4])]
 WITH_EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe", "gpt_oss", "deepseek_v3"}
-
-
-def ask(oracle, folder, prompts=PROMPTS, answers=ANSWERS, progress=lambda *_: None, **more):
-    model_format = FORMAT_GGUF if oracle is unsliced else FORMAT_SAFETENSORS
-    question = Question(model_format, prompts, answers, 3, 256, torch.get_num_threads())
-    return oracle.score(folder, question, progress, **more)
-
-
-def assert_scores(scores, logits, answer, tolerance):
-    logprobs = torch.tensor(logits).log_softmax(-1)
-    expected = torch.cat([logprobs[range(len(answer)), answer][:, None], logprobs.topk(3).values], dim=1)
-    np.testing.assert_allclose(scores, expected, atol=tolerance)
-
-
-def assert_equals_from_pretrained(folder, whole=None, **more):
-    scores, whole = ask(streamed, folder, **more), whole or Oracle(folder)
-    for logprobs, prompt, answer in zip(scores.logprobs, PROMPTS, ANSWERS, strict=True):
-        assert_scores(logprobs, whole.logits((*prompt, *answer))[len(prompt) - 1 : -1], answer, 5e-5)
-    return scores
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
