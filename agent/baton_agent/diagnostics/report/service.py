@@ -114,7 +114,8 @@ class Failures:
         vantage = Vantage(clocks.corrected_s(self._cluster.id, asked_s))
         diagnosis = diagnose(Evidence.of_timeline(timeline.merged(self._lines.values(), clocks), vantage))
         findings = [*filter(None, [diagnosis.first]), *diagnosis.others]
-        return sorted(findings, key=lambda finding: -finding.last_s)[:_MOST_FAILURES]
+        # A killed node is dated by its last event, which may be an earlier fault. So the later finding wins a tie.
+        return sorted(findings[::-1], key=lambda finding: -finding.last_s)[:_MOST_FAILURES]
 
 
 def _shown(finding: Finding) -> dict[str, Any]:
