@@ -115,7 +115,7 @@ class Failures:
         diagnosis = diagnose(Evidence.of_timeline(timeline.merged(self._lines.values(), clocks), vantage))
         findings = [*filter(None, [diagnosis.first]), *diagnosis.others]
         # A killed node is dated by its last event, which may be an earlier fault. So the later finding wins a tie.
-        return sorted(findings[::-1], key=lambda finding: -finding.last_s)[:_MOST_FAILURES]
+        return sorted(findings, key=lambda finding: finding.last_s)[::-1][:_MOST_FAILURES]
 
 
 def _shown(finding: Finding) -> dict[str, Any]:
