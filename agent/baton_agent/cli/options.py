@@ -4,12 +4,17 @@ from typing import Annotated
 
 import typer
 
+from baton_agent.cache_type import CacheType
 from baton_agent.replica_names import MOST_REPLICAS
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A model in the store.")]
 Slices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Workers to cut it across. Default: the fewest.")]
 Context = Annotated[int | None, typer.Option(min=1, metavar="TOKENS", help="For each request. Default: what fits.")]
 Parallel = Annotated[int | None, typer.Option(min=1, metavar="N", help="Requests run at once. Default: what fits.")]
+Cache = Annotated[
+    CacheType | None,
+    typer.Option(case_sensitive=False, help="For a GGUF. q8_0 takes 53% of the memory, and is slower. Default: f16."),
+]
 Replicas = Annotated[
     int | None,
     typer.Option(min=1, max=MOST_REPLICAS, metavar="N", help="Pipelines under the one name. Default: as now, or 1."),
