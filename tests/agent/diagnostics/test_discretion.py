@@ -15,7 +15,7 @@ PROGRAM = """
 from baton_worker import service
 
 async def generate(self, request, context):
-    await self._compute(int, request.text) if request.text.endswith("computing") else int(request.text)
+    await self._computer.run(int, request.text) if request.text.endswith("computing") else int(request.text)
 
 service.Worker.Generate = generate
 service.serve()

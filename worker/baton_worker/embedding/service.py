@@ -1,8 +1,9 @@
 """An embedding model's side of the contract. It is a ring of one that sends no frames, and answers only Questions."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import numpy as np
 
@@ -11,12 +12,10 @@ from baton_worker.embedding.embedder import Embedder, Tokens, unit_length
 from baton_worker.embedding.inputs import Inputs, turns
 from baton_worker.embedding.passes import Passes
 from baton_worker.engine.backend import Floats
+from baton_worker.engine.computing import Compute
 from baton_worker.engine.prompts import Prompts, in_turn
-from baton_worker.engine.questions import respond
+from baton_worker.engine.questions import reply_to
 from baton_worker.engine.refusal import Refused
-
-# Runs a pass on the thread that computes.
-type Compute = Callable[[Callable[[Sequence[Tokens]], Floats], Sequence[Tokens]], Awaitable[Floats]]
 
 
 @dataclass(eq=False)
@@ -29,7 +28,7 @@ class _Request:
 
 class EmbeddingService:
     def __init__(self, embedder: Embedder, settings: pb.LoadRequest, compute: Compute) -> None:
-        self.sequences = self.steps = 0  # see PulseReply
+        self.sequences = self.steps = 0
         self._embedder = embedder
         self._compute = compute
         self._prompts = Prompts(embedder.tokenizer, settings.context_tokens)
@@ -38,10 +37,16 @@ class EmbeddingService:
         self._passes: Passes[_Request] = Passes()
         self._running: asyncio.Task[None] | None = None
 
-    async def link(self, frames: AsyncIterator[pb.Frame], send: Callable[[pb.Frame], Awaitable[None]]) -> None:
-        """An epoch has nothing to empty."""
-        async for frame in frames:
-            await send(pb.Frame(epoch=frame.epoch))
+    def counts(self) -> pb.PulseReply:
+        return pb.PulseReply(sequences=self.sequences, steps=self.steps)
+
+    async def run_epoch(
+        self, opening: pb.Frame, inbox: asyncio.Queue[bytes], write: Callable[[pb.Frame], Awaitable[None]]
+    ) -> NoReturn:
+        """An epoch has nothing to empty, and no frame is meant for it."""
+        await write(pb.Frame(epoch=opening.epoch))
+        while True:
+            await inbox.get()
 
     async def answer(self, request: pb.GenerateRequest, send: Callable[[pb.GenerateEvent], Awaitable[None]]) -> None:
         try:
@@ -51,7 +56,7 @@ class EmbeddingService:
             if request.question.HasField("embed"):
                 event = await self._embed(request.question.embed)
             else:
-                event = pb.GenerateEvent(response=await in_turn(respond, request.question, self._prompts))
+                event = await reply_to(request.question, self._prompts)
         except Refused as refused:
             event = pb.GenerateEvent(refusal=refused.refusal)
         await send(event)

@@ -53,7 +53,7 @@ class LaidOut:
 
 
 @contextmanager
-def _refusing(request: GenerateRequest | Tokenize) -> Iterator[None]:
+def _refusing(param: str) -> Iterator[None]:
     try:
         yield
     except Refused:
@@ -61,8 +61,11 @@ def _refusing(request: GenerateRequest | Tokenize) -> Iterator[None]:
     except Failed as error:
         raise Refused(f"The model's chat template failed: {error}", param="messages") from None
     except Exception as error:  # the agent would take a failed call for a lost worker, and keep trying
-        param = "messages" if request.HasField("conversation") else "prompt"
         raise Refused(f"The model's tokenizer failed on this text: {error}", param=param) from error
+
+
+def _prompt_param(request: GenerateRequest) -> str:
+    return "messages" if request.HasField("conversation") else "prompt"
 
 
 def _texts(conversation: Conversation) -> Iterator[str]:
@@ -87,7 +90,7 @@ class Prompts:
 
     def prepare(self, request: GenerateRequest) -> Prepared:
         tokens, shape = self.encode(request), Shape(is_json=bool(request.json_schema))
-        with _refusing(request):
+        with _refusing(_prompt_param(request)):
             if request.HasField("conversation"):
                 shape = self._dialect.shape(request.conversation, tokens, is_json=shape.is_json)
             if (grammar := grammar_for(request, shape)) and not self.spellings:
@@ -98,17 +101,17 @@ class Prompts:
         self.check_ids(request.sampling.logit_bias, "logit_bias")
         if not all(map(math.isfinite, request.sampling.logit_bias.values())):
             raise Refused("Each logit_bias must be a finite number.", param="logit_bias")
-        with _refusing(request):
+        with _refusing(_prompt_param(request)):
             return self._encode(request)
 
     def tokenize(self, request: Tokenize) -> list[int]:
         if request.HasField("conversation"):
             return self.lay_out(request.conversation).tokens
-        with _refusing(request):
+        with _refusing("prompt"):
             return self._encode_text(request.text, self._most_tokenised, bare=request.bare)
 
     def lay_out(self, conversation: Conversation, *, is_complete: bool = False) -> LaidOut:
-        with _refusing(Tokenize(conversation=Conversation())):
+        with _refusing("messages"):
             return self._lay_out(conversation, self._most_tokenised, is_complete=is_complete)
 
     def detokenize(self, tokens: Sequence[int]) -> str:

@@ -1,8 +1,15 @@
 """Answers what the tokenizer alone can answer."""
 
-from baton_contract.worker_pb2 import Question, Response, TokenIds, TokenizerInfo
-from baton_worker.engine.prompts import Prompts
+from baton_contract.worker_pb2 import GenerateEvent, Question, Response, TokenIds, TokenizerInfo
+from baton_worker.engine.prompts import Prompts, in_turn
 from baton_worker.engine.refusal import Refused
+
+
+async def reply_to(question: Question, prompts: Prompts) -> GenerateEvent:
+    try:
+        return GenerateEvent(response=await in_turn(respond, question, prompts))
+    except Refused as refused:
+        return GenerateEvent(refusal=refused.refusal)
 
 
 def respond(question: Question, prompts: Prompts) -> Response:

@@ -6,9 +6,10 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from baton_contract import worker_pb2 as pb
+from baton_worker.engine.computing import Compute
 from baton_worker.engine.refusal import Refused
 from baton_worker.training import batches
 from baton_worker.training.learner import Learner
@@ -21,26 +22,20 @@ _TIED_PIECES_IN_FLIGHT = 4
 type _Reply = asyncio.Future[pb.GenerateEvent]
 
 
-class Compute(Protocol):
-    """Runs `work` on the thread that computes."""
-
-    async def __call__[*Arguments, Result](
-        self, work: Callable[[*Arguments], Result], *arguments: *Arguments
-    ) -> Result: ...
-
-
 class TrainingService:
     def __init__(self, learner: Learner, settings: pb.LoadRequest, compute: Compute) -> None:
-        self.sequences = self.steps = 0  # see PulseReply
-        self.steps_s = 0.0
+        self._steps, self._steps_s = 0, 0.0
         self._learner, self._settings, self._compute = learner, settings, compute
         self._trains: asyncio.Queue[tuple[pb.Train, _Reply]] | None = None  # while it is a linked first slice
         self._turn = asyncio.Lock()  # a Train whose client has left may still be ending
 
+    def counts(self) -> pb.PulseReply:
+        return pb.PulseReply(steps=self._steps, steps_s=self._steps_s)
+
     async def run_epoch(
         self, opening: pb.Frame, inbox: asyncio.Queue[bytes], write: Callable[[pb.Frame], Awaitable[None]]
     ) -> NoReturn:
-        """Until it is cancelled. `inbox` has the payloads from both neighbours."""
+        """`inbox` has the payloads from both neighbours."""
 
         async def send(step: pb.TrainingStep) -> None:
             backward = step.HasField("gradient")
@@ -55,7 +50,6 @@ class TrainingService:
             await send(await self._timed(self._learner.run, pb.TrainingStep.FromString(await inbox.get())))
 
     async def answer(self, request: pb.GenerateRequest, send: Callable[[pb.GenerateEvent], Awaitable[None]]) -> None:
-        """Raises ConnectionError if there is no epoch, or it ends."""
         try:
             if not request.question.HasField("train"):
                 raise Refused("This model is being trained, and answers nothing else.", param="model")
@@ -101,8 +95,8 @@ class TrainingService:
     async def _timed[*Arguments, Result](self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         started_s = time.monotonic()
         result = await self._compute(work, *arguments)
-        self.steps += 1
-        self.steps_s += time.monotonic() - started_s
+        self._steps += 1
+        self._steps_s += time.monotonic() - started_s
         return result
 
 
