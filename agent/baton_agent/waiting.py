@@ -1,8 +1,9 @@
-"""Two ways to wait that asyncio lacks."""
+"""Ways to wait that asyncio lacks."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
+from typing import Any
 
 
 class Changes:
@@ -28,6 +29,35 @@ class Changes:
         while not condition():
             await self._next.wait()
 
+    async def keep_running[Key](self, wanted: Callable[[], Mapping[Key, Callable[[], Awaitable[None]]]]) -> None:
+        """Until cancelled. A key's work starts when `wanted` gains the key, and is cancelled when it loses it."""
+        tasks: dict[Key, asyncio.Future[None]] = {}
+        try:
+            async for _ in self.watch():
+                works = wanted()
+                for key in tasks.keys() - works.keys():
+                    tasks.pop(key).cancel()
+                for key in works.keys() - tasks.keys():
+                    tasks[key] = asyncio.ensure_future(works[key]())
+        finally:
+            await cancel_all(tasks.values())
+
+
+async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Returns when they have ended, in whatever way."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def together(works: Iterable[Awaitable[None]]) -> None:
+    """Runs all, or until one fails. None is still under way when this has ended."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
 
 async def race[T](*entrants: Awaitable[T]) -> T:
     """The outcome of whichever ends first, once the others have been cancelled and have ended too.
@@ -38,7 +68,5 @@ async def race[T](*entrants: Awaitable[T]) -> T:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     return next(task for task in tasks if task in done).result()

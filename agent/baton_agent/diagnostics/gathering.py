@@ -18,6 +18,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh, Route
 from baton_agent.mesh.roster import Node, Role
 from baton_agent.mesh.streams import Stream
+from baton_agent.waiting import cancel_all
 
 _COLLECTED, _OWN = "journal/collected", "journal/own"
 _ANSWER_S = 3.0  # for the sign that a node has heard the question
@@ -149,6 +150,4 @@ async def _merged(sources: list[AsyncGenerator[Page]]) -> AsyncGenerator[Page]:
                 yield page
         await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)

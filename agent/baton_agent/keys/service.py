@@ -17,7 +17,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder, new_secret
-from baton_agent.waiting import race
+from baton_agent.waiting import cancel_all, race
 
 log = logging.getLogger(__name__)
 
@@ -100,9 +100,7 @@ class Keys:
                     if node not in pursuits or pursuits[node].done():
                         pursuits[node] = asyncio.create_task(self._pursue(node))
         finally:
-            for task in pursuits.values():
-                task.cancel()
-            await asyncio.gather(*pursuits.values(), return_exceptions=True)
+            await cancel_all(pursuits.values())
 
     async def _pursue(self, node: str) -> None:
         delay_s = _RETRY_S

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +21,7 @@ from baton_agent.sizes import format_bytes
 from baton_agent.training.record import JobError
 from baton_agent.training.scratch import scratch, sweep
 from baton_agent.training.transfer import pieces_of, receive_file, send_file
-from baton_agent.waiting import race
+from baton_agent.waiting import race, together
 from baton_contract import worker_pb2
 from baton_contract.training import checkpoint_files
 
@@ -85,7 +85,7 @@ class Mover:
                 for name, most_bytes in errand.files.items():
                     checksums[name] = await receive_file(stream, folder / name, most_bytes)
 
-        await _all(fetch(node, errand) for node, errand in self._errands)
+        await together(fetch(node, errand) for node, errand in self._errands)
         return checksums
 
     async def restore(self, folder: Path | None, checksums: Mapping[str, str]) -> None:
@@ -99,7 +99,7 @@ class Mover:
                 if await stream.receive() != _DONE:
                     raise BatonError(f"{stream.peer.name} did not restore its slice.")
 
-        await _all(give(node, errand) for node, errand in self._errands)
+        await together(give(node, errand) for node, errand in self._errands)
 
     @contextlib.asynccontextmanager
     async def _sent(self, node: str, errand: _Errand) -> AsyncIterator[Stream]:
@@ -114,17 +114,6 @@ def require_intact(path: Path, checksum: object, checksums: Mapping[str, str]) -
     if checksum != checksums[path.name]:
         message = f"The checkpoint is damaged: {path} has changed or gone. Check that disk, and start the job anew."
         raise JobError("damaged", message, final=True)
-
-
-async def _all(works: Iterable[Coroutine[None, None, None]]) -> None:
-    """None is still under way when this has ended."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class SliceKeeper:

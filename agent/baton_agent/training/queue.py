@@ -22,6 +22,7 @@ from baton_agent.training.logbook import Logbook
 from baton_agent.training.memory import require_memory
 from baton_agent.training.record import Failure, Job, JobError, Status
 from baton_agent.training.running import Run, note_setback
+from baton_agent.waiting import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +61,7 @@ class Queue:
                 await self._tidy()
                 await asyncio.sleep(_TIDY_S)
         finally:
-            for task in self._tasks.values():
-                task.cancel()
-            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+            await cancel_all(self._tasks.values())
 
     def require_disk(self, job: Job, model: Model, *, data_bytes: int = 0, checkpoints: int = 2) -> None:
         """For the checkpoints that exist at once, a third as much in the result, and the data with its tokens."""
