@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from baton_build.archive import extract
-from baton_build.emit import TOP_FOLDER, artifact_path
+from baton_build.emit import TOP_FOLDER
 from baton_build.environment import tool_environment
 from baton_build.recipe import CHECKOUT, read_recipe
 from baton_build.sandbox import BareHost
+from tests.acceptance.packages import artifact
 from tests.models import SMOL, download
 from tests.oracle import Oracle
 
@@ -57,9 +58,7 @@ def test_the_bare_host_has_an_old_glibc_and_kernel_and_no_tools_network_or_privi
 
 
 def test_the_package_installs_and_streams_transformers_answer_from_three_slices(host, tmp_path):
-    artifact = artifact_path(CHECKOUT, "cpu")
-    assert artifact.exists(), "Run `make package` first."
-    extract(host.toolchain, artifact, tmp_path / "unpacked")
+    extract(host.toolchain, artifact(), tmp_path / "unpacked")
     installer = host.command(read_only={"/media": tmp_path / "unpacked"}, writable={})
     too_soon = subprocess.run([*installer, f"/media/{TOP_FOLDER}/baton", "serve"], capture_output=True, check=False)
     assert b"Run `baton install`" in too_soon.stderr

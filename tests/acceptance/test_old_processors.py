@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
+from baton_build.emit import TOP_FOLDER
 from tests.acceptance import emulated_worker
+from tests.acceptance.packages import artifact
 from tests.harness import Node
 from tests.oracle import Oracle
 from tests.parity.fast_models import write_model
@@ -44,7 +44,7 @@ def emulated(agent, cpu):
 def installer(tmp_path_factory):
     assert QEMU, "Install qemu-user, 7.2 or later."
     folder = tmp_path_factory.mktemp("unpacked")
-    with tarfile.open(artifact_path(CHECKOUT, "cpu")) as package:
+    with tarfile.open(artifact()) as package:
         package.extractall(folder, filter="data")
     yield folder / TOP_FOLDER / "agent/baton"
     shutil.rmtree(folder)

@@ -7,16 +7,14 @@ import tarfile
 import pytest
 
 from baton_build.dist import KINDS, SUMS
-from baton_build.emit import TOP_FOLDER, artifact_path
-from baton_build.recipe import CHECKOUT
+from baton_build.emit import TOP_FOLDER
 from baton_worker.reference.architectures import ARCHITECTURES
+from tests.acceptance.packages import DIST, artifact
 from tests.build_stages.papers import schema_error
-
-PATHS = {kind: artifact_path(CHECKOUT, "cpu", kind) for kind in KINDS}
 
 
 def read(kind):
-    return json.loads(PATHS[kind].read_bytes())
+    return json.loads(artifact(kind).read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -25,18 +23,18 @@ def components():
 
 
 def test_sha256sum_checks_both_artifacts_and_every_paper():
-    checked = subprocess.check_output(["sha256sum", "--check", "--strict", SUMS], cwd=CHECKOUT / "dist", text=True)
-    assert {f"{path.name}: OK" for path in PATHS.values()} <= set(checked.splitlines())
+    checked = subprocess.check_output(["sha256sum", "--check", "--strict", SUMS], cwd=DIST, text=True)
+    assert {f"{artifact(kind).name}: OK" for kind in KINDS} <= set(checked.splitlines())
 
 
 def test_the_manifest_is_the_one_in_the_tar_and_the_tar_is_at_most_480_mb():
-    with tarfile.open(PATHS["tar"]) as package:
-        assert package.extractfile(f"{TOP_FOLDER}/manifest.json").read() == PATHS["manifest.json"].read_bytes()
-    assert PATHS["tar"].stat().st_size <= 480e6
+    with tarfile.open(artifact("tar")) as package:
+        assert package.extractfile(f"{TOP_FOLDER}/manifest.json").read() == artifact("manifest.json").read_bytes()
+    assert artifact("tar").stat().st_size <= 480e6
 
 
 def test_the_bill_is_valid_and_has_what_is_shipped_and_no_build_tool(components):
-    text = PATHS["cdx.json"].read_text()
+    text = artifact("cdx.json").read_text()
     assert schema_error(text) is None
     assert "://" not in text
     assert all(each["hashes"] and each["licenses"] for each in components)
@@ -49,7 +47,7 @@ def test_the_bill_is_valid_and_has_what_is_shipped_and_no_build_tool(components)
 
 def test_every_component_has_its_licence_in_the_release_and_beside_it(components):
     installed = {name.split("/")[1] for name in read("manifest.json")["files"] if name.startswith("licences/")}
-    text = PATHS["licences.txt"].read_text(errors="replace")
+    text = artifact("licences.txt").read_text(errors="replace")
     for folder in (f"{each['name']}-{each['version']}" for each in components):
         assert folder in installed
         assert f"\n{folder}/" in text

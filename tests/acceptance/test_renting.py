@@ -4,16 +4,13 @@ import json
 from pathlib import Path
 
 from baton_agent.rental.clock import Clock
-from baton_build.emit import artifact_path
-from baton_build.recipe import CHECKOUT
+from tests.acceptance.packages import artifact
 from tests.agent.rental.containers import Hosts
 from tests.agent.rental.provider import AFTER_TAKING_EFFECT, KEY, Provider
 from tests.harness import Node, wait_for
 from tests.models import SMOL, download
 from tests.network import agents
 from tests.network.harness import Network
-
-PACKAGE = artifact_path(CHECKOUT, "cpu")
 
 
 def test_a_rented_machine_installs_joins_serves_and_is_destroyed_after_its_logs_are_saved(baton, tmp_path, monkeypatch):
@@ -31,7 +28,7 @@ def test_a_rented_machine_installs_joins_serves_and_is_destroyed_after_its_logs_
         provider.vanished, provider.fates = {1}, ["offline"]
         provider.faults["create"] = [None, None, AFTER_TAKING_EFFECT]
         with agents.joined([home], "--run", "trial", relay=relay):
-            terms = ("--max-price", 1, "--hours", 1, "--package", PACKAGE, "--env", "BATON_MEMORY=4GB", "--yes")
+            terms = ("--max-price", 1, "--hours", 1, "--package", artifact(), "--env", "BATON_MEMORY=4GB", "--yes")
             print(operator.run("rent", "up", *terms).stderr)
             (rental,) = provider.ours
             (node,) = (each for each in home.status()["nodes"] if each["name"] == rental.name)

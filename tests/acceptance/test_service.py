@@ -6,9 +6,8 @@ import subprocess
 
 import pytest
 
-from baton_build.emit import artifact_path
-from baton_build.recipe import CHECKOUT
 from tests.acceptance.debian import debian_host
+from tests.acceptance.packages import artifact
 from tests.gguf_models import smol_gguf
 from tests.harness import wait_for
 from tests.models import SMOL, download
@@ -21,8 +20,7 @@ QUESTION = "'What is the capital of France?' --temperature 0 --max-tokens 10"
 
 @pytest.fixture(scope="module")
 def carried():
-    artifacts = {f"/media/baton.{kind}": artifact_path(CHECKOUT, "cpu", kind) for kind in ("deb", "tar")}
-    assert all(path.exists() for path in artifacts.values()), "Run `make package` first."
+    artifacts = {f"/media/baton.{kind}": artifact(kind) for kind in ("deb", "tar")}
     models = {f"/root/smol/{file.name}": file for file in download(SMOL).iterdir() if file.is_file()}
     return artifacts | models | {"/root/fast.gguf": smol_gguf()}
 
