@@ -92,8 +92,11 @@ class DebianHost:
 
 
 @contextlib.contextmanager
-def debian_host(folder, *, systemd=False, carried=None, suite=SUITE):
-    """`carried` gives, for a path inside, the file or folder that appears there read-only. `systemd` really boots."""
+def debian_host(folder, *, systemd=False, carried=None, suite=SUITE, network=None):
+    """`carried` gives, for a path inside, the file or folder that appears there read-only. `systemd` really boots.
+
+    `network` is a host of tests.network.harness, whose name and links this one then has.
+    """
     for part in ("changes", "work", "root"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     script = [_MOUNT]
@@ -109,7 +112,8 @@ def debian_host(folder, *, systemd=False, carried=None, suite=SUITE):
         "BASE": str(minimal_root(systemd=systemd, suite=suite)),
         "CGROUP_MODE": "rw" if systemd else "ro",
     }
-    unshare = ["unshare", "--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup", "--fork", "--kill-child"]
+    unshare = ["unshare", "--mount", "--pid", "--ipc", "--cgroup", "--fork", "--kill-child"]
+    unshare = network.command(unshare) if network else [*unshare, "--net", "--uts"]
     with _own_cgroup() as group:
         joined = ["sh", "-c", 'echo 0 >"$0/cgroup.procs" && exec "$@"', group] if systemd else []
         command = [*joined, "setpriv", "--pdeathsig=KILL", *unshare, "bash", "-c", "\n".join(script)]

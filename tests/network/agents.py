@@ -1,7 +1,6 @@
 """Clusters of real agents, made with the commands that an operator uses, and the faults that befall them."""
 
 import contextlib
-import os
 import re
 import signal
 from pathlib import Path
@@ -29,7 +28,7 @@ class Machine(Node):
         """The pieces of a streamed answer, as they reach the official SDK on this machine."""
         messages = [{"role": "user", "content": prompt}]
         with self.client() as client:
-            with self._inside():
+            with self.host.entered() if self.host else contextlib.nullcontext():
                 chunks = client.chat.completions.create(model=model, messages=messages, stream=True, **options)
             yield from filter(None, (chunk.choices[0].delta.content for chunk in chunks))
 
@@ -54,19 +53,6 @@ class Machine(Node):
     def _processes(self):
         agent = psutil.Process(self.process.pid)
         return [agent, *agent.children(recursive=True)]
-
-    @contextlib.contextmanager
-    def _inside(self):
-        """Moves this thread alone into the host's network. A socket stays in the network where it was made."""
-        if self.host is None:
-            yield
-            return
-        with Path("/proc/thread-self/ns/net").open() as ours, Path(f"/proc/{self.host.pid}/ns/net").open() as theirs:
-            os.setns(theirs, os.CLONE_NEWNET)
-            try:
-                yield
-            finally:
-                os.setns(ours, os.CLONE_NEWNET)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,16 @@ class Namespace:
         command = self.command(arguments)
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, check=False)
 
+    @contextlib.contextmanager
+    def entered(self):
+        """Moves this thread alone into the network here. A socket stays in the network where it was made."""
+        with Path("/proc/thread-self/ns/net").open() as ours, Path(f"/proc/{self.pid}/ns/net").open() as theirs:
+            os.setns(theirs, os.CLONE_NEWNET)
+            try:
+                yield
+            finally:
+                os.setns(ours, os.CLONE_NEWNET)
+
     def shell(self, *lines):
         done = self.run(["sh", "-ec", "\n".join(lines)])
         assert done.returncode == 0, done.stderr
