@@ -1,6 +1,5 @@
 """Finds a request's model, holds its place in that model's queue, and turns the model's failures into errors."""
 
-import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -12,7 +11,7 @@ from starlette.types import Receive
 from baton_agent.api.caller import caller_of
 from baton_agent.api.errors import DO_NOT_RETRY, ApiError
 from baton_agent.api.serving import Model, Models, Unavailable
-from baton_agent.waiting import race
+from baton_agent.waiting import race, together
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, Response
 
 MAX_WAITING = 128  # for each model, besides the requests that are running
@@ -74,13 +73,7 @@ class Dispatcher:
                     raise
 
         with self._admitted(model, caller, places := min(count, model.parallel)):
-            lanes = [asyncio.create_task(lane()) for _ in range(places)]
-            try:
-                await asyncio.gather(*lanes)
-            finally:
-                for task in lanes:
-                    task.cancel()
-                await asyncio.gather(*lanes, return_exceptions=True)
+            await together(lane() for _ in range(places))
 
     @contextlib.contextmanager
     def _admitted(self, model: Model, caller: str, places: int) -> Iterator[None]:

@@ -101,7 +101,7 @@ async def serving(
     else:
         control = public = RequireKey(openai, None)
     with _control_listener(state) as control_listener:
-        servers = {_Server(public, tls): listener, _Server(control): control_listener}
+        servers = {_Server(http_settings(public, tls)): listener, _Server(http_settings(control)): control_listener}
         tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]
         try:
             yield
@@ -125,23 +125,23 @@ def _control_listener(state: StateFolder) -> Iterator[socket.socket]:
             state.control_socket.unlink(missing_ok=True)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, tls: ssl.SSLContext | None = None) -> None:
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            ssl_context_factory=(lambda *_: tls) if tls else None,
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=FAREWELL_S,
-        )
-        super().__init__(config)
+def http_settings(app: ASGIApp, tls: ssl.SSLContext | None = None) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        interface="asgi3",
+        ssl_context_factory=(lambda *_: tls) if tls else None,
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=FAREWELL_S,
+    )
 
+
+class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are the node's, which has two servers and its workers to stop."""

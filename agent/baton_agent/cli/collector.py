@@ -51,18 +51,8 @@ def collector(
         print(f"BATON_COLLECTOR={Access.granted(key, 'send', public).line()}")
         print(f"BATON_COLLECTOR_READ={Access.granted(key, 'read', public).line()}", flush=True)
         logging.basicConfig(format="%(asctime)s %(message)s", level=logging.ERROR)
-        config = uvicorn.Config(
-            create_app(key, Store(state.collected, Room())),
-            ssl_context_factory=lambda *_: tls,
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            limit_concurrency=_MOST_CONNECTIONS,
-            timeout_keep_alive=server.KEEP_ALIVE_S,
-            timeout_graceful_shutdown=1,
-        )
+        config = server.http_settings(create_app(key, Store(state.collected, Room())), tls)
+        config.limit_concurrency, config.timeout_graceful_shutdown = _MOST_CONNECTIONS, 1
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
         with contextlib.suppress(KeyboardInterrupt):
             asyncio.run(_run(uvicorn.Server(config), stream, datagrams))

@@ -1,7 +1,6 @@
 """Keeps a pipeline for each placement that starts on this node, and lets any member send it requests."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 from baton_agent.coordinator.listings import Listings, Placement
@@ -55,20 +54,16 @@ class Entries:
 
     async def run(self) -> None:
         listings = Listings(self._cluster)
-        tasks: dict[str, asyncio.Task[None]] = {}
-        try:
-            async for _ in self._cluster.changes.watch():
-                ours = {key: each for key, each in listings.placements().items() if each.entry == self._cluster.id}
-                for key in tasks.keys() - ours.keys():
-                    del self.pipelines[key]
-                    tasks.pop(key).cancel()
-                for key in ours.keys() - tasks.keys():
-                    self.pipelines[key] = Pipeline(ours[key], self._cluster, self._slices)
-                    tasks[key] = asyncio.create_task(self.pipelines[key].run())
-        finally:
-            for task in tasks.values():
-                task.cancel()
-            await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+        def wanted() -> dict[str, Callable[[], Awaitable[None]]]:
+            self.pipelines = {
+                key: self.pipelines.get(key) or Pipeline(each, self._cluster, self._slices)
+                for key, each in listings.placements().items()
+                if each.entry == self._cluster.id
+            }
+            return {key: pipeline.run for key, pipeline in self.pipelines.items()}
+
+        await self._cluster.changes.keep_running(wanted)
 
     async def _serve(self, stream: Stream) -> None:
         placement, _, epoch = (await stream.receive() or b"").decode().partition(" ")
