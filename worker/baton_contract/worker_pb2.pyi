@@ -168,6 +168,9 @@ class Manifest(_message.Message):
     EMBEDS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     TRAINING_FIELD_NUMBER: _builtins.int
+    QUANTISED_CACHE_FIELD_NUMBER: _builtins.int
+    LAYER_WORK_FIELD_NUMBER: _builtins.int
+    HEAD_WORK_FIELD_NUMBER: _builtins.int
     format: Global___Format.ValueType
     architecture: _builtins.str
     max_context_tokens: _builtins.int
@@ -206,6 +209,16 @@ class Manifest(_message.Message):
     def training(self) -> Global___TrainingSizes:
         """Present if it can be trained. `baton_contract.training.footprint` makes a Footprint of it."""
 
+    @_builtins.property
+    def quantised_cache(self) -> Global___QuantisedCache:
+        """Present for a GGUF that makes text. The footprints above are for its 16-bit cache."""
+
+    @_builtins.property
+    def layer_work(self) -> _containers.RepeatedCompositeFieldContainer[Global___Work]:
+        """What a token costs, from which speeds are predicted. Absent for an embedding model."""
+
+    @_builtins.property
+    def head_work(self) -> Global___Work: ...
     def __init__(
         self,
         *,
@@ -223,14 +236,107 @@ class Manifest(_message.Message):
         embeds: _builtins.bool = ...,
         adapter: Global___Adapter | None = ...,
         training: Global___TrainingSizes | None = ...,
+        quantised_cache: Global___QuantisedCache | None = ...,
+        layer_work: _abc.Iterable[Global___Work] | None = ...,
+        head_work: Global___Work | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "training", b"training"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "head_work", b"head_work", "quantised_cache", b"quantised_cache", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "architecture", b"architecture", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "embeds", b"embeds", "files", b"files", "format", b"format", "has_chat_template", b"has_chat_template", "layer_parts", b"layer_parts", "max_context_tokens", b"max_context_tokens", "max_parallel", b"max_parallel", "training", b"training", "why_not_sliceable", b"why_not_sliceable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "architecture", b"architecture", "common_part", b"common_part", "cpu", b"cpu", "cuda", b"cuda", "embeds", b"embeds", "files", b"files", "format", b"format", "has_chat_template", b"has_chat_template", "head_work", b"head_work", "layer_parts", b"layer_parts", "layer_work", b"layer_work", "max_context_tokens", b"max_context_tokens", "max_parallel", b"max_parallel", "quantised_cache", b"quantised_cache", "training", b"training", "why_not_sliceable", b"why_not_sliceable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class Work(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Product(_message.Message):
+        """Weights of one type that multiply each token. Of experts, only as many as a token is sent to."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KIND_FIELD_NUMBER: _builtins.int
+        VALUES_FIELD_NUMBER: _builtins.int
+        SIZE_BYTES_FIELD_NUMBER: _builtins.int
+        kind: _builtins.int
+        """A ggml_type. 0 in safetensors, where all arithmetic is float32."""
+        values: _builtins.int
+        size_bytes: _builtins.int
+        def __init__(
+            self,
+            *,
+            kind: _builtins.int = ...,
+            values: _builtins.int = ...,
+            size_bytes: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "size_bytes", b"size_bytes", "values", b"values"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PRODUCTS_FIELD_NUMBER: _builtins.int
+    ATTENTION_VALUES_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    INTERPRETED_FIELD_NUMBER: _builtins.int
+    attention_values: _builtins.int
+    """Multiplied for each earlier token."""
+    experts: _builtins.int
+    """That a token is sent to."""
+    interpreted: _builtins.bool
+    """Python runs it, module by module."""
+    @_builtins.property
+    def products(self) -> _containers.RepeatedCompositeFieldContainer[Global___Work.Product]: ...
+    def __init__(
+        self,
+        *,
+        products: _abc.Iterable[Global___Work.Product] | None = ...,
+        attention_values: _builtins.int = ...,
+        experts: _builtins.int = ...,
+        interpreted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_values", b"attention_values", "experts", b"experts", "interpreted", b"interpreted", "products", b"products"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Work: _TypeAlias = Work  # noqa: Y015
+
+@_typing.final
+class QuantisedCache(_message.Message):
+    """The model with its keys and values in q8_0."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHY_NOT_FIELD_NUMBER: _builtins.int
+    CPU_FIELD_NUMBER: _builtins.int
+    CUDA_FIELD_NUMBER: _builtins.int
+    why_not: _builtins.str
+    """Why it cannot have such a cache. Then there are no footprints."""
+    @_builtins.property
+    def cpu(self) -> Global___Footprint:
+        """In place of the manifest's."""
+
+    @_builtins.property
+    def cuda(self) -> Global___Footprint: ...
+    def __init__(
+        self,
+        *,
+        why_not: _builtins.str = ...,
+        cpu: Global___Footprint | None = ...,
+        cuda: Global___Footprint | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cuda", b"cuda"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cuda", b"cuda", "why_not", b"why_not"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuantisedCache: _TypeAlias = QuantisedCache  # noqa: Y015
 
 @_typing.final
 class Adapter(_message.Message):
@@ -441,6 +547,7 @@ class LoadRequest(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     TRAINING_FIELD_NUMBER: _builtins.int
+    QUANTISED_CACHE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A folder that holds exactly the manifest's files. In a copy from another node they are sparse, and beside them is
     `.holes`, a serialised Part: those bytes are not the model's, and a load that would read any of them must fail.
@@ -461,6 +568,8 @@ class LoadRequest(_message.Message):
     """First slice only: whether to guess tokens ahead, and a small model to guess with. That one is whole, in the same
     format, and on the device of the first layer.
     """
+    quantised_cache: _builtins.bool
+    """A GGUF that makes text: whether the cache is in q8_0, and not in 16 bits."""
     @_builtins.property
     def card_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each card in CUDA_VISIBLE_DEVICES, how many of the slice's layers it holds. The head goes with the last
@@ -489,10 +598,11 @@ class LoadRequest(_message.Message):
         speculation: _builtins.bool = ...,
         draft: Global___LoadRequest | None = ...,
         training: Global___Training | None = ...,
+        quantised_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "card_layers", b"card_layers", "context_tokens", b"context_tokens", "draft", b"draft", "end_layer", b"end_layer", "first_layer", b"first_layer", "format", b"format", "layer_count", b"layer_count", "parallel", b"parallel", "path", b"path", "speculation", b"speculation", "threads", b"threads", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "card_layers", b"card_layers", "context_tokens", b"context_tokens", "draft", b"draft", "end_layer", b"end_layer", "first_layer", b"first_layer", "format", b"format", "layer_count", b"layer_count", "parallel", b"parallel", "path", b"path", "quantised_cache", b"quantised_cache", "speculation", b"speculation", "threads", b"threads", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
