@@ -75,15 +75,10 @@ class Agent:
         state: StateFolder,
         settings: Settings,
         policy: Policy,
-        cap_bytes: int | None = None,
-        recorder: Recorder | None = None,
+        cap_bytes: int | None,
+        recorder: Recorder,
     ) -> AsyncIterator[tuple[Self, asyncio.Task[None]]]:
         """For the process that has claimed `state`. The task ends only by raising why the node cannot go on."""
-        if recorder is None:
-            with Recorder.running(state, settings) as recorder:
-                async with cls.running(state, settings, policy, cap_bytes, recorder) as running:
-                    yield running
-            return
         sweep(state)
         before, mesh = credentials.load(state.mesh), await Mesh.load(state.mesh, settings, journal=recorder.journal)
         if not mesh.is_coordinator and (before is None or before.node.id != mesh.node.id):

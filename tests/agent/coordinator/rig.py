@@ -15,6 +15,7 @@ from baton_agent.api.serving import Unavailable
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.orders import Invitation, Order
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.diagnostics.recorder import Recorder
 from baton_agent.errors import BatonError
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.roster import Role
@@ -72,8 +73,9 @@ class Rig:
         program = [sys.executable, "-u", str(WORKER), str(self.state.root / "script.json")]
         settings = Settings(self.name, Address("127.0.0.1", 0) if listens else None, invite=invite)
         policy = replace(Policy(program, first_delay_s=0.05), **policy)
+        recorder = self._running.enter_context(Recorder.running(self.state, settings))
         self.agent, self.life = await self._running.enter_async_context(
-            Agent.running(self.state, settings, policy, cap_bytes)
+            Agent.running(self.state, settings, policy, cap_bytes, recorder)
         )
 
     async def stop(self):
