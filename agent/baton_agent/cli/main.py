@@ -22,6 +22,7 @@ COMMANDS = {
     "export": ("models", "export", "Write a stored model to a file, to carry to another host."),
     "models": ("models", "models", "List the models in the store."),
     "remove": ("models", "remove", "Delete a model from the store."),
+    "store": ("store", "store", "Print where the store is, or move it to another volume."),
     "convert": ("convert", "convert", "Turn a stored safetensors model into a quantised GGUF."),
     "plan": ("deployments", "plan", "Show how a model would be sliced, and its memory."),
     "deploy": ("deployments", "deploy", "Serve a stored model."),
