@@ -20,12 +20,12 @@ BATON = (sys.executable, "-m", "baton_agent")
 KERNELS = Path(tempfile.gettempdir()) / f"baton-test-kernels-{os.getuid()}"
 
 
-def wait_for(condition, timeout_s=120):
+def wait_for(condition, timeout_s=120, every_s=0.05):
     """The first true value of `condition()`. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return value
 
 
