@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from baton_agent.cli import client
-from baton_agent.cli.options import AsJson, Context, Draft, Name, Parallel, Replicas, Slices, Speculation
+from baton_agent.cli.options import AsJson, Cache, Context, Draft, Name, Parallel, Replicas, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout, summary, with_replicas
 from baton_agent.cli.terminal import columns, layers, printable
@@ -20,6 +20,7 @@ def plan(
     slices: Slices = None,
     context: Context = None,
     parallel: Parallel = None,
+    cache: Cache = None,
     draft: Draft = None,
     speculation: Speculation = True,
     replicas: Replicas = None,
@@ -28,7 +29,14 @@ def plan(
     """Show how a model would be sliced, and the most memory that each slice would use. Nothing is changed."""
     state = StateFolder.locate()
     order = _order(
-        name, replicas, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation
+        name,
+        replicas,
+        slices=slices,
+        context=context,
+        parallel=parallel,
+        cache=cache,
+        draft=draft,
+        speculation=speculation,
     )
     try:
         report = client.order(state, "plan", order)
@@ -55,6 +63,7 @@ def deploy(
     slices: Slices = None,
     context: Context = None,
     parallel: Parallel = None,
+    cache: Cache = None,
     draft: Draft = None,
     speculation: Speculation = True,
     replicas: Replicas = None,
@@ -64,7 +73,14 @@ def deploy(
     An adapter runs on its base's pipeline. If the base is not running, it is deployed too, with these options.
     """
     order = _order(
-        name, replicas, slices=slices, context=context, parallel=parallel, draft=draft, speculation=speculation
+        name,
+        replicas,
+        slices=slices,
+        context=context,
+        parallel=parallel,
+        cache=cache,
+        draft=draft,
+        speculation=speculation,
     )
     try:
         with (

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from baton_agent.cache_type import CacheType
 from baton_agent.coordinator.estimate import Capacity, SlicePlan, Usage
 from baton_agent.errors import BatonError
 from baton_agent.node.resources import Resources
@@ -27,6 +28,7 @@ class Wishes:
     parallel: int | None = None
     draft: str | None = None  # a stored model's name
     speculation: bool = True
+    cache: CacheType | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Plan:
     slices: tuple[SlicePlan, ...]
     notes: tuple[str, ...] = ()  # Sentences for the operator, where memory forced a choice.
     reasons: tuple[str, ...] = ()  # Sentences on the choice of nodes. Empty on a cluster of one.
+    cache_type: CacheType | None = None  # Of a GGUF that makes text.
 
     @property
     def capacity(self) -> Capacity:
