@@ -99,8 +99,8 @@ def slice_file(header: Header, layers: range) -> VirtualFile:
     is_last = layers.stop == header.layer_count
     width, token_count = header.tensors[EMBEDDING].shape
     tensors = own_tensors(header, layers)
-    tensors[EMBEDDING] = embedding_stand_in(header) if is_last else _zeros(F32, width, 1)
-    tensors.setdefault(FINAL_NORM, _zeros(F32, width, 1))
+    tensors[EMBEDDING] = embedding_stand_in(header) if is_last else zeros(F32, width, 1)
+    tensors.setdefault(FINAL_NORM, zeros(F32, width, 1))
 
     numbers = _own_numbers(header)
     numbers |= {key: np.array(value.flat[0], np.uint32) for key, value in numbers.items() if key in _LAYER_SIZES}
@@ -129,7 +129,7 @@ def embedding_stand_in(header: Header) -> Tensor:
     """For the last slice, where it must have the head's shape."""
     real = header.tensors[EMBEDDING]
     kinds = [kind for kind in (*_THIN_KINDS, real.kind) if real.shape[0] % native.ggml_blck_size(kind) == 0]
-    return min((_zeros(kind, *real.shape) for kind in kinds), key=lambda tensor: tensor.size_bytes)
+    return min((zeros(kind, *real.shape) for kind in kinds), key=lambda tensor: tensor.size_bytes)
 
 
 def token_scale(header: Header) -> np.float32:
@@ -164,5 +164,5 @@ def _times(tensor: Tensor, factor: float) -> Tensor:
     return replace(tensor, source=(values * factor).tobytes())
 
 
-def _zeros(kind: int, width: int, rows: int) -> Tensor:
+def zeros(kind: int, width: int, rows: int) -> Tensor:
     return Tensor(kind, (width, rows), native.ggml_row_size(kind, width) * rows, None)

@@ -62,13 +62,13 @@ class VirtualFile:
 
     def _header(self) -> bytes:
         header = MAGIC + struct.pack("<IQQ", _VERSION, len(self.tensors), len(self.settings))
-        header += b"".join(_text(key) + _value(value) for key, value in self.settings.items())
+        header += b"".join(spelled(key) + _value(value) for key, value in self.settings.items())
         offset = 0
         for name, tensor in self.tensors.items():
             rank = len(tensor.shape)
-            header += _text(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape, tensor.kind, offset)
-            offset += _padded(tensor.size_bytes)
-        return header.ljust(_padded(len(header)), b"\0")
+            header += spelled(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape, tensor.kind, offset)
+            offset += padded(tensor.size_bytes)
+        return header.ljust(padded(len(header)), b"\0")
 
 
 class _Reader:
@@ -80,7 +80,7 @@ class _Reader:
         self._pieces = [(len(header), header), *((tensor.size_bytes, tensor.source) for tensor in tensors)]
         self._starts = [0]
         for size_bytes, _ in self._pieces:
-            self._starts.append(self._starts[-1] + _padded(size_bytes))
+            self._starts.append(self._starts[-1] + padded(size_bytes))
 
     def seek(self, _: object, offset: "ctypes._Pointer[c_int64]", whence: int) -> int:
         origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._starts[-1]}[whence]
@@ -95,7 +95,7 @@ class _Reader:
         size_bytes, source = self._pieces[index]
         offset = self._position - self._starts[index]
         is_padding = offset >= size_bytes
-        count = min(room_bytes, (_padded(size_bytes) if is_padding else size_bytes) - offset)
+        count = min(room_bytes, (padded(size_bytes) if is_padding else size_bytes) - offset)
         try:
             if is_padding or source is None:
                 ctypes.memset(address, 0, count)
@@ -110,16 +110,16 @@ class _Reader:
         return count
 
 
-def _padded(size_bytes: int) -> int:
+def padded(size_bytes: int) -> int:
     return size_bytes + -size_bytes % _ALIGNMENT_BYTES
 
 
-def _text(text: str) -> bytes:
+def spelled(text: str) -> bytes:
     return struct.pack("<Q", len(text.encode())) + text.encode()
 
 
 def _value(value: str | Numbers) -> bytes:
     if isinstance(value, str):
-        return struct.pack("<I", STRING) + _text(value)
+        return struct.pack("<I", STRING) + spelled(value)
     code = _TYPE_CODES[value.dtype]
     return (struct.pack("<IIQ", ARRAY, code, len(value)) if value.ndim else struct.pack("<I", code)) + value.tobytes()
