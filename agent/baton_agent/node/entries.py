@@ -8,11 +8,12 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.streams import Priority, Stream, StreamError
 from baton_agent.node.pipeline import LAST_EVENTS, AdapterAbsent, Interrupted, Pipeline, SliceFailed
+from baton_agent.node.ring import foreign_contract
 from baton_agent.node.slices import Slices
 from baton_agent.waiting import race
-from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
+from baton_contract.worker_pb2 import CONTRACT_VERSION, GenerateEvent, GenerateRequest
 
-# The asker sends a placement's id, perhaps with an epoch, and then a request.
+# The asker sends a placement's id, its version of the worker contract and perhaps an epoch, and then a request.
 _GENERATE = "generate"
 # Each message back starts with one of these.
 _EVENT = b"+"
@@ -29,7 +30,7 @@ async def generate_at(
     stream = None
     try:
         streams.add(stream := mesh.open(placement.entry, _GENERATE, Priority.INTERACTIVE))
-        await stream.send(f"{placement.id} {'' if epoch is None else epoch}".encode())
+        await stream.send(f"{placement.id} {CONTRACT_VERSION} {'' if epoch is None else epoch}".encode())
         await stream.send(request.SerializeToString())
         while (message := await stream.receive() or b"").startswith(_EVENT):
             yield (event := GenerateEvent.FromString(message[1:]))
@@ -47,7 +48,7 @@ async def generate_at(
 class Entries:
     def __init__(self, cluster: Cluster, slices: Slices) -> None:
         self.pipelines: dict[str, Pipeline] = {}  # by placement
-        self.turns_away: Callable[[Placement], bool] = lambda _: False  # while the node is stopping
+        self.turns_away: Callable[[Placement], bool] = lambda _: False  # while one of its nodes is stopping
         self._cluster = cluster
         self._slices = slices
         cluster.mesh.serve(_GENERATE, lambda stream: race(self._serve(stream), stream.broken()))
@@ -66,14 +67,18 @@ class Entries:
         await self._cluster.changes.keep_running(wanted)
 
     async def _serve(self, stream: Stream) -> None:
-        placement, _, epoch = (await stream.receive() or b"").decode().partition(" ")
-        request = GenerateRequest.FromString(await stream.receive() or b"")
+        placement, version, epoch = (await stream.receive() or b"  ").decode().split(" ")
+        serialised = await stream.receive() or b""
         try:
-            if placement not in self.pipelines:
+            if (pipeline := self.pipelines.get(placement)) is None:
                 raise Interrupted
-            if self.turns_away(self.pipelines[placement].placement):
-                raise Interrupted(f"Node {self._cluster.mesh.node.name} is stopping.")
-            async with aclosing(self.pipelines[placement].generate(request, int(epoch) if epoch else None)) as events:
+            if int(version) != CONTRACT_VERSION:
+                raise Interrupted(foreign_contract(self._cluster.mesh.node.name, stream.peer.name, int(version)))
+            if self.turns_away(pipeline.placement):
+                names = map(self._cluster.name, pipeline.stopping)
+                raise Interrupted(" ".join(f"Node {name} is stopping." for name in names))
+            request = GenerateRequest.FromString(serialised)
+            async with aclosing(pipeline.generate(request, int(epoch) if epoch else None)) as events:
                 async for event in events:
                     await stream.send(_EVENT + event.SerializeToString())
         except (Interrupted, SliceFailed, AdapterAbsent) as error:

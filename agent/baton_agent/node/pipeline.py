@@ -52,6 +52,10 @@ class AdapterAbsent(BatonError):
     """A slice's node cannot get an adapter's files for now."""
 
 
+class _Foreign(Interrupted):
+    """A slice's node has another version of the worker contract, as in the middle of an upgrade."""
+
+
 class Epoch:
     """The requests on one ring of workers."""
 
@@ -131,6 +135,7 @@ class Pipeline:
         self.phase = Phase.LOADING
         self.reason: str | None = None
         self.placement = placement
+        self.stopping: set[str] = set()  # the nodes that have said so in this epoch
         self._cluster = cluster
         self._slices = slices
         self._epoch: Epoch | None = None
@@ -166,19 +171,21 @@ class Pipeline:
         """Runs until it is cancelled, since even a slice that has failed starts afresh when its node restarts."""
         try:
             while True:
+                pause_s = _RELINK_PAUSE_S
                 try:
                     await self._run_epoch()
                 except SliceFailed as failure:
                     self._enter(Phase.FAILED, str(failure))
                 except BatonError as ending:
                     self._enter(Phase.LOADING if self.phase is Phase.LOADING else Phase.RESTARTING, str(ending))
+                    pause_s = _FAILED_PAUSE_S if isinstance(ending, _Foreign) else pause_s
                 except Exception as fault:
                     name = self.placement.cargo.name
                     reason = f"This is a fault in Baton, in linking {name}: {tracebacks.summary(fault)}"
                     if reason != self.reason:
                         log.exception("%s", reason)
                     self._enter(Phase.FAILED, reason)
-                await asyncio.sleep(_FAILED_PAUSE_S if self.phase is Phase.FAILED else _RELINK_PAUSE_S)
+                await asyncio.sleep(_FAILED_PAUSE_S if self.phase is Phase.FAILED else pause_s)
         finally:
             if self._epoch:
                 self._epoch.close("Its slices were withdrawn.")
@@ -196,7 +203,7 @@ class Pipeline:
         """Ends only by raising why the ring broke."""
         nodes = [part.node for part in self.placement.plan.slices]
         await self._cluster.changes.until(lambda: not any(map(self._cluster.absence, nodes)))
-        self._adapters = [{} for _ in nodes]
+        self._adapters, self.stopping = [{} for _ in nodes], set()
         epoch, linked = secrets.randbits(63), asyncio.Semaphore(0)
         with contextlib.ExitStack() as stack:
             streams = []
@@ -217,8 +224,10 @@ class Pipeline:
                 self._adapters[seat.index] = news.adapters
                 if self._epoch:
                     self._epoch.cut_off(lambda adapter: state_on_ring(adapter, self._adapters).phase != "ready")
+            elif news.kind == "stopping":
+                self.stopping.add(stream.peer.id)
             else:
-                raise (SliceFailed if news.kind == "failed" else Interrupted)(news.reason)
+                raise {"failed": SliceFailed, "foreign": _Foreign, "ended": Interrupted}[news.kind](news.reason)
         raise Interrupted(f"{stream.peer.name} left the ring.")
 
     async def _open(self, number: int, streams: list[Stream], linked: asyncio.Semaphore) -> None:

@@ -22,7 +22,7 @@ from baton_agent.node.adapting import AdapterState
 from baton_agent.node.slices import LocalSlice, Slices
 from baton_agent.node.worker import EXIT_NEWS_S, Worker, WorkerEnded
 from baton_agent.waiting import race
-from baton_contract.worker_pb2 import Frame
+from baton_contract.worker_pb2 import CONTRACT_VERSION, Frame
 
 LINK = "link"
 _FORWARD, _BACKWARD = "frames", "frames/backward"
@@ -34,18 +34,27 @@ class Interrupted(BatonError):
     """A pipeline cannot answer now. The request may go on in a later one."""
 
 
+def foreign_contract(node: str, other: str, version: int) -> str:
+    """Frames and requests mean the same only within one version, so nodes of two never exchange any."""
+    return (
+        f"Node {node} has version {CONTRACT_VERSION} of the worker contract, and {other} has version {version}. "
+        "Install the same release of Baton on both."
+    )
+
+
 class Seat(Record):
     """One slice's place in one epoch."""
 
     placement: str
     index: int
     epoch: int
+    contract_version: int = CONTRACT_VERSION
 
 
 class LinkNews(Record):
     """What a slice's node says on a `LINK` stream. It hears only an empty message, once the ring has answered."""
 
-    kind: Literal["linked", "adapters", "ended", "failed"]
+    kind: Literal["linked", "adapters", "stopping", "foreign", "ended", "failed"]
     reason: str = ""
     adapters: dict[str, AdapterState] = {}  # noqa: RUF012 (pydantic copies it)
 
@@ -135,6 +144,7 @@ class Ring:
     """This node's part in every pipeline."""
 
     def __init__(self, cluster: Cluster, slices: Slices) -> None:
+        self.is_stopping = False  # its pipelines are told so
         self._cluster = cluster
         self._listings = Listings(cluster)
         self._slices = slices
@@ -151,6 +161,10 @@ class Ring:
 
     async def _serve_link(self, stream: Stream) -> None:
         seat = Seat.model_validate_json(await stream.receive() or b"")
+        if seat.contract_version != CONTRACT_VERSION:
+            reason = foreign_contract(self._cluster.mesh.node.name, stream.peer.name, seat.contract_version)
+            await stream.send(LinkNews(kind="foreign", reason=reason).encode())
+            return
 
         def find() -> tuple[Placement, LocalSlice] | None:
             placement = self._listings.placements().get(seat.placement)
@@ -183,7 +197,7 @@ class Ring:
             self._links[seat] = link
             try:
                 await stream.send(LinkNews(kind="linked").encode())
-                await race(self._carry(link, placement, seat), self._tell_of_adapters(stream, part, link.worker))
+                await race(self._carry(link, placement, seat), self._tell_of_changes(stream, part, link.worker))
             finally:
                 del self._links[seat]
 
@@ -205,11 +219,15 @@ class Ring:
             for stream in streams:
                 stream.abort("the epoch is over")
 
-    async def _tell_of_adapters(self, stream: Stream, part: LocalSlice, worker: Worker) -> None:
+    async def _tell_of_changes(self, stream: Stream, part: LocalSlice, worker: Worker) -> None:
         told: dict[str, AdapterState] = {}
+        has_warned = False
         async for _ in self._cluster.changes.watch():
             if (states := part.adapters.states(worker)) != told:
                 await stream.send(LinkNews(kind="adapters", adapters=(told := states)).encode())
+            if self.is_stopping and not has_warned:
+                has_warned = True
+                await stream.send(LinkNews(kind="stopping").encode())
 
     async def _hear_of_answers(self, stream: Stream, part: LocalSlice) -> None:
         async for _ in stream:
