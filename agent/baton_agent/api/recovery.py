@@ -5,9 +5,10 @@ or another replica, is given those, and sends only what follows.
 """
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -61,6 +62,14 @@ class Router:
         self.tries: set[_Try] = set()
         self.delivered_tokens: Counter[str] = Counter()  # by deployment; the meter empties it
 
+    @contextlib.contextmanager
+    def holding_up_a_stop(self) -> Iterator[None]:
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+
     def stop(self) -> None:
         """Fails the requests that it has."""
         self.stopped = True
@@ -109,24 +118,25 @@ class Route:
         self.parallel = sum(placement.plan.parallel for placement in placements) or 1
         self._only = only
         self._router = router
+        # A request that was taken in time may go on to its further choices and prompts.
+        self._is_late = router.draining
         # The model's content and the adapter that first accepted a request. A route serves one HTTP request.
         self._weights: tuple[str, str] | None = None
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateEvent]:
-        if self._router.draining:
+        if self._is_late:
             raise Unavailable(STOPPING, temporary=True)
-        self._router.in_flight += 1
         tally = Tally(self.name, time.monotonic())
         try:
-            async with aclosing(self._recovering(request, tally)) as events:
-                async for event in events:
-                    tally.hear(event, time.monotonic())
-                    yield event
+            with self._router.holding_up_a_stop():
+                async with aclosing(self._recovering(request, tally)) as events:
+                    async for event in events:
+                        tally.hear(event, time.monotonic())
+                        yield event
         except Unavailable as error:
             tally.note_unavailable(str(error))
             raise
         finally:
-            self._router.in_flight -= 1
             # A question for the tokenizer is a step of some other request, or no work to speak of.
             if request.question.WhichOneof("question") in (None, "embed"):
                 self._router.cluster.journal.record(tally.finish(time.monotonic()))

@@ -1,6 +1,7 @@
 """A real pipeline cannot be stopped between an echo and the first token, which leave it together."""
 
 import asyncio
+import contextlib
 import math
 from collections import Counter
 from types import SimpleNamespace
@@ -44,8 +45,8 @@ def answers(monkeypatch):
             return [event async for event in route.generate(pb.GenerateRequest(echo=True))]
 
         cluster = SimpleNamespace(mesh=None, journal=Journal())
-        router = SimpleNamespace(draining=False, in_flight=0, cluster=cluster, tries=set(), delivered_tokens=Counter())
-        router.traffic = Traffic()
+        router = SimpleNamespace(draining=False, cluster=cluster, tries=set(), delivered_tokens=Counter())
+        router.traffic, router.holding_up_a_stop = Traffic(), contextlib.nullcontext
         route = recovery.Route(router, [Listing(name="m")])
         monkeypatch.setattr(route, "_next_placement", next_placement)
         monkeypatch.setattr(recovery, "generate_at", generate_at)
