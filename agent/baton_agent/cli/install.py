@@ -90,7 +90,7 @@ def uninstall(
     if is_service and setup.is_packaged():
         raise BatonError(f"dpkg installed this Baton. Remove it with `dpkg {'--purge' if purge else '-r'} baton`.")
     if purge and root:
-        contents.require_nothing_rented(root)
+        contents.require_purgeable(root)
         if not yes:
             _confirm_purge(root)
     with place.changing():
@@ -116,9 +116,15 @@ def _remove_service(place: Prefix, purge: bool) -> None:
 
 
 def _confirm_purge(root: Path) -> None:
-    warning = f"This deletes the models and the keys in {root}. A coordinator's keys cannot be made again."
+    warning = f"This deletes {_data_in(root)}. A coordinator's keys cannot be made again."
     if not is_confirmed(warning):
         raise BatonError("Nothing was removed. To purge without being asked, add --yes.")
+
+
+def _data_in(root: Path) -> str:
+    if (store := StateFolder(root).store) == root:
+        return f"the models and the keys in {root}"
+    return f"the models in {store} and the keys in {root}"
 
 
 def _purge(root: Path) -> str:
@@ -135,8 +141,8 @@ def _revert(root: Path, state_format: int) -> None:
     if reversion:
         say(
             f"The state in {root} is again as it was at {reversion.kept_at}, before it was migrated. What changed "
-            "since is lost to this node: deployments, invites, a new API key, and joins and revocations that no other "
-            f"node knows of. The newer state is kept in {reversion.set_aside}. No model was deleted."
+            "since is lost, unless another member that knows of it is up when this node starts: deployments, API keys, "
+            f"joins and revocations. The newer state is kept in {reversion.set_aside}. No model was deleted."
         )
         if reversion.newer_models:
             names = ", ".join(sorted(reversion.newer_models))

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 # The first turns format 1 into format 2, and so on.
 MIGRATIONS: tuple[Callable[[Path], None], ...] = ()
 FORMAT = len(MIGRATIONS) + 1
+# In a kept copy: the state was put back to it, and the node has yet to hear what it missed.
+_RETURNED = "returned.json"
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,21 @@ def revert(state: "StateFolder", version: int) -> Reversion | None:
             same = [name for name, mark in _models(root).items() if note["models"].get(name) == mark]
             aside = set_aside(root, "rollback")
             arriving = {name: kept / name for name in (*node_files(kept), *same)}
+            arriving[str((kept / _RETURNED).relative_to(root))] = kept / NOTE
             change(root, read_stamp(kept) or Stamp(kept_version), arriving, node_files(root))
-            return Reversion(note["kept_at"], aside, [Path(name).parent.name for name in _models(root).keys() - same])
+            kept_at = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(note["kept_s"]))
+            return Reversion(kept_at, aside, [Path(name).parent.name for name in _models(root).keys() - same])
+
+
+def behind_since_s(root: Path) -> float | None:
+    """After a rollback, the time that the state went back to, until `note_caught_up`."""
+    return min((json.loads(mark.read_bytes())["kept_s"] for mark in _marks(root)), default=None)
+
+
+def note_caught_up(root: Path) -> None:
+    for mark in _marks(root):
+        mark.unlink()
+        sync(mark.parent)
 
 
 @contextlib.contextmanager
@@ -116,6 +131,10 @@ def _kept(root: Path, version: int) -> Path:
     return root / SET_ASIDE / f"format-{version}"
 
 
+def _marks(root: Path) -> list[Path]:
+    return [kept / _RETURNED for kept in kept_copies(root) if (kept / _RETURNED).exists()]
+
+
 def _readable_stamp(root: Path) -> Stamp | None:
     stamp = read_stamp(root)
     if stamp and stamp.format > FORMAT:
@@ -147,8 +166,9 @@ def _migrate(root: Path, stamp: Stamp) -> None:
 
 def _keep(root: Path, folder: Path) -> None:
     with _copy_of(root) as copy:
-        note = {"kept_at": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()), "models": _models(root)}
-        replace_file(copy / NOTE, json.dumps(note).encode())
+        replace_file(copy / NOTE, json.dumps({"kept_s": time.time(), "models": _models(root)}).encode())
+        if (folder / _RETURNED).exists():  # upgraded again before the node ever ran
+            replace_file(copy / _RETURNED, (folder / _RETURNED).read_bytes())
         replace_file(copy / STAMP, (root / STAMP).read_bytes())
         shutil.rmtree(folder, ignore_errors=True)
         copy.rename(folder)
