@@ -1,17 +1,20 @@
 """A deploy under way, and the waiting for what it has published."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from baton_agent.coordinator import health
 from baton_agent.coordinator.census import Census
 from baton_agent.coordinator.listings import Adapter, Listing, Listings, Placement
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.state import DesiredState
+from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.node.pipeline import Phase
-from baton_agent.node.reports import SliceReport, reports_on
+from baton_agent.node.reports import SliceReport, reports_on, wait_until_released
 
 PROGRESS_EVERY_S = 0.25
 
@@ -29,6 +32,35 @@ class Rollout:
     base: str | None = None  # an adapter's, if this deploys it too
     withdrawn: str | None = None  # why the task was cancelled
     task: asyncio.Task[str | None] = field(init=False)  # gives the reason if it failed
+
+
+@contextlib.asynccontextmanager
+async def retiring(cluster: Cluster, desired: DesiredState, leaving: Sequence[Listing]) -> AsyncIterator[None]:
+    """Frees these replicas' memory for the rest of a deploy, and brings them back if that fails.
+
+    Their requests go on at the replicas that stay.
+    """
+    listings, names = Listings(cluster), [listing.name for listing in leaving]
+    desires = [desire for name in names if (desire := desired.get(name))]
+    if leaving:
+        desired.forget_replicas(*names)
+        for name in names:
+            listings.delete(name)
+        await wait_until_released([each for listing in leaving for each in listing.placements], cluster)
+    try:
+        yield
+    except BatonError:
+        for desire in desires:
+            desired.begin(desire.name)
+            desired.confirm(desire)
+        for listing in leaving:
+            listings.put(listing)
+        with contextlib.suppress(BatonError):
+            well = [listing.name for listing in leaving if health.is_well(listing, cluster)]
+            await wait_until_ready(cluster, Rollout("", Wishes()), well, lambda listing: listing.current)
+        raise
+    for name in names:
+        cluster.journal.record(DeploymentChanged(name, "retired"))
 
 
 async def wait_until_held(cluster: Cluster, adapter: Adapter) -> None:
