@@ -5,11 +5,12 @@ They are kept beside the record, where a rollback leaves them, and go with the m
 """
 
 import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from baton_agent.durable import replace_file
-from baton_agent.models.catalogue import Catalogue
+from baton_agent.models.catalogue import VERSION, Catalogue
 
 _FOLDER = "catalogues"
 
@@ -21,7 +22,8 @@ def keep_editions(model: Path, before: Catalogue, after: Catalogue) -> None:
 
 
 def editions(model: Path) -> Iterator[bytes]:
-    """Serialised."""
+    """Serialised. One in a later release's format is left out."""
     for path in (model / _FOLDER).glob("*.json"):
-        if hashlib.sha256(serialised := path.read_bytes()).hexdigest() == path.stem:
+        is_whole = hashlib.sha256(serialised := path.read_bytes()).hexdigest() == path.stem
+        if is_whole and json.loads(serialised)["version"] == VERSION:
             yield serialised
