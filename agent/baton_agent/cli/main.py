@@ -32,6 +32,7 @@ COMMANDS = {
     "train": ("train", "train", "Fine-tune a stored model on a file of examples."),
     "jobs": ("train", "jobs", "List, follow, pause, resume and cancel fine-tuning jobs."),
     "status": ("status", "status", "Show the nodes, the deployments and their workers."),
+    "wait": ("wait", "wait", "Wait until every replica answers, as between the nodes of an upgrade."),
     "doctor": ("doctor", "doctor", "Check this host, its links, and a pipeline of stub workers."),
     "events": ("events", "events", "Print the cluster's journal."),
     "logs": ("logs", "logs", "Print what agents and workers wrote."),

@@ -10,7 +10,7 @@ from baton_agent.coordinator.census import Census, find_models, stores
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.listings import Adapter, Listing, Listings, Placement, refuse_if_job, with_adapters
 from baton_agent.coordinator.plan import Wishes
-from baton_agent.coordinator.rollout import Rollout, wait_until_held, wait_until_ready
+from baton_agent.coordinator.rollout import Rollout, retiring, wait_until_held, wait_until_ready
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.coordinator.tending import Tending, is_unplaced, new_placement
 from baton_agent.coordinator.training import TrainingRings
@@ -204,22 +204,14 @@ class Coordinator:
             await self._wait_until_placed(desire.name)
         census, change = await self._plan(desire, rollout.replicas)
         rollout.placements = [listings.promised(each) for each in change.placements]
-        await self._retire(change.leaving)
-        if census:
-            new, listed = (list(map(listings.promised, each)) for each in (change.new, listings.placements().values()))
-            for batch in replicas.batches(census, new, listed):
-                names = {each.cargo.name for each in batch}
-                await self._replace(rollout, desire, census, [each for each in change.new if each.cargo.name in names])
-        await self._wait_until_ready(rollout, [each.cargo.name for each in change.staying])
-
-    async def _retire(self, leaving: Sequence[Listing]) -> None:
-        """Their requests go on at the replicas that stay."""
-        if leaving:
-            self._desired.forget_replicas(*(listing.name for listing in leaving))
-            for listing in leaving:
-                self._listings.delete(listing.name)
-                self._cluster.journal.record(DeploymentChanged(listing.name, "retired"))
-            await wait_until_released([each for listing in leaving for each in listing.placements], self._cluster)
+        async with retiring(self._cluster, self._desired, change.leaving):
+            listed = list(map(listings.promised, listings.placements().values()))
+            if census:
+                for batch in replicas.batches(census, list(map(listings.promised, change.new)), listed):
+                    names = {each.cargo.name for each in batch}
+                    new = [each for each in change.new if each.cargo.name in names]
+                    await self._replace(rollout, desire, census, new)
+            await self._wait_until_ready(rollout, [each.cargo.name for each in change.staying])
 
     async def _deploy_adapter(self, rollout: Rollout, desire: Desire) -> None:
         """One that it replaces answers until it can. If it fails, a base that came with it goes too."""

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Self
 
 from baton_agent.api.recovery import Router
-from baton_agent.coordinator.health import can_do_without
-from baton_agent.coordinator.listings import Placement
+from baton_agent.coordinator.catching_up import catch_up, serve_recollections
 from baton_agent.coordinator.promotion import Promotion
 from baton_agent.coordinator.seat import Seat
 from baton_agent.coordinator.state import DesiredState
@@ -24,6 +23,7 @@ from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.settings import Settings
 from baton_agent.models.store import Store
+from baton_agent.node.drain import Drain
 from baton_agent.node.entries import Entries
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import serve_inventory
@@ -37,12 +37,9 @@ from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
 
-DRAIN_S = 20.0
 # A killed worker lingers for as long as a dead disk or driver holds it. The node leaves without it.
 _WORKERS_GONE_S = 30.0
 _FIRST_KEY_S = 30.0
-_POLL_S = 0.2
-_PULSE_S = 2.0
 
 
 class Agent:
@@ -55,6 +52,7 @@ class Agent:
         self._slices = Slices(cluster, state, policy, cap_bytes)
         self._entries = Entries(cluster, self._slices)
         self.ring = Ring(cluster, self._slices)
+        self.drain = Drain(self.router, self._entries, self.ring, self._slices)
         Reporter(cluster, self._slices, self._entries, state)
         Meter(cluster, self._slices, self._entries, self.router.delivered_tokens)
         self.doctor = Doctor(cluster, state, policy.program)
@@ -62,6 +60,8 @@ class Agent:
         SliceKeeper(cluster, state, self.ring.worker)
         self.seat = Seat(cluster, state, self._slices.library, self.keys) if self.keys else None
         self.promotion = Promotion(cluster, self.seat.copies if self.seat else None)
+        if self.seat:
+            serve_recollections(cluster, self.seat.copies)
 
     @property
     def key(self) -> str | None:
@@ -80,6 +80,7 @@ class Agent:
     ) -> AsyncIterator[tuple[Self, asyncio.Task[None]]]:
         """For the process that has claimed `state`. The task ends only by raising why the node cannot go on."""
         sweep(state)
+        await catch_up(state, settings)
         before, mesh = credentials.load(state.mesh), await Mesh.load(state.mesh, settings, journal=recorder.journal)
         if not mesh.is_coordinator and (before is None or before.node.id != mesh.node.id):
             _forget_former_cluster(state)
@@ -96,26 +97,6 @@ class Agent:
                 life.cancel()
                 await asyncio.wait([life], timeout=_WORKERS_GONE_S)
                 await agent.cluster.leave()
-
-    async def drain(self) -> None:
-        """Takes no more requests, and gives those that it took or is computing some time to finish."""
-        self.router.draining = True
-        self._entries.turns_away = self._has_stand_in
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_S):
-                while self.router.in_flight or await self._is_computing():  # noqa: ASYNC110
-                    await asyncio.sleep(_POLL_S)
-
-    def _has_stand_in(self, placement: Placement) -> bool:
-        """Whether another replica can take its new requests, which would only hold up this node's stop."""
-        return can_do_without(
-            [self.cluster.id], self.router.listings.replicas(placement.cargo.deployment), self.cluster
-        )
-
-    async def _is_computing(self) -> bool:
-        """A worker whose ring has broken still holds its sequences, but none of them can finish."""
-        workers = [part.worker for part in self._slices.live() if part.worker and part.is_linked]
-        return any(pulse and pulse.sequences for pulse in await asyncio.gather(*(w.pulse(_PULSE_S) for w in workers)))
 
     async def _run(self) -> None:
         duties = [part.run() for part in (self.keys, self.seat) if part]
