@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from baton_agent.api.caller import ADMIN, identified
 from baton_agent.api.control import create_control_app
+from baton_agent.api.door import with_door
 from baton_agent.api.files import FileApi
 from baton_agent.api.fine_tuning import FineTuningApi
 from baton_agent.api.guard import RequireKey
@@ -101,15 +102,23 @@ async def serving(
     else:
         control = public = RequireKey(openai, None)
     with _control_listener(state) as control_listener:
-        servers = {_Server(http_settings(public, tls)): listener, _Server(http_settings(control)): control_listener}
-        tasks = [asyncio.create_task(server.serve([bound])) for server, bound in servers.items()]
+        outer, inner = _Server(http_settings(with_door(public, agent.drain), tls)), _Server(http_settings(control))
+        tasks = [asyncio.create_task(outer.serve([listener])), asyncio.create_task(inner.serve([control_listener]))]
+        hanging_up = asyncio.create_task(_hang_up_when_draining(agent, outer))
         try:
             yield
         finally:
+            hanging_up.cancel()
             agent.router.stop()
-            for server in servers:
-                server.should_exit = True
+            outer.should_exit = inner.should_exit = True
             await asyncio.gather(*tasks)
+
+
+async def _hang_up_when_draining(agent: Agent, server: uvicorn.Server) -> None:
+    """Each connection ends after its response, so that a client behind a balancer of TCP connects anew, elsewhere."""
+    await agent.cluster.changes.until(lambda: agent.router.draining)
+    for connection in list(server.server_state.connections):
+        connection.shutdown()
 
 
 @contextlib.contextmanager

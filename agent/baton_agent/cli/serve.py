@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from baton_agent.api import server
-from baton_agent.cli.options import Context, Draft, Parallel, Replicas, Slices, Speculation
+from baton_agent.cli.options import Cache, Context, Draft, Parallel, Replicas, Slices, Speculation
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.rollout import showing_rollout
 from baton_agent.coordinator import offline, orders
@@ -31,7 +31,9 @@ from baton_agent.mesh.settings import Settings
 from baton_agent.models import names
 from baton_agent.models.importing import import_model
 from baton_agent.models.store import Store
-from baton_agent.node.agent import DRAIN_S, Agent
+from baton_agent.node import housekeeping
+from baton_agent.node.agent import Agent
+from baton_agent.node.drain import LONGEST_S
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.supervisor import Policy
 from baton_agent.service import account, notify
@@ -45,6 +47,7 @@ from baton_agent.service.options import (
     judging_settings,
 )
 from baton_agent.sizes import parse_bytes
+from baton_agent.state import volume
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
@@ -66,12 +69,16 @@ def serve(
     slices: Slices = None,
     context: Context = None,
     parallel: Parallel = None,
+    cache: Cache = None,
     draft: Draft = None,
     speculation: Speculation = True,
     replicas: Replicas = None,
     listen: Annotated[str, _option("HOST:PORT", Address.parse, "Where the API listens.")] = "127.0.0.1:8000",
     name: Annotated[str | None, _option("NODE", checked_name, "This node's name. Default: the host's.")] = None,
     memory: Annotated[str | None, _option("8GB", parse_bytes, "The most that all workers may use.")] = None,
+    store: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where an empty store is to be. `baton store` moves a full one.")
+    ] = None,
     join: Annotated[str | None, typer.Option(metavar="INVITE", help="From `baton invite` on a member.")] = None,
     mesh: Annotated[str | None, _option("HOST:PORT", Address.parse, "Where other nodes connect, on UDP.")] = None,
     advertise: Annotated[
@@ -86,20 +93,21 @@ def serve(
 ) -> None:
     """Run a node until Ctrl-C. It serves all that was deployed before, and MODEL too if that is given."""
     with judging_settings():
-        wishes = Wishes(slices, context, parallel, draft, speculation)
+        wishes = Wishes(slices, context, parallel, draft, speculation, cache)
         if model is None and (replicas or wishes != Wishes()):
             raise BatonError(
-                "--slices, --context, --parallel, --replicas, --draft and --no-speculation are settings of a model. "
-                "Give MODEL too."
+                "--slices, --context, --parallel, --cache, --replicas, --draft and --no-speculation are settings of a "
+                "model. Give MODEL too."
             )
         cap_bytes = None if memory is None else parse_bytes(memory)
         mesh_at, advertised = (None if text is None else Address.parse(text) for text in (mesh, advertise))
         settings = Settings(name, mesh_at, advertised, join, api_hosts=(Address.parse(listen).host,))
         tls = server.operators_tls(tls_cert, tls_key)
-        state = StateFolder.locate()
+        state = StateFolder.locate(store)
     log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an import cleans up after itself
     with state.claim(), Recorder.running(state, settings, collector, run) as recorder, recorder.logging():
+        volume.require(state.root)
         if join is not None:  # only now, so that a collector hears of a damaged one
             with judging_settings(), blaming(command, "BATON_JOIN", join):
                 recorder.check_invite(join)
@@ -152,9 +160,9 @@ async def _run(
             use = use if agent.is_member else "As a compute node, it only runs slices."
             log.info("Node %s is listening on %s. %s", mesh.node.name, url, use)
             notify.ready()
-            await race(asyncio.shield(life), signals.acquire(), _deploy(agent, order, url))
-            log.info("Stopping. Answers in progress have %g s to finish, unless you ask again.", DRAIN_S)
-            await race(agent.drain(), signals.acquire())
+            await race(asyncio.shield(life), signals.acquire(), _deploy(agent, order, url), housekeeping.run(state))
+            log.info("Stopping. Answers in progress have up to %g s to finish, unless you ask again.", LONGEST_S)
+            await race(agent.drain.run(), signals.acquire())
 
 
 async def _deploy(agent: Agent, order: Order | None, url: str) -> None:

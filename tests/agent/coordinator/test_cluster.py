@@ -248,7 +248,7 @@ async def test_a_node_with_another_contract_version_is_left_out_and_told_so(clus
 
 async def test_a_node_that_is_stopping_finishes_its_answers_and_takes_no_more(rig):
     await rig.deploy(slices=2)
-    answer, draining = await midway(rig, 20), asyncio.create_task(rig.agent.drain())
+    answer, draining = await midway(rig, 20), asyncio.create_task(rig.agent.drain.run())
     await asyncio.sleep(0)
     assert str(await rig.failure()) == "The node is stopping."
     await draining
@@ -262,5 +262,5 @@ async def test_a_node_that_is_stopping_does_not_wait_for_the_answers_of_a_broken
     await a.deploy()
     await a.stop()
     await b.until_sees(a, "left")
-    monkeypatch.setattr("baton_agent.node.agent.DRAIN_S", None)
-    await asyncio.wait_for(b.agent.drain(), 30)
+    monkeypatch.setattr("baton_agent.node.drain.HANDOVER_S", 3600)
+    await asyncio.wait_for(b.agent.drain.run(), 30)

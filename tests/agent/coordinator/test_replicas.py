@@ -10,7 +10,7 @@ import pytest
 from baton_agent.api.recovery import Router
 from baton_agent.cli.shell import _find_stage
 from baton_agent.cli.status import _details
-from baton_agent.coordinator import offline, orders
+from baton_agent.coordinator import awaiting, offline, orders
 from baton_agent.coordinator.listings import Listing, Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
@@ -125,12 +125,13 @@ async def test_streams_go_on_at_another_replica_and_the_lost_one_is_placed_again
     assert (await a.column("node"), (await a.column("pid"))[1]) == (["a", nodes[1]], pids[1])
 
 
-async def test_a_node_that_is_stopping_sends_new_requests_on_and_its_replica_moves(cluster):
+async def test_a_node_that_is_stopping_sends_new_requests_on_and_its_replica_moves(cluster, monkeypatch):
+    monkeypatch.setattr(awaiting, "REBOOT_S", 0)
     a, b = await cluster(2 * ALL, ALL)
     await a.deploy(replicas=2)
     answers = [await midway(a, 12) for _ in range(2)]
     await b.agent.cluster.changes.until(lambda: b.agent.router.listings.all() == a.agent.router.listings.all())
-    await b.agent.drain()
+    await b.agent.drain.run()
     assert await asyncio.gather(*answers) == [counted(12)] * 2
     streams = [await a.open_stream() for _ in range(2)]
     assert [each.placement.entry for each in a.agent.router.tries] == [a.agent.cluster.id] * 2
