@@ -25,7 +25,7 @@ def says(text, reason=None):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(200, "{}")
+        self.reply(200, json.dumps({"data": [{"id": "other"}, {"id": "m"}]}))
 
     def do_POST(self):
         self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -54,13 +54,19 @@ def server(node):
 
 def test_an_answer_goes_to_standard_output_and_a_cut_to_standard_error(node, server):
     server.replies = [(200, ": keep-alive\n\n" + says("🙂\u2028") + says("猫", "length") + DONE)]
-    (node.state / "models/m").mkdir(parents=True)
     result = node.run("chat", "M", "Hi", "--system", "Be brief.", "--temperature", 0, "--max-tokens", 2, "--seed", 0)
     assert result.stdout == "🙂\u2028猫\n"
     assert "cut short by --max-tokens" in result.stderr
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     settings = {"model": "m", "stream": True, "temperature": 0, "max_tokens": 2, "seed": 0}
     assert server.requests == [settings | {"messages": messages}]
+
+
+def test_thinking_is_shown_as_progress_and_is_no_part_of_the_result(node, server):
+    thinking = "".join(event({"choices": [{"delta": {"reasoning_content": text}}]}) for text in ("\nSo", " \x07four"))
+    server.replies = [(200, says("") + thinking + says("4") + says(".", "stop") + DONE)]
+    result = node.run("chat", "m", "2 + 2?")
+    assert (result.stdout, result.stderr) == ("4.\n", "[Thinking: So \\x07four]\n")
 
 
 def test_a_piped_prompt_is_read_as_windows_saves_it_and_the_answer_cannot_drive_a_terminal(node, server):

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 from urllib.parse import quote
 
 import httpx
@@ -18,7 +18,6 @@ from baton_agent.cli.extract import text_of
 from baton_agent.cli.terminal import printable
 from baton_agent.documents.naming import framed
 from baton_agent.errors import BatonError
-from baton_agent.models.store import Store
 from baton_agent.node.folder import StateFolder
 
 # Far beyond any context. It only stops an endless pipe.
@@ -44,17 +43,24 @@ def chat(
         raise BatonError(f"--temperature cannot be {temperature}. Give a number from 0 to 2.")
     # Before root becomes the service's user, who may not be able to read them.
     documents = "".join(f"{framed(path.name, text_of(path))}\n" for path in files or ())
-    state = StateFolder.locate()
-    name = Store(state.models).find(name) or name
-    settings = {"model": name, "stream": True, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    settings = {"stream": True, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     request = {key: value for key, value in settings.items() if value is not None}
     opening = [] if system is None else [_message("system", system)]
-    with connect(state) as client:
-        if prompt is None and sys.stdin.isatty():
-            _converse(client, request, opening, documents)
+    if prompt is None and not sys.stdin.isatty():
+        prompt = _piped()
+    question = None if prompt is None else _message("user", documents + prompt)
+    with connect(StateFolder.locate()) as client:
+        request["model"] = _as_deployed(client, name)
+        if question:
+            _answer(client, request, [*opening, question])
         else:
-            question = _piped() if prompt is None else prompt
-            _answer(client, request, [*opening, _message("user", documents + question)])
+            _converse(client, request, opening, documents)
+
+
+def _as_deployed(client: httpx.Client, name: str) -> str:
+    """Commands take a name in any letter case, and the API takes it exactly."""
+    deployed = [model["id"] for model in checked(client.get("/v1/models", timeout=QUICK_S)).json()["data"]]
+    return next((each for each in deployed if each.lower() == name.lower()), name)
 
 
 def _message(role: str, content: str) -> dict[str, str]:
@@ -113,22 +119,33 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _answer(client: httpx.Client, request: dict[str, Any], messages: Messages) -> str:
-    """Prints the answer as it arrives, and returns it."""
-    text, reason = "", None
+    """Prints the answer as it arrives, and returns it. Thinking can take minutes, so it is shown too, as progress."""
+    text, reason, is_thinking = "", None, False
     with client.stream("POST", "/v1/chat/completions", json=request | {"messages": messages}) as response:
         try:
             for choice in _choices(checked(response).iter_bytes()):
-                piece = choice["delta"].get("content") or ""
-                # A pipe may end at a terminal too.
-                print(printable(piece.replace("\r", "")), end="", flush=True)
+                if thought := choice["delta"].get("reasoning_content"):
+                    _show(thought if is_thinking else f"[Thinking: {thought.lstrip()}", sys.stderr)
+                    is_thinking = True
+                if (piece := choice["delta"].get("content") or "") and is_thinking:
+                    _show("]\n", sys.stderr)
+                    is_thinking = False
+                _show(piece, sys.stdout)
                 text, reason = text + piece, choice.get("finish_reason") or reason
         finally:
+            if is_thinking:
+                _show("]\n", sys.stderr)
             if text or reason:
                 print(flush=True)
     if reason == "length":
         limit = "--max-tokens or the context" if "max_tokens" in request else "the end of the context"
         print(f"[The answer was cut short by {limit}.]", file=sys.stderr)
     return text
+
+
+def _show(piece: str, output: TextIO) -> None:
+    # A pipe may end at a terminal too.
+    print(printable(piece.replace("\r", "")), end="", file=output, flush=True)
 
 
 def _choices(chunks: Iterable[bytes]) -> Iterator[dict[str, Any]]:
