@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
+import importlib
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # MKL shares torch's OpenMP pool, and the package leaves its other threading layers out.
     "MKL_THREADING_LAYER": "GNU",
     # Slices on one host take turns on its cores, so an idle thread may spin only for a moment.
@@ -21,9 +24,22 @@ _LARGE_HEAP_LIMITS_BYTES = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 9 <<
 
 
 def apply() -> None:
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(ENVIRONMENT)
     _limit_heap(_HEAP_LIMITS_BYTES)
     _start_openmp_without_its_file()
+
+
+def import_heavy(module: str) -> ModuleType:
+    """What torch and transformers define is never garbage. Searching it again and again took a ninth of a start."""
+    if module not in sys.modules:
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(young, middle, 1 << 30)
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.set_threshold(young, middle, old)
+    return sys.modules[module]
 
 
 def reuse_large_blocks() -> None:
