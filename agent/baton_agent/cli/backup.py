@@ -8,6 +8,7 @@ import typer
 from baton_agent.cli.output import replacing
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.terminal import printable, say
+from baton_agent.mesh.authority import moment
 from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder
 from baton_agent.state import backup as backups
@@ -38,7 +39,7 @@ def restore(
         restored = backups.restore(state, file.expanduser(), progress, replaces=replace)
     node = restored.node
     kind = "coordinator" if node.authority else node.node.role
-    say(f"Restored the {kind} {node.node.name} in {state.root}, as it was at {restored.header.made_at}.")
+    say(f"Restored the {kind} {node.node.name} in {state.root}, as it was at {moment(restored.header.made_s)}.")
     if restored.set_aside:
         say(f"The node that was there is kept in {restored.set_aside}.")
     if restored.absent_models:

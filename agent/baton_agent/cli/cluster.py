@@ -45,7 +45,6 @@ def revoke(node: Annotated[str, typer.Argument(metavar="NODE", help="A name from
     if role == Role.MEMBER:
         print("It knew the API key. Run `baton key replace`, and check `baton key list`.", file=sys.stderr)
         say("It knew the HTTPS authority's key too, which is replaced. Give clients the new `baton authority`.")
-        say("If it may be hostile, also revoke any former coordinator that is away, since it could mislead that one.")
 
 
 def promote(yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False) -> None:

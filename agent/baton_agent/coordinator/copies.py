@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import NoReturn
 
@@ -12,8 +12,9 @@ from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.credentials import Heritage
-from baton_agent.mesh.roster import Record
+from baton_agent.mesh.roster import Record, Reign, Roster
 from baton_agent.mesh.streams import StreamError
+from baton_agent.replica_names import deployment_of
 from baton_agent.waiting import race
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,26 @@ class Copy(Record):
     heritage: Heritage
     desires: tuple[Desire, ...]
     """Oldest first. A job's is left out, since its examples and checkpoints are on the coordinator alone."""
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.desires) >= self.heritage.deployments
+
+
+def left_out(replicas: Iterable[str], copy: Copy) -> list[str]:
+    """The deployments of these replicas that the copy has none of."""
+    kept = {deployment_of(desire.name) for desire in copy.desires}
+    return [name for name in dict.fromkeys(map(deployment_of, replicas)) if name not in kept]
+
+
+def newest(copies: Iterable[Copy], roster: Roster) -> Copy | None:
+    """Whatever its date, a copy that has lost deployments, or that a revoked member sent, is the last resort."""
+
+    def merit(copy: Copy) -> tuple[bool, bool, tuple[Reign, float]]:
+        *_, sender = copy.heritage.reign
+        return copy.is_whole, roster.get(sender) is not None, copy.heritage.recency
+
+    return max(copies, key=merit, default=None)
 
 
 # An answer comes at once, and another after each change.
@@ -39,15 +60,17 @@ class Copies:
     def held(self) -> Copy | None:
         if (heritage := self._mesh.heritage) is None:
             return None
-        return Copy(heritage=heritage, desires=tuple(self._deployments()))
+        desires = tuple(self._deployments())
+        if self._mesh.is_coordinator:
+            heritage = heritage.but(deployments=len(desires))
+        return Copy(heritage=heritage, desires=desires)
 
     def keep(self, copy: Copy) -> None:
         """The date goes last, so that a copy never passes for newer than it is."""
         if self._mesh.is_coordinator:
             return
         if (before := self._mesh.heritage) and before.reign != copy.heritage.reign:
-            kept = {desire.name for desire in copy.desires}
-            for name in (each.name for each in self._deployments() if each.name not in kept):
+            for name in left_out((each.name for each in self._deployments()), copy):
                 log.warning("%s is no longer deployed, since the new coordinator does not know of it.", name)
         self._desired.replace_all(copy.desires)
         self._mesh.inherit(copy.heritage)

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 
-from baton_agent.coordinator.copies import Copies, Copy
+from baton_agent.coordinator.copies import Copies, Copy, left_out, newest
 from baton_agent.coordinator.listings import Listings
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.authority import moment
 from baton_agent.mesh.calls import Call
+from baton_agent.mesh.notices import News
 from baton_agent.mesh.roster import Record, Reign, Role
 from baton_agent.replica_names import deployment_of
 
@@ -19,7 +20,7 @@ _SPREAD_S = 10.0
 
 
 class Testimony(Record):
-    rosters: tuple[bytes, ...]
+    news: News
     copy_held: Copy | None
 
 
@@ -57,29 +58,29 @@ class Promotion:
             raise BatonError(f"{mesh.node.name} is the coordinator already.")
         await self._wait_for_verdict(lost := cluster.coordinator)
         heard = await _TESTIFY.poll(mesh, cluster.present(), None, _ANSWER_S)
-        for signed in (signed for each in heard.values() for signed in each.rosters):
-            mesh.offer_roster(signed)
+        for testimony in heard.values():
+            mesh.offer(testimony.news)
         if mesh.roster.reign != reign:
             raise BatonError(f"Nothing was changed, because {cluster.name(cluster.coordinator)} has been promoted.")
         if not cluster.absence(lost):
             raise self._alive(lost)
         members = {node.id for node in mesh.roster.nodes if node.role is Role.MEMBER}
         held = [each.copy_held for node, each in heard.items() if each.copy_held and node in members]
-        if (copy := max(held, key=lambda each: each.heritage.recency, default=None)) is None:
+        if (copy := newest(held, mesh.roster)) is None:
             raise BatonError(
                 f"{mesh.node.name} has had no copy of the coordinator's state, and reaches no member that has one. "
                 "Promote another member, or restore a backup of the coordinator."
             )
         self._copies.keep(copy)
-        kept, listings = [desire.name for desire in copy.desires], Listings(cluster).all().values()
+        listings = Listings(cluster).all().values()
         return Prospect(
             node=mesh.node.name,
             lost=cluster.name(lost),
             reached=[node.name for node in cluster.nodes if node.id in heard],
             unreached=[node.name for node in cluster.nodes if node.id not in (*heard, lost)],
             copied_at=moment(copy.heritage.made_s),
-            deployments=list(dict.fromkeys(map(deployment_of, kept))),
-            stopped=[each.name for each in listings if each.name not in kept and not each.job],
+            deployments=list(dict.fromkeys(deployment_of(desire.name) for desire in copy.desires)),
+            stopped=left_out((each.name for each in listings if not each.job), copy),
             jobs=[each.job for each in listings if each.job],
         )
 
@@ -118,7 +119,7 @@ class Promotion:
         )
 
     async def _testify(self, _: None) -> Testimony:
-        return Testimony(rosters=self._mesh.signed_rosters, copy_held=self._copies.held() if self._copies else None)
+        return Testimony(news=self._mesh.news, copy_held=self._copies.held() if self._copies else None)
 
     async def _reign(self, _: None) -> Reign:
         return self._cluster.reign

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from baton_agent.errors import BatonError
 from baton_agent.mesh.mesh import Mesh
-from baton_agent.mesh.roster import Role
+from baton_agent.mesh.roster import Node, Role
 from baton_agent.mesh.streams import Stream, StreamError
 from baton_agent.waiting import race
 
@@ -42,17 +42,24 @@ class Call[Question, Answer]:
         return TypeAdapter(self.answer_type)
 
     def serve(self, mesh: Mesh, handler: Callable[[Question], Awaitable[Answer]]) -> None:
-        async def once(question: Question) -> AsyncGenerator[Answer]:
-            yield await handler(question)
+        self.serve_with_asker(mesh, lambda question, _: handler(question))
 
-        self.serve_many(mesh, once)
+    def serve_with_asker(self, mesh: Mesh, handler: Callable[[Question, Node], Awaitable[Answer]]) -> None:
+        async def once(question: Question, asker: Node) -> AsyncGenerator[Answer]:
+            yield await handler(question, asker)
+
+        self._serve(mesh, once)
 
     def serve_many(self, mesh: Mesh, handler: Callable[[Question], AsyncGenerator[Answer]]) -> None:
+        self._serve(mesh, lambda question, _: handler(question))
+
+    def _serve(self, mesh: Mesh, handler: Callable[[Question, Node], AsyncGenerator[Answer]]) -> None:
         """The handler is cancelled if its asker goes."""
 
         async def answer(stream: Stream) -> None:
             try:
-                async with aclosing(handler(self._question.validate_json(await stream.receive() or b""))) as answers:
+                question = self._question.validate_json(await stream.receive() or b"")
+                async with aclosing(handler(question, stream.peer)) as answers:
                     async for each in answers:
                         await stream.send(_ANSWER + self._answer.dump_json(each))
             except (BatonError, OSError) as error:

@@ -9,9 +9,9 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh import forks
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.keys import Key
-from baton_agent.mesh.notices import Claim, Grant
+from baton_agent.mesh.notices import Claim, Grant, News
 from baton_agent.mesh.rollover import ApiAuthority
-from baton_agent.mesh.roster import Node, Record, Reign, Role, Roster
+from baton_agent.mesh.roster import Deed, Node, Record, Reign, Role, Roster
 
 FORMAT = 1
 _FILE = "credentials.json"
@@ -23,6 +23,8 @@ class Ticket(Record):
     role: Role
     expires_s: int
     relay: Address | None
+    asker: str
+    """The id of the member that asked for it."""
     used_by: str | None = None
     """A node's id, or empty if nobody knows whose."""
 
@@ -47,6 +49,8 @@ class Heritage(Record):
     reign: Reign
     made_s: float
     """By that coordinator's clock."""
+    deployments: int = 0
+    """How many came with it. They are in another file, which can be lost without this one."""
 
     @property
     def recency(self) -> tuple[Reign, float]:
@@ -65,6 +69,8 @@ class Credentials(Record):
     link_authority: bytes
     claim: Claim
     grant: Grant
+    deeds: tuple[Deed, ...]
+    """Those that count here. The coordinator may have yet to hear of some."""
     listener: Listener | None
     advertise: Address | None
     revoked: bool = False
@@ -72,20 +78,21 @@ class Credentials(Record):
     """Only the coordinator has it."""
     heritage: Heritage | None = None
     """Only the other members have it."""
-    unmerged: tuple[bytes, ...] = ()
-    """Signed rosters with joins or revocations that the coordinator has yet to take up. They hold here meanwhile."""
+    restored_s: float | None = None
+    """The time of the backup that a coordinator came from, until it has asked the members what it missed."""
 
     @cached_property
     def key(self) -> Key:
         return Key(self.seed)
 
-    @property
-    def rosters(self) -> tuple[bytes, ...]:
-        return self.grant.roster, *self.unmerged
+    @cached_property
+    def news(self) -> News:
+        listed = {deed.digest for deed in Roster.read(self.grant.roster).deeds}
+        return News(signed=self.grant.roster, deeds=tuple(deed for deed in self.deeds if deed.digest not in listed))
 
     @cached_property
     def roster(self) -> Roster:
-        return forks.union(*map(Roster.read, self.rosters))
+        return forks.amended(Roster.read(self.grant.roster), self.deeds)
 
     @cached_property
     def node(self) -> Node:
@@ -94,8 +101,9 @@ class Credentials(Record):
             raise ValueError("the roster does not list this node")
         return node
 
-    def with_roster(self, signed: bytes) -> "Credentials":
-        return self.but(grant=self.grant.but(roster=signed))
+    def signing(self, roster: Roster) -> Self:
+        """For the coordinator."""
+        return self.but(grant=self.grant.but(roster=roster.signed(self.key)), deeds=roster.deeds)
 
 
 def save(folder: Path, credentials: Credentials) -> None:
@@ -117,11 +125,16 @@ def load(folder: Path) -> Credentials | None:
     return credentials
 
 
-def withdraw_invites(folder: Path) -> Credentials:
-    """For a restored node."""
+def note_restored(folder: Path, made_s: float) -> Credentials:
+    """`made_s` is the time of the backup."""
     held = load(folder)
     assert held is not None
     if held.authority:
-        held = held.but(authority=held.authority.without_open_invites())
+        held = held.but(authority=held.authority.without_open_invites(), restored_s=made_s)
         save(folder, held)
     return held
+
+
+def note_caught_up(folder: Path) -> None:
+    if (held := load(folder)) and held.restored_s is not None:
+        save(folder, held.but(restored_s=None))

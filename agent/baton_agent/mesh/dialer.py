@@ -14,10 +14,11 @@ from typing import Final
 from baton_agent.diagnostics.events import Dialed, Dialing
 from baton_agent.diagnostics.journal import Journal
 from baton_agent.errors import BatonError
+from baton_agent.mesh import sounding
 from baton_agent.mesh.addresses import Address, as_ip
 from baton_agent.mesh.roster import Role
 from baton_agent.mesh.switchboard import Switchboard
-from baton_agent.mesh.transport import Pass, Transport, Unresolved
+from baton_agent.mesh.transport import KNOCK_S, Pass, Transport, Unresolved
 
 SETTLE_S = 5.0
 _ANNOUNCEMENT_S = 0.25
@@ -30,6 +31,7 @@ class Dialer:
         self._journal = journal
         self._look_ups: dict[Address, tuple[float, threading.Thread]] = {}
         self._unresolved: set[Address] = set()
+        self._trips_s: dict[Address, float] = {}
         self._relays = relays
         self._lock = asyncio.Lock()
         self._own: tuple[Address | None, tuple[Address, ...]] = (None, ())
@@ -43,16 +45,17 @@ class Dialer:
             state, transport = self._board.state, self._board.transport
             own = (state.listener.address if state.listener else None, state.claim.endpoints)
             relays, wanted = self._wanted()
-            neighbours = transport.neighbours()
-            self._needless.update(end for node in state.roster.nodes if node.id in neighbours for end in node.endpoints)
-            missing = wanted - self._dialled - self._needless
+            self._needless |= self._linked()
+            trips_s = {address: self._trips_s.get(address, 0.0) for address in wanted}
+            too_far = {address for address, trip_s in trips_s.items() if not transport.has_patience_for(trip_s)}
+            missing = (wanted - self._dialled - self._needless) | (too_far - self._linked())
             if own == self._own and not missing and relays == self._dialled_relays:
                 self._stale_since_s = None
                 return
             self._stale_since_s = self._stale_since_s or time.monotonic()
             urgent = at_once or own != self._own or not relays <= self._dialled_relays
             if urgent or time.monotonic() >= self._stale_since_s + SETTLE_S:
-                await transport.open(self._pass(), own[0], sorted(wanted))
+                await transport.open(self._pass(), own[0], sorted(wanted), max(trips_s.values(), default=0.0))
                 for address in sorted(wanted - self._dialled):
                     self._record(address, "dialing")
                 self._own, self._dialled, self._dialled_relays = own, wanted, relays
@@ -66,15 +69,18 @@ class Dialer:
         await asyncio.sleep(max(0, len(self._board.peers) - 8) * _ANNOUNCEMENT_S)
 
     async def look_up(self) -> None:
-        """A session never says that a name fails. A look-up can hang, so each has a thread that nobody waits for."""
-        wanted = self._wanted()[1]
+        """A session never says that a name fails, or that it gave a dial too little time.
+
+        A look-up can hang, so each has a thread that nobody waits for.
+        """
+        wanted, linked = self._wanted()[1], self._linked()
         for address in self._unresolved.copy() - wanted:
             self._unresolved.discard(address)
             self._record(address, "dialing", "it is no longer dialled")
         for address in wanted:
             began_s, thread = self._look_ups.get(address, (0.0, None))
             is_due = thread is None or (not thread.is_alive() and time.monotonic() >= began_s + _LOOK_UP_EVERY_S)
-            if is_due and not as_ip(address.host):
+            if is_due and not (as_ip(address.host) and address in linked):
                 thread = threading.Thread(target=self._look_up, args=(address,), daemon=True)
                 self._look_ups[address] = (time.monotonic(), thread)
                 thread.start()
@@ -98,8 +104,9 @@ class Dialer:
 
     def _look_up(self, address: Address) -> None:
         try:
-            socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM)
-        except OSError as error:
+            if trip_s := sounding.round_trip_s(address, KNOCK_S):
+                self._trips_s[address] = trip_s
+        except socket.gaierror as error:
             if address not in self._unresolved:
                 self._unresolved.add(address)
                 self._record(address, "unresolved", f"{address} does not resolve: {error.strerror}")
@@ -111,6 +118,10 @@ class Dialer:
     def _record(self, address: Address, outcome: Dialing, reason: str = "") -> None:
         owner = next((node.id for node in self._board.state.roster.nodes if address in node.endpoints), None)
         self._journal.record(Dialed(str(address), outcome, address in self._wanted()[0], reason, owner))
+
+    def _linked(self) -> set[Address]:
+        neighbours = self._board.transport.neighbours()
+        return {end for node in self._board.state.roster.nodes if node.id in neighbours for end in node.endpoints}
 
     def _pass(self) -> Pass:
         state = self._board.state

@@ -19,7 +19,7 @@ from baton_agent.mesh.credentials import Credentials
 from baton_agent.mesh.invites import Invite
 from baton_agent.mesh.keys import KEY_BYTES, Key, node_id
 from baton_agent.mesh.notices import Grant, Join, Renewal, Verdict
-from baton_agent.mesh.roster import Role
+from baton_agent.mesh.roster import Role, Roster
 from baton_agent.mesh.settings import Settings
 from baton_agent.mesh.transport import Pass, Stranger, Transport, Unanswered, Unresolved
 
@@ -132,6 +132,7 @@ async def _join(
         link_authority=invite.authority,
         claim=request.claim,
         grant=grant,
+        deeds=Roster.read(grant.roster).deeds,
         listener=listener,
         advertise=advertise,
     )

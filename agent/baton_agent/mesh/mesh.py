@@ -30,12 +30,14 @@ from baton_agent.mesh.channel import Seen
 from baton_agent.mesh.credentials import Credentials, Heritage
 from baton_agent.mesh.dialer import Dialer
 from baton_agent.mesh.keys import is_signed
+from baton_agent.mesh.notices import News
 from baton_agent.mesh.peer import Peer, Traffic
 from baton_agent.mesh.roster import Node, Role, Roster
 from baton_agent.mesh.settings import Settings
 from baton_agent.mesh.streams import Priority, Stream, StreamError, Streams
 from baton_agent.mesh.switchboard import Switchboard
 from baton_agent.mesh.upkeep import RENEW, Upkeep
+from baton_agent.waiting import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +89,7 @@ class Mesh:
 
     async def __aexit__(self, *exception: object) -> None:
         self._board.end(f"{self.node.name} is stopping")
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self._board.transport.close()
 
     async def ended(self) -> NoReturn:
@@ -108,9 +108,8 @@ class Mesh:
         return self._board.state.roster
 
     @property
-    def signed_rosters(self) -> tuple[bytes, ...]:
-        """The coordinator's, and any that add to it."""
-        return self._board.state.rosters
+    def news(self) -> News:
+        return self._board.state.news
 
     @property
     def is_coordinator(self) -> bool:
@@ -119,9 +118,9 @@ class Mesh:
     def on_roster(self, watcher: Callable[[Roster], None]) -> None:
         self._board.watchers.append(watcher)
 
-    def offer_roster(self, signed: bytes) -> bool:
-        """Adopts and stores a roster if it is trusted and has news. Peers also pass rosters on by themselves."""
-        return self._board.offer(signed)
+    def offer(self, news: News) -> bool:
+        """Takes up what another node knows, and says whether any was new. Peers also pass it on by themselves."""
+        return self._board.offer(news)
 
     def sign(self, payload: bytes) -> bytes:
         """For the coordinator only. The signature is good for as long as its reign lasts."""
@@ -129,16 +128,26 @@ class Mesh:
         return bytes.fromhex(self.roster.cluster) + state.key.sign("entry", self._in_reign(payload))
 
     def verify(self, payload: bytes, signature: bytes) -> bool:
-        mark = bytes.fromhex(self.roster.cluster)
-        key, proof = self.roster.lineage.key, signature[len(mark) :]
-        return self.is_marked(signature) and is_signed(key, "entry", self._in_reign(payload), proof)
+        coordinator, proof = self.roster.get(self.roster.coordinator), signature[len(self.roster.cluster) // 2 :]
+        if not (coordinator and self.is_marked(signature)):
+            return False
+        return is_signed(coordinator.key, "entry", self._in_reign(payload), proof)
 
     def is_marked(self, signature: bytes) -> bool:
         """Whether it claims to be from this cluster, in any reign. That proves nothing."""
         return signature.startswith(bytes.fromhex(self.roster.cluster))
 
-    async def invite(self, role: Role = Role.MEMBER, relay: Address | None = None, lifetime_s: float = INVITE_S) -> str:
-        """For the coordinator only, which starts listening if it was not. `relay` makes it a relay's invite."""
+    async def invite(
+        self,
+        role: Role = Role.MEMBER,
+        relay: Address | None = None,
+        lifetime_s: float = INVITE_S,
+        asker: Node | None = None,
+    ) -> str:
+        """For the coordinator only, which starts listening if it was not. `relay` makes it a relay's invite.
+
+        Here and below, `asker` is the member that gave the order, if another did. It may be revoked, unknown to us.
+        """
         authority.held(self._board.state)
         if relay:
             role, relay = Role.RELAY, local.dialable(relay)
@@ -149,18 +158,19 @@ class Mesh:
             self._board.commit(self._board.state.but(listener=listener))
         await self._upkeep.renew()
         expires_s = int(self._clock() + lifetime_s)
-        state, invite = authority.invite(self._board.state, role, relay, expires_s, self._settings.relays)
+        asker_id = (asker or self.node).id
+        state, invite = authority.invite(self._board.state, role, relay, expires_s, self._settings.relays, asker_id)
         self._board.commit(state)
         await self._dialer.adjust()
         return invite.line()
 
-    def revoke(self, name: str) -> None:
+    def revoke(self, name: str, asker: Node | None = None) -> None:
         """By name or id. For the coordinator only."""
-        self._board.commit(authority.revoke(self._board.state, name, self._clock()))
+        self._board.commit(authority.revoke(self._board.state, name, (asker or self.node).id, self._clock()))
 
-    def withdraw(self, ticket_id: str) -> None:
+    def withdraw(self, ticket_id: str, asker: Node | None = None) -> None:
         """An invite, by the id of its key, and any node that used it. For the coordinator only."""
-        self._board.commit(authority.withdraw(self._board.state, ticket_id, self._clock()))
+        self._board.commit(authority.withdraw(self._board.state, ticket_id, (asker or self.node).id, self._clock()))
 
     # Succession
 
@@ -225,8 +235,8 @@ class Mesh:
 
     def problems(self) -> list[str]:
         """In words, for `status`: wrong clocks, other protocol versions, a failing renewal, why there is no link."""
-        mismatches = [peer.mismatch for peer in self._board.peers.values()]
-        return [problem for problem in (*self._upkeep.problems.values(), *mismatches) if problem]
+        of_peers = [peer.problem for peer in self._board.peers.values()]
+        return [problem for problem in (*self._upkeep.problems.values(), *of_peers) if problem]
 
     async def diagnose(self) -> list[str]:
         """What answers at each address that this node dials. It takes a few seconds."""

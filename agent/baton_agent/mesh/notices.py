@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from baton_agent.mesh import certificates
 from baton_agent.mesh.addresses import MOST_ENDPOINTS, Address, is_host
 from baton_agent.mesh.keys import KEY_BYTES, Key
-from baton_agent.mesh.roster import NAME, Lineage, Rank, Record
+from baton_agent.mesh.roster import NAME, Deed, Rank, Record
 
 PROTOCOL = 1
 NOTICE = b"\0"
@@ -58,6 +58,15 @@ class Grant(Record):
     """Leads from its issuer to the earlier authorities."""
 
 
+class News(Record):
+    """All that a node knows of who belongs."""
+
+    signed: bytes
+    """The roster that it follows."""
+    deeds: tuple[Deed, ...] = ()
+    """Those that the roster lacks."""
+
+
 class Hello(Record):
     kind: Literal["hello"] = "hello"
     protocol: int
@@ -82,13 +91,14 @@ class Unknown(Record):
 class NewRoster(Record):
     kind: Literal["roster"] = "roster"
     boot: bytes
-    signed: bytes
+    news: News
 
 
 class Revoked(Record):
+    """It convinces a node without showing it the roster."""
+
     kind: Literal["revoked"] = "revoked"
-    proof: bytes
-    signer: Lineage
+    proof: tuple[Deed, ...]
 
 
 class Duplicate(Record):

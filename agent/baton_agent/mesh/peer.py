@@ -16,7 +16,7 @@ from baton_agent.mesh import notices
 from baton_agent.mesh.channel import Channel
 from baton_agent.mesh.handshake import Adopt, Answer, Effect, Expel, Handshake
 from baton_agent.mesh.keys import Key
-from baton_agent.mesh.notices import Duplicate, Hello, NewRoster, Notice
+from baton_agent.mesh.notices import Duplicate, Hello, NewRoster, News, Notice
 from baton_agent.mesh.roster import Node, Rank
 from baton_agent.mesh.streams import STREAM, Priority, Stream, StreamError, Streams
 from baton_agent.mesh.transport import URGENT, Transport
@@ -38,8 +38,7 @@ class Run:
     place: bytes
     clock: Callable[[], float]
     transport: Transport
-    roster: Callable[[], tuple[Rank, bytes]]
-    """The current one's rank, and its signed bytes."""
+    roster: Callable[[], tuple[Rank, News]]
     on_datagram: Callable[[Node, bytes], None]
     on_stream: Callable[[Stream, str], None]
     boot: PrivateKey = field(default_factory=PrivateKey.generate)
@@ -75,12 +74,23 @@ class Peer:
         self._pause_s = _SOONEST_GREETING_S
         self.streams = Streams(node, self._seal, run.on_stream)
         self.mismatch: str | None = None
+        self.misled_rank: Rank | None = None
+        """That of the last roster that it showed, if a revoked member has had a hand in that."""
         self.clock_ahead_s = 0.0
         self.traffic = Traffic()
 
     @property
     def node(self) -> Node:
         return self.streams.node
+
+    @property
+    def problem(self) -> str | None:
+        if self.misled_rank == self._roster_rank:
+            return (
+                f"{self.node.name} follows a revoked member. If that lasts, the member has told it that others are "
+                f"revoked: run `baton revoke {self.node.name}`, delete its mesh/ folder, and invite it again."
+            )
+        return self.mismatch
 
     def send(self, datagram: bytes) -> None:
         if self._channel is None:
@@ -127,10 +137,10 @@ class Peer:
     def show_roster(self) -> None:
         if self._loop.time() >= self._roster_sent_s + _ROSTER_EVERY_S:
             self._roster_sent_s = self._loop.time()
-            self.show(self._run.roster()[1])
+            self.show()
 
-    def show(self, signed_roster: bytes) -> None:
-        self.tell(NewRoster(boot=self._run.boot_key, signed=signed_roster))
+    def show(self) -> None:
+        self.tell(NewRoster(boot=self._run.boot_key, news=self._run.roster()[1]))
 
     def greet(self) -> None:
         """Soon, and again until there is a channel and the peer has our roster."""

@@ -22,19 +22,19 @@ class ApiAuthority(Record):
     chain: tuple[bytes, ...]
     """Each key's certificate from the key before it, newest first."""
     made_s: float
-    revoked_members: int
-    """How many there were when it was made. Any later one may know it."""
+    revoked_members: tuple[str, ...]
+    """The ids of those that there were when it was made. Any later one may know it."""
 
 
 def first(now_s: float) -> ApiAuthority:
     key = Key.generate()
     certificate = certificates.api_authority(key, now_s + LIFE_S)
-    return ApiAuthority(seed=key.seed, certificate=certificate, chain=(), made_s=now_s, revoked_members=0)
+    return ApiAuthority(seed=key.seed, certificate=certificate, chain=(), made_s=now_s, revoked_members=())
 
 
 def current(held: ApiAuthority, roster: Roster, now_s: float) -> ApiAuthority:
     """`held`, or its successor if one is due."""
-    revoked = sum(each.node.role is Role.MEMBER for each in roster.revoked)
+    revoked = tuple(sorted(each.node.id for each in roster.revoked if each.node.role is Role.MEMBER))
     if revoked == held.revoked_members and now_s < held.made_s + IN_USE_S:
         return held
     successor = first(now_s)

@@ -1,5 +1,7 @@
 """Who belongs to the cluster, as its coordinator last signed it."""
 
+import hashlib
+import json
 import re
 from enum import StrEnum
 from functools import cached_property, lru_cache
@@ -48,24 +50,38 @@ class Node(Record):
         return node_id(self.key)
 
 
-class Revocation(Record):
+class Deed(Record):
+    """A join or a revocation. It is signed once, and nobody signs it again: `deeds` says which count."""
+
     node: Node
-    proof: bytes = b""
-    """The coordinator's signature, which convinces the node without showing it the roster."""
+    """As it was then."""
+    revokes: bool
+    upholds: tuple[str, ...]
+    """In a revocation, the digests of that node's deeds which still count: those that the signer knew."""
+    signer: bytes
+    """The key of the coordinator that made it."""
+    asker: str
+    """The id of the member that gave the order."""
+    signature: bytes = b""
 
+    @cached_property
+    def authors(self) -> frozenset[str]:
+        return frozenset((node_id(self.signer), self.asker))
 
-class Voucher(Record):
-    """A coordinator's word that a key is a member's."""
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self._text() + self.signature).hexdigest()[:32]
 
-    sponsor: bytes
-    signature: bytes
+    def signed(self, coordinator: Key) -> Self:
+        return self.but(signature=coordinator.sign("deed", self._text()))
 
+    def is_authentic(self) -> bool:
+        return is_signed(self.signer, "deed", self._text(), self.signature)
 
-class Lineage(Record):
-    """A coordinator's key, and the way from it back to the first, for a node that was off when it joined."""
-
-    key: bytes
-    vouchers: tuple[Voucher, ...]
+    def _text(self) -> bytes:
+        """Not `encode`, which changes when a release adds a field."""
+        node = [self.node.key.hex(), self.node.name, self.node.role, [*map(str, self.node.endpoints)]]
+        return json.dumps([node, self.revokes, self.upholds, self.signer.hex(), self.asker]).encode()
 
 
 class Roster(Record):
@@ -79,11 +95,10 @@ class Roster(Record):
     coordinator: str
     """The coordinator's id."""
     nodes: tuple[Node, ...]
-    revoked: tuple[Revocation, ...] = ()
+    deeds: tuple[Deed, ...]
+    """The first is the founder's own join."""
     relays: tuple[Address, ...] = ()
     """Includes relays that were invited and have yet to join: they can only wait to be dialled."""
-    vouchers: dict[str, Voucher] = {}
-    """By the member's id."""
     api_authority: str = ""
     """The id of its key. A member renews its certificate when this changes."""
 
@@ -96,22 +111,9 @@ class Roster(Record):
         return self.reign, self.version
 
     @cached_property
-    def lineage(self) -> Lineage:
-        if (coordinator := self.get(self.coordinator)) is None:
-            raise ValueError("the roster does not list its coordinator")
-        return Lineage(key=coordinator.key, vouchers=tuple(self._forebears().values()))
-
-    def trusts(self, lineage: Lineage) -> bool:
-        """Whether the first key in it that this roster has heard of is a member's, and is not revoked."""
-        key = lineage.key
-        for voucher in lineage.vouchers:
-            if self.get(node_id(key)) or self.revocation(node_id(key)):
-                break
-            if not is_signed(voucher.sponsor, "member", key, voucher.signature):
-                return False
-            key = voucher.sponsor
-        node = self.get(node_id(key))
-        return node is not None and node.key == key and node.role is Role.MEMBER
+    def _revocations(self) -> dict[str, Deed]:
+        """By the node's id."""
+        return {deed.node.id: deed for deed in self.deeds if deed.revokes}
 
     def get(self, identifier: str) -> Node | None:
         return next((node for node in self.nodes if node.id == identifier), None)
@@ -119,18 +121,15 @@ class Roster(Record):
     def named(self, name: str) -> Node | None:
         return next((node for node in self.nodes if node.name.lower() == name.lower()), None)
 
-    def revocation(self, identifier: str) -> Revocation | None:
-        return next((entry for entry in self.revoked if entry.node.id == identifier), None)
+    @property
+    def revoked(self) -> list[Deed]:
+        return list(self._revocations.values())
+
+    def revocation(self, identifier: str) -> Deed | None:
+        return self._revocations.get(identifier)
 
     def signed(self, coordinator: Key) -> bytes:
-        """It vouches for every member and proves every revocation itself, since an earlier one may be revoked."""
-        members = (node for node in self.nodes if node.role is Role.MEMBER and node.id != self.cluster)
-        vouchers = {
-            node.id: Voucher(sponsor=coordinator.public, signature=coordinator.sign("member", node.key))
-            for node in members
-        }
-        revoked = tuple(each.but(proof=coordinator.sign("revoked", each.node.key)) for each in self.revoked)
-        text = self.but(vouchers=vouchers | self._forebears(), revoked=revoked).encode()
+        text = self.encode()
         return coordinator.sign("roster", text) + text
 
     @staticmethod
@@ -139,17 +138,10 @@ class Roster(Record):
         """Raises ValueError unless the coordinator that it names has signed it. Anyone can name themselves."""
         signature, text = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
         roster = Roster.model_validate_json(text)
-        if not is_signed(roster.lineage.key, "roster", text, signature):
+        coordinator = roster.get(roster.coordinator)
+        if not (coordinator and is_signed(coordinator.key, "roster", text, signature)):
             raise ValueError("the roster's signature is wrong")
         return roster
-
-    def _forebears(self) -> dict[str, Voucher]:
-        found: dict[str, Voucher] = {}
-        member = self.coordinator
-        while member in self.vouchers and member not in found:
-            found[member] = self.vouchers[member]
-            member = node_id(found[member].sponsor)
-        return found
 
 
 def checked_name(name: str) -> str:

@@ -1,11 +1,12 @@
 """How the coordinator's role passes from one member to another. Each step takes credentials and returns the next.
 
 A coordinator signs with its own node's key, which it shows to nobody. So the copy that members keep lets none of them
-sign as another, and a revoked member's signature is worth nothing to a node that knows of the revocation.
+sign as another. A new coordinator signs the roster afresh, but not the deeds in it.
 """
 
-from baton_agent.mesh import forks
+from baton_agent.mesh import deeds, forks
 from baton_agent.mesh.credentials import Credentials, Heritage
+from baton_agent.mesh.notices import News
 from baton_agent.mesh.roster import Roster
 
 
@@ -17,27 +18,38 @@ def promoted(state: Credentials, followers: int) -> Credentials:
     return _in_office(state, roster)
 
 
-def shown(state: Credentials, signed: bytes, now_s: float) -> Credentials:
-    """After a roster whose signer this node trusts, and which does not revoke it. It is `state` if nothing is new."""
-    offered, kept = Roster.read(signed), forks.sifted(state.rosters, signed)
-    roster = forks.union(*map(Roster.read, kept))
+def shown(state: Credentials, news: News, now_s: float) -> Credentials:
+    """It is `state` if nothing is new. Anyone may send news: it proves itself, or counts for nothing."""
+    try:
+        offered = Roster.read(news.signed)
+    except ValueError:
+        return state
+    own_id, held = state.key.id, Roster.read(state.grant.roster)
+    if offered.cluster != held.cluster:
+        return state
+    standing = deeds.merged(state.deeds, (*news.deeds, *offered.deeds))
+    if own_id not in deeds.admitted(standing):
+        return state.but(revoked=True)
+    followed = forks.preferred(held, offered, standing, own_id)
+    if followed.coordinator == own_id and not (state.authority or state.heritage):
+        followed = held
     # The same rank with other contents: a restored coordinator has counted up to where it had been before.
-    is_twin = offered.rank == roster.rank and offered != roster
-    if roster.get(state.key.id) is None or (tuple(kept) == state.rosters and not (is_twin and state.authority)):
+    is_twin = state.authority and offered.rank == held.rank and offered != held
+    if followed is held and standing == state.deeds and not is_twin:
         return state
-    if roster.coordinator != state.key.id:
-        if state.authority:
-            heritage = Heritage(authority=state.authority, reign=state.roster.reign, made_s=now_s)
-            state = state.but(authority=None, heritage=heritage)
-        return state.but(grant=state.grant.but(roster=kept[0]), unmerged=tuple(kept[1:]))
-    if not (state.authority or state.heritage):
-        return state
-    # A node that has no authority yet was restored from a backup that is older than its promotion.
-    nodes = tuple(state.node if node.id == state.key.id else node for node in roster.nodes)
-    return _in_office(state, roster.but(version=max(roster.version, offered.version) + 1, nodes=nodes))
+    if followed.coordinator == own_id:
+        # A node that has no authority yet was restored from a backup that is older than its promotion.
+        roster = forks.amended(followed, standing)
+        nodes = tuple(state.node if node.id == own_id else node for node in roster.nodes)
+        return _in_office(state, roster.but(version=roster.version + 1, nodes=nodes))
+    if state.authority:
+        heritage = Heritage(authority=state.authority, reign=held.reign, made_s=now_s)
+        state = state.but(authority=None, heritage=heritage)
+    grant = state.grant if followed is held else state.grant.but(roster=news.signed)
+    return state.but(grant=grant, deeds=standing)
 
 
 def _in_office(state: Credentials, roster: Roster) -> Credentials:
     if state.heritage:
         state = state.but(authority=state.heritage.authority.without_open_invites(), heritage=None)
-    return state.but(grant=state.grant.but(roster=roster.signed(state.key)), unmerged=())
+    return state.signing(roster)

@@ -1,18 +1,19 @@
 """Holds the credentials and the peers, and takes each arriving packet to where it belongs."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from baton_agent.errors import BatonError
-from baton_agent.mesh import authority, credentials, notices, settings, succession
+from baton_agent.mesh import authority, credentials, deeds, forks, notices, settings, succession
 from baton_agent.mesh.channel import SEALED, SENDER
 from baton_agent.mesh.credentials import Credentials
-from baton_agent.mesh.keys import is_signed, node_id
-from baton_agent.mesh.notices import NOTICE, Duplicate, Hello, Join, NewRoster, Notice, Revoked, Unknown, Verdict
+from baton_agent.mesh.keys import node_id
+from baton_agent.mesh.notices import NOTICE, Duplicate, Hello, Join, NewRoster, News, Notice, Revoked, Unknown, Verdict
 from baton_agent.mesh.peer import Peer, Run
-from baton_agent.mesh.roster import Node, Rank, Revocation, Roster
+from baton_agent.mesh.roster import Deed, Node, Rank, Roster
 from baton_agent.mesh.streams import Stream
 from baton_agent.mesh.transport import Transport
 
@@ -49,20 +50,28 @@ class Switchboard:
             for watcher in self.watchers:
                 asyncio.get_running_loop().call_soon(watcher, state.roster)
 
-    def offer(self, signed: bytes) -> bool:
-        before, roster = self.state, self._trusted(signed)
-        if roster is None or self.ending:
+    def offer(self, news: News) -> bool:
+        before = self.state
+        if self.ending:
             return False
-        if roster.revocation(before.key.id):
+        if (state := succession.shown(before, news, self.run.clock())).revoked:
             self._accept_revocation()
             return False
-        self.commit(succession.shown(before, signed, self.run.clock()))
-        if self.state.unmerged != before.unmerged:
-            self._show_unmerged()
-        return self.state is not before
+        self.commit(state)
+        for node in (each.node for each in before.roster.revoked if state.roster.get(each.node.id)):
+            log.warning(
+                "%s is back in the cluster, because the member that revoked it has been revoked itself, by a "
+                "coordinator that had not heard of that. If it is to stay out, run `baton revoke %s`.",
+                *[node.name] * 2,
+            )
+        if state.news.deeds and state.deeds != before.deeds:
+            for peer in self.peers.values():
+                peer.show()
+        return state is not before
 
     async def remind_coordinator(self) -> None:
-        self._show_unmerged()
+        if self.state.news.deeds and (coordinator := self.peers.get(self.state.roster.coordinator)):
+            coordinator.show()
 
     async def remind_revoked(self) -> None:
         """The first notice may have been lost, and a relay sends nothing that would draw another."""
@@ -77,13 +86,8 @@ class Switchboard:
             while self.peers:
                 self.peers.popitem()[1].close(reason)
 
-    def _show_unmerged(self) -> None:
-        if coordinator := self.peers.get(self.state.roster.coordinator):
-            for signed in self.state.unmerged:
-                coordinator.show(signed)
-
-    def _roster(self) -> tuple[Rank, bytes]:
-        return self.state.roster.rank, self.state.grant.roster
+    def _roster(self) -> tuple[Rank, News]:
+        return self.state.roster.rank, self.state.news
 
     def _follow_roster(self) -> None:
         if self.ending:
@@ -123,10 +127,10 @@ class Switchboard:
                 if not isinstance(notice, Revoked):
                     self._turn_away(revocation)
             case NewRoster() if peer is None or peer.speaks_for(notice.boot):
-                if peer and not self._trusted(notice.signed):
-                    peer.show_roster()  # it may not know that its coordinator is revoked
-                self.offer(notice.signed)
-            case Revoked() if self._is_proven(notice):
+                self.offer(notice.news)
+                with contextlib.suppress(ValueError):
+                    self._put_right(sender, Roster.read(notice.news.signed))
+            case Revoked() if self.state.key.id not in deeds.admitted(deeds.merged(self.state.deeds, notice.proof)):
                 self._accept_revocation()
             case Hello() if peer:
                 peer.hear(notice)
@@ -141,16 +145,16 @@ class Switchboard:
                     "then join with a new invite."
                 )
 
-    def _trusted(self, signed: bytes) -> Roster | None:
-        try:
-            roster = Roster.read(signed)
-        except ValueError:
-            return None
-        return roster if self.state.roster.trusts(roster.lineage) else None
-
-    def _is_proven(self, notice: Revoked) -> bool:
-        is_authentic = is_signed(notice.signer.key, "revoked", self.state.key.public, notice.proof)
-        return is_authentic and self.state.roster.trusts(notice.signer)
+    def _put_right(self, sender: bytes, theirs: Roster) -> None:
+        """Answers a node that lacks a revocation, whatever the rank of its roster."""
+        ours = self.state.roster
+        if peer := self.peers.get(node_id(sender)):
+            is_misled = not ours.get(theirs.coordinator) or forks.is_misled(theirs, ours.deeds)
+            peer.misled_rank = theirs.rank if is_misled else None
+            if is_misled:
+                peer.show_roster()
+        else:  # its join may be void
+            self._prove(sender, (each for each in ours.revoked if any(deeds.voids(each, d) for d in theirs.deeds)))
 
     def _judge(self, sender: bytes, join: Join) -> Verdict:
         try:
@@ -163,8 +167,12 @@ class Switchboard:
             return Verdict(attempt=join.attempt, refusal=f"The coordinator cannot store its roster: {error.strerror}.")
         return Verdict(attempt=join.attempt, grant=grant)
 
-    def _turn_away(self, revocation: Revocation) -> None:
-        self._reply(revocation.node.key, Revoked(proof=revocation.proof, signer=self.state.roster.lineage))
+    def _turn_away(self, revocation: Deed) -> None:
+        self._prove(revocation.node.key, [revocation])
+
+    def _prove(self, recipient: bytes, revocations: Iterable[Deed]) -> None:
+        if proof := deeds.with_grounds(revocations, self.state.deeds):
+            self._reply(recipient, Revoked(proof=proof))
 
     def _reply(self, recipient: bytes, notice: Notice) -> None:
         self.transport.reply(node_id(recipient), notices.seal(notice, self.state.key, recipient))

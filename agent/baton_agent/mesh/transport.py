@@ -17,7 +17,7 @@ from typing import Any
 import zenoh
 
 from baton_agent.errors import BatonError
-from baton_agent.mesh import certificates
+from baton_agent.mesh import certificates, sounding
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.keys import Key
 
@@ -34,7 +34,9 @@ LANES = (
 URGENT = 0
 KNOCK_S = 8.0
 DIAL_S = 4.0
-"""One attempt of a session that keeps dialling. Closing the session waits for it."""
+"""One attempt of a session that keeps dialling. Closing the session waits for it, so it is longer only if need be."""
+DIAL_ROUND_TRIPS = 6
+"""A dial takes three or four, if nothing is lost."""
 _MOST_WAITING_PACKETS = 4096
 _RECEIVE_BUFFER_BYTES = 4 << 20
 # With Zenoh's default threads, one dead node can stall the traffic between the others.
@@ -116,19 +118,25 @@ def _configuration(
     return zenoh.Config.from_json5(json.dumps(settings))
 
 
-async def _open(configuration: zenoh.Config) -> zenoh.Session:
-    """Opening cannot be interrupted. So it has a thread that nobody waits for, and a late session is closed."""
-    os.environ.setdefault("ZENOH_RUNTIME", _THREADS)
-    opened: Future[zenoh.Session] = Future()
+def _in_thread[Result](work: Callable[[], Result], *, daemon: bool) -> Future[Result]:
+    """For work that cannot be interrupted. The process waits for it at its end, unless `daemon`."""
+    done: Future[Result] = Future()
 
-    def work() -> None:
+    def run() -> None:
         try:
-            opened.set_result(zenoh.open(configuration))
-        except zenoh.ZError as error:
-            opened.set_exception(error)
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
 
-    opened.set_running_or_notify_cancel()
-    threading.Thread(target=work, daemon=True).start()
+    done.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=daemon).start()
+    return done
+
+
+async def _open(configuration: zenoh.Config) -> zenoh.Session:
+    """A session that comes too late is closed. If Zenoh returned while Python shut down, the process would abort."""
+    os.environ.setdefault("ZENOH_RUNTIME", _THREADS)
+    opened = _in_thread(lambda: zenoh.open(configuration), daemon=False)
     try:
         return await asyncio.wrap_future(opened)
     except asyncio.CancelledError:
@@ -171,9 +179,13 @@ class Transport:
         self._publishers: dict[tuple[str, int], zenoh.Publisher] = {}
         self._arrived: deque[bytes] = deque(maxlen=_MOST_WAITING_PACKETS)
         self._drain_is_due = False
+        self._dial_s = DIAL_S
 
-    async def open(self, tls: Pass, listen: Address | None, dial: Iterable[Address]) -> None:
-        """Becomes a router that keeps dialling. Zenoh cannot change a session, so this replaces the last one."""
+    async def open(self, tls: Pass, listen: Address | None, dial: Iterable[Address], trip_s: float = 0.0) -> None:
+        """Becomes a router that keeps dialling. Zenoh cannot change a session, so this replaces the last one.
+
+        `trip_s` is the longest round trip to an address that it dials.
+        """
         # The last session holds the port until its dials have ended, or for 30 s if a handshake was left half done.
         # This one dials meanwhile, and listens when it can.
         self._retire()
@@ -183,22 +195,34 @@ class Transport:
         ports = _endpoints([listen] if listen else [], retry_ms=200)
         if not self._closings:
             ports |= {"timeout_ms": 5000, "exit_on_failure": True}
+        dial_s = max(DIAL_S, DIAL_ROUND_TRIPS * trip_s)
         try:
-            self._adopt(await _open(_configuration(tls, "router", ports, _endpoints(dial, retry_ms=3000), DIAL_S)))
+            self._adopt(await _open(_configuration(tls, "router", ports, _endpoints(dial, retry_ms=3000), dial_s)))
+            self._dial_s = dial_s
         except zenoh.ZError as error:
             raise BatonError(f"Cannot listen on {listen}: something else has just taken the port.") from error
 
+    def has_patience_for(self, trip_s: float) -> bool:
+        """With one round trip to spare, so that a wavering one does not keep reopening the session."""
+        return (DIAL_ROUND_TRIPS - 1) * trip_s <= self._dial_s
+
     async def knock(self, tls: Pass, address: Address) -> None:
         """Dials one address once, and forwards for nobody. Raises `Unanswered` or `Stranger`."""
+        # Zenoh is given only an address that answers, since a process cannot end in the middle of its dial.
         try:
-            self._adopt(await _open(_configuration(tls, "peer", _endpoints([]), _endpoints([address]), KNOCK_S)))
+            trip_s = await asyncio.wrap_future(_in_thread(lambda: sounding.round_trip_s(address, KNOCK_S), daemon=True))
+        except socket.gaierror as error:
+            raise Unresolved(f"{address} does not resolve") from error
+        if trip_s is None:
+            raise Unanswered(f"{address} did not answer")
+        dial_s = max(KNOCK_S, DIAL_ROUND_TRIPS * trip_s)
+        try:
+            self._adopt(await _open(_configuration(tls, "peer", _endpoints([]), _endpoints([address]), dial_s)))
         except zenoh.ZError as error:
             if "not valid for name" in str(error):
                 raise Stranger(f"{address} is a node of this cluster, but not certified for that address") from error
             if "certificate" in str(error):
                 raise Stranger(f"{address} belongs to another cluster") from error
-            if "lookup" in str(error):
-                raise Unresolved(f"{address} does not resolve") from error
             raise Unanswered(f"{address} did not answer") from error
 
     async def close(self) -> None:

@@ -11,7 +11,7 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, certificates
 from baton_agent.mesh import settings as local
 from baton_agent.mesh.dialer import Dialer
-from baton_agent.mesh.notices import Grant, Renewal
+from baton_agent.mesh.notices import Grant, News, Renewal
 from baton_agent.mesh.settings import Settings
 from baton_agent.mesh.streams import Priority, Stream
 from baton_agent.mesh.switchboard import Switchboard
@@ -70,10 +70,10 @@ class Upkeep:
             return
         request = Renewal(claim=claim, clock_s=board.run.clock())
         if state.authority:
-            state, grant = authority.certify(state, state.key.public, state.node.role, request, request.clock_s)
+            state, grant = authority.certify(state, state.key.id, request, request.clock_s)
         else:
             grant = await self._ask_coordinator(request)
-            board.offer(grant.roster)
+            board.offer(News(signed=grant.roster))
             state = board.state
         board.commit(state.but(claim=claim, grant=grant.but(roster=state.grant.roster)))
         if self._https:
@@ -83,11 +83,9 @@ class Upkeep:
 
     async def certify(self, stream: Stream) -> None:
         """The coordinator's side of `renew`."""
-        request, node = Renewal.model_validate_json(await stream.receive() or b""), stream.peer
+        request = Renewal.model_validate_json(await stream.receive() or b"")
         authority.held(self._board.state)
-        if self._board.state.roster.get(node.id) is None:
-            raise BatonError(authority.REVOKED)
-        state, grant = authority.certify(self._board.state, node.key, node.role, request, self._board.run.clock())
+        state, grant = authority.certify(self._board.state, stream.peer.id, request, self._board.run.clock())
         self._board.commit(state)
         await stream.send(grant.encode())
 
@@ -130,7 +128,7 @@ class Upkeep:
         return expires_soon or not certificates.is_api_authority(grant.api_authority, roster.api_authority)
 
     async def _ask_coordinator(self, request: Renewal) -> Grant:
-        coordinator = self._board.peers[self._board.state.roster.coordinator]
+        coordinator = self._board.peers[authority.coordinator_of(self._board.state.roster).id]
         try:
             async with asyncio.timeout(_RENEWAL_TIMEOUT_S), coordinator.open(RENEW, Priority.NORMAL) as stream:
                 await stream.send(request.encode())

@@ -27,7 +27,7 @@ class Header(pydantic.BaseModel, frozen=True):
     state_format: int
     release: str
     node_id: str
-    made_at: str
+    made_s: float
     # The names in the node's store, and whether their files are in the backup.
     models: list[str]
     has_models: bool

@@ -60,7 +60,7 @@ def back_up(state: StateFolder, output: IO[bytes], progress: Progress, *, with_m
         state_format=formats.FORMAT,
         release=RELEASE,
         node_id=_node_id(state),
-        made_at=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
+        made_s=time.time(),
         models=store.names(),
         has_models=with_models,
     )
@@ -108,7 +108,7 @@ def restore(state: StateFolder, path: Path, progress: Progress, *, replaces: boo
             stagings = {
                 name: stack.enter_context(store.changing(name, progress)) for name in new if reader.header.has_models
             }
-            with writing_to(root):
+            with writing_to(store.folder if stagings else root):
                 meter = Meter(progress, f"Reading {path.name}", path.stat().st_size)
                 reader.unpack(lambda name: _place(name, draft, stagings), meter)
             if CREDENTIALS not in node_files(draft):
@@ -121,7 +121,7 @@ def restore(state: StateFolder, path: Path, progress: Progress, *, replaces: boo
             aside = _take_over(root, draft, reader.header.state_format)
     formats.bring_up_to_date(state)
     with formats.stopped(state, "The invites in the backup are to be withdrawn"):
-        node = credentials.withdraw_invites(state.mesh)
+        node = credentials.note_restored(state.mesh, reader.header.made_s)
         if aside:
             keyring.recall(state, StateFolder(aside), node.node.id)
     untouched = [name for name in reader.header.models if name not in new]

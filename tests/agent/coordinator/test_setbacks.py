@@ -13,9 +13,10 @@ from baton_agent.coordinator.plan import Wishes
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.mesh.keys import Key
-from baton_agent.mesh.roster import Node, Role
+from baton_agent.mesh.roster import Role
 from baton_agent.node import pipeline, reports
 from tests.agent.coordinator.rig import ALL, MB, NOTHING, Rig, eventually, failure_of, live_workers
+from tests.agent.mesh.world import with_newcomer
 
 pytestmark = pytest.mark.anyio
 
@@ -139,10 +140,8 @@ async def test_listings_that_the_coordinator_had_forgotten_are_put_right_when_th
 
 async def test_a_newcomer_can_be_asked_about_before_membership_has_heard_of_it(rig):
     cluster, board = rig.agent.cluster, rig.agent.cluster.mesh._board
-    newcomer = Node(key=Key.generate().public, name="x", role=Role.MEMBER, endpoints=())
-    roster = board.state.roster
-    roster = roster.but(version=roster.version + 1, nodes=(*roster.nodes, newcomer))
-    board.commit(board.state.with_roster(roster.signed(board.state.key)))
+    newcomer = Key.generate()
+    board.commit(with_newcomer(board.state, newcomer, "x", Role.MEMBER, cluster.id)[0])
     assert (cluster.id in cluster.present(), cluster.absence(newcomer.id)) == (True, None)
 
 

@@ -243,19 +243,15 @@ async def test_a_node_that_missed_a_join_hears_the_newcomer_without_the_coordina
 @in_cluster
 async def test_only_newer_authentic_rosters_are_adopted_and_signatures_keep_their_purpose(cluster):
     a, b = await cluster.pair()
-    old = a.signed_rosters[0]
+    old = a.news
     await cluster.stop(b)
     await cluster.add(a, "c")
-    assert not b.offer_roster(a.roster.signed(Key.generate())) and not b.offer_roster(b"")
+    assert not any(b.offer(notices.News(signed=each)) for each in (a.roster.signed(Key.generate()), b""))
     b = await cluster.start("b")
-    assert [b.offer_roster(a.signed_rosters[0]), b.offer_roster(a.signed_rosters[0]), b.offer_roster(old)] == [
-        True,
-        False,
-        False,
-    ]
+    assert [b.offer(a.news), b.offer(a.news), b.offer(old)] == [True, False, False]
     forged = a.roster.but(version=99).encode()
     assert b.verify(forged, a.sign(forged)) and not b.verify(b"other", a.sign(forged)) and not b.verify(forged, b"")
-    assert not b.offer_roster(a.sign(forged) + forged)
+    assert not b.offer(notices.News(signed=a.sign(forged) + forged))
 
 
 @in_cluster

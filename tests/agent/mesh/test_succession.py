@@ -1,117 +1,20 @@
 """Who is the coordinator: first with credentials alone, and then between real nodes."""
 
 import base64
-import itertools
 import shutil
 from random import Random
 
 import pytest
 
 from baton_agent.errors import BatonError
-from baton_agent.mesh import authority, certificates, credentials, succession
-from baton_agent.mesh.credentials import Credentials, Heritage
+from baton_agent.mesh import authority, credentials, deeds
 from baton_agent.mesh.keys import Key
-from baton_agent.mesh.notices import Claim, Renewal, Revoked
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.mesh.notices import News, Renewal, Revoked
 from baton_agent.mesh.roster import Node, Role, Roster
+from baton_agent.mesh.settings import Settings
 from tests.agent.mesh.cluster import ask, free_address, in_cluster, parted, until
-
-POINT = certificates.api_point(Key(bytes(32)))
-
-
-class World:
-    """Nodes' credentials, by name. A node that learns of its revocation is gone."""
-
-    def __init__(self, random, members="", compute=""):
-        self.random, self.nodes = random, {}
-        self.nodes["a"] = authority.found(self._key(), self._request("a"), None, None)
-        for name in members + compute:
-            self.join("a", name, Role.MEMBER if name in members else Role.COMPUTE)
-        self.meet(*self.nodes)
-
-    def __getitem__(self, name):
-        return self.nodes[name]
-
-    def join(self, coordinator, name, role=Role.MEMBER):
-        key, request = self._key(), self._request(name)
-        state, grant = authority.certify(self[coordinator], key.public, role, request, 0)
-        heritage = Heritage(authority=state.authority, reign=state.roster.reign, made_s=0)
-        self.nodes[coordinator] = state
-        self.nodes[name] = Credentials(
-            seed=key.seed,
-            link_authority=state.link_authority,
-            claim=request.claim,
-            grant=grant,
-            listener=None,
-            advertise=None,
-            heritage=heritage if role is Role.MEMBER else None,
-        )
-
-    def promote(self, name, followers=1):
-        self.nodes[name] = succession.promoted(self[name], followers)
-
-    def revoke(self, coordinator, name):
-        self.nodes[coordinator] = authority.revoke(self[coordinator], name, 0)
-
-    def meet(self, *names):
-        """They show each other their rosters until nothing changes."""
-        for _ in range(10):
-            before = dict(self.nodes)
-            for giver, taker in itertools.permutations(names, 2):
-                for signed in self[giver].rosters if giver in self.nodes else ():
-                    self._show(taker, signed)
-            if self.nodes.keys() == before.keys() and all(self[name] is before[name] for name in before):
-                return
-        pytest.fail("The rosters never settle.")
-
-    def coordinators(self):
-        return [name for name, state in self.nodes.items() if state.authority]
-
-    def followed(self):
-        return {state.roster.get(state.roster.coordinator).name for state in self.nodes.values()}
-
-    def _show(self, name, signed):
-        offered = Roster.read(signed)
-        if name in self.nodes and self[name].roster.trusts(offered.lineage):
-            if offered.revocation(self[name].key.id):
-                del self.nodes[name]
-            else:
-                self.nodes[name] = succession.shown(self[name], signed, 0)
-
-    def _key(self):
-        return Key(self.random.randbytes(32))
-
-    def _request(self, name):
-        return Renewal(claim=Claim(name=name, endpoints=(), hosts=(), api_point=POINT), clock_s=0)
-
-
-def names(roster):
-    return "".join(sorted(node.name for node in roster.nodes))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_after_any_promotions_joins_and_partitions_there_is_one_coordinator_and_no_news_is_lost(seed):
-    world = World(random := Random(seed), "bc", "xy")
-    newcomers, revoked = iter("defghijklmnopq"), set()
-    for _ in range(14):
-        coordinator = random.choice(world.coordinators())
-        match random.choice(["promote", "promote", "join", "revoke", "meet", "meet"]):
-            case "promote":
-                heirs = [name for name, state in world.nodes.items() if state.heritage]
-                if heirs:
-                    world.promote(random.choice(heirs), random.randint(1, 2))
-            case "join" if len(world.nodes) < 8:
-                world.join(coordinator, next(newcomers))
-            case "revoke" if world[coordinator].roster.named(name := random.choice("xy")):
-                world.revoke(coordinator, name)
-                revoked.add(name)
-            case "meet":
-                world.meet(*random.sample(sorted(world.nodes), 3))
-    expected = "".join(sorted(world.nodes.keys() - revoked))
-    highest = max(state.roster.reign for state in world.nodes.values())
-    world.meet(*world.nodes)
-    (winner,) = world.coordinators()
-    assert {state.rosters for state in world.nodes.values()} == {world[winner].rosters}
-    assert (names(world[winner].roster), world[winner].roster.reign) == (expected, highest)
+from tests.agent.mesh.world import World, claim, names, revoked
 
 
 @pytest.mark.parametrize(("winner", "loser"), ["bc", "cb"])
@@ -135,7 +38,7 @@ def test_a_coordinator_steps_down_on_a_third_nodes_word_and_its_revocations_hold
     assert names(world["a"].roster) == names(world["c"].roster) == "abc"
     # It survives a successor that never heard of it.
     world.promote("c")
-    assert (names(Roster.read(world["c"].grant.roster)), world["c"].unmerged) == ("abc", ())
+    assert (names(Roster.read(world["c"].grant.roster)), world["c"].news.deeds) == ("abc", ())
 
 
 def test_a_node_that_was_off_follows_a_coordinator_that_joined_under_others_it_never_knew():
@@ -157,7 +60,71 @@ def test_a_revoked_member_gains_nothing_by_promoting_itself_or_a_node_of_its_own
     world.revoke("b", "a")
     world.join("b", "p")
     world.promote("p")
-    assert not any(world[name].roster.trusts(world[rogue].roster.lineage) for name in "ac" for rogue in "bp")
+    before = world["a"], world["c"]
+    world.meet(*"abcp")
+    assert (world["a"], world["c"]) == before
+
+
+@pytest.mark.parametrize("way", ["it is still in office", "its old roster is replayed", "it is promoted"])
+@pytest.mark.parametrize("by_order", [False, True], ids=["signed", "asked for"])
+def test_a_former_coordinator_that_was_away_cannot_be_made_to_act_for_a_revoked_member(way, by_order):
+    world = World(Random(0), "bcr", "x")
+    old = world["a"].news
+    world.promote("b")
+    world.meet(*"bcrx" + "a" * (way != "it is still in office"))
+    world.revoke("b", "r")
+    world.meet(*"bcx")
+
+    def misdeeds(coordinator):
+        world.join(coordinator, "p", asker="r")
+        world.revoke(coordinator, "c", asker="r")
+
+    world.promote("r")
+    if not by_order:
+        misdeeds("r")
+    # A roster of no rank is not followed, unless it revokes the coordinator.
+    if way == "its old roster is replayed":
+        world.revoke("r", "b")
+    world.show("a", News(signed=world["r"].roster.but(term=0).signed(world["r"].key)))
+    world.show("a", old)
+    if way == "it is promoted":
+        world.promote("a", followers=9)
+    if by_order:
+        misdeeds("a")
+    assert world["a"].authority and "p" in names(world["a"].roster) and "c" in revoked(world["a"].roster)
+    world.nodes["a"], _ = authority.certify(world["a"], world["p"].key.id, Renewal(claim=claim("p"), clock_s=0), 0)
+    world.promote("p", followers=99)
+
+    for name in "bcx":
+        for rogue in "arp":
+            world.show(name, world[rogue].news)
+        assert (names(world[name].roster), world[name].roster.coordinator) == ("abcx", world["b"].key.id)
+    world.meet(*"abcx")
+    assert world["b"].roster == world["c"].roster == world["x"].roster and names(world["b"].roster) == "abcx"
+    assert (world["a"].roster == world["b"].roster) == (way != "its old roster is replayed")
+
+
+def test_a_second_revocation_by_a_misled_coordinator_upholds_no_more_than_the_first():
+    world = World(Random(0), "br")
+    world.promote("b")
+    world.revoke("b", "r")
+    world.join("a", "p", asker="r")
+    world.revoke("a", "r")
+    world.meet("a", "b")
+    assert names(world["a"].roster) == names(world["b"].roster) == "ab"
+
+
+def test_what_a_member_did_before_its_revocation_stands_and_its_open_invites_do_not():
+    world = World(Random(0), "bc", "xy")
+    world.join("a", "d", asker="c")
+    world.revoke("a", "x", asker="c")
+    with pytest.raises(BatonError, match="c cannot revoke itself"):
+        world.revoke("a", "c", asker="c")
+    world.revoke("a", "c")
+    world.meet("a", "b")
+    assert (names(world["b"].roster), revoked(world["b"].roster)) == ("abdy", {"c", "x"})
+    with pytest.raises(BatonError, match="made on a member that has since been revoked"):
+        world.join("a", "e", asker="c")
 
 
 def test_nodes_that_followed_a_revoked_member_return_when_they_hear_of_the_revocation():
@@ -175,14 +142,15 @@ def test_nodes_that_followed_a_revoked_member_return_when_they_hear_of_the_revoc
 
 def test_a_compute_node_can_make_no_coordinator_of_itself_or_of_another_key():
     world = World(Random(0), "b", "x")
-    state, puppet = world["x"], Key.generate()
-    as_member = state.node.but(role=Role.MEMBER)
-    nodes = (world["a"].node, as_member, Node(key=puppet.public, name="p", role=Role.MEMBER, endpoints=()))
-    own = Roster.read(state.roster.but(term=2, coordinator=state.key.id, nodes=nodes).signed(state.key))
-    puppets = Roster.read(own.but(term=3, coordinator=puppet.id).signed(puppet))
-    misnamed = puppets.lineage.vouchers[0].but(sponsor=world["a"].key.public)
-    for lineage in (own.lineage, puppets.lineage, puppets.lineage.but(vouchers=(misnamed,))):
-        assert not world["b"].roster.trusts(lineage)
+    state, puppet, before = world["x"], Key.generate(), world["b"]
+    as_member, p = state.node.but(role=Role.MEMBER), Node(key=puppet.public, name="p", role=Role.MEMBER, endpoints=())
+    made = [deeds.admission(node, state.key, state.key.id) for node in (as_member, p)]
+    misnamed = [each.but(signer=world["a"].key.public, asker=world["a"].key.id) for each in made]
+    upgraded = [each.but(node=as_member) for each in state.deeds if each.node == state.node]
+    roster = state.roster.but(term=2, nodes=(as_member, p), deeds=(*made, *misnamed, *upgraded, *state.deeds))
+    for key in (state.key, puppet):
+        world.show("b", News(signed=roster.but(coordinator=key.id).signed(key)))
+    assert world["b"] is before
     with pytest.raises(ValueError, match="signature"):
         Roster.read(state.roster.but(version=99).signed(state.key))
 
@@ -203,7 +171,7 @@ def promote(mesh, coordinator, followers=1):
 
 
 async def agree(coordinator, *others):
-    await until(lambda: all(each.signed_rosters == coordinator.signed_rosters for each in others))
+    await until(lambda: all(each.news == coordinator.news for each in others))
     assert coordinator.is_coordinator and not any(each.is_coordinator for each in others)
 
 
@@ -265,10 +233,49 @@ async def test_a_member_that_was_revoked_unawares_is_stopped_and_its_followers_r
         a.revoke("b")
         b.promote(2)
         await agree(b, x)
-        key = b._board.state.key
-        a._board._heed(x.node.key, Revoked(proof=key.sign("revoked", a.node.key), signer=b.roster.lineage))
-        assert not a.offer_roster(b.signed_rosters[0]) and not a._board.ending
+        state = b._board.state
+        a._board._heed(x.node.key, Revoked(proof=(deeds.revocation(state.deeds, a.node, state.key, b.node.id),)))
+        assert not a.offer(b.news) and not a._board.ending
     with pytest.raises(BatonError, match="revoked"):
         await b.ended()
     await agree(a, x)
     assert names(x.roster) == "ax"
+
+
+@in_cluster
+async def test_a_node_whose_join_is_void_is_told_and_a_revocation_that_is_void_is_named(cluster, caplog):
+    a, b = await cluster.pair()
+    c, x = await cluster.add(a, "c"), await cluster.add(a, "x", Role.COMPUTE)
+    await agree(a, b, c, x)
+    await cluster.stop(b)
+    await cluster.stop(x)
+    a.revoke("x")
+    late = await cluster.add(a, "late")
+    await agree(a, c, late)
+    await cluster.stop(a)
+    b = await Mesh.load(cluster.root / "b", Settings(relays=()))
+    promote(b, a)
+    b.revoke("a")
+    b._board.end("it starts again")
+    b = await cluster.start("b")
+    with pytest.raises(BatonError, match="revoked"):
+        await late.ended()
+    await agree(b, c)
+    assert names(c.roster) == "bcx"
+    assert any("x is back in the cluster" in each and "`baton revoke x`" in each for each in caplog.messages)
+
+
+@in_cluster
+async def test_a_node_that_a_revoked_member_has_turned_against_its_revoker_is_named_and_not_followed(cluster):
+    a, b = await cluster.pair()
+    c, r = await cluster.add(a, "c"), await cluster.add(a, "r")
+    await agree(a, b, c, r)
+    with parted([a, r], [b, c]):
+        promote(b, a)
+        b.revoke("r")
+        await agree(b, c)
+        a.revoke("b", asker=r.node)
+    await until(lambda: any("a follows a revoked member" in each for each in c.problems()))
+    assert not b.offer(a.news)
+    await agree(b, c)
+    assert names(c.roster) == "abc"
