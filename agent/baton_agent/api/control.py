@@ -16,6 +16,7 @@ from baton_agent.api.training_control import training_routes
 from baton_agent.coordinator import orders
 from baton_agent.coordinator.listings import Listing
 from baton_agent.coordinator.orders import Invitation, Order
+from baton_agent.coordinator.preview import PREVIEW, Question
 from baton_agent.coordinator.views import View
 from baton_agent.diagnostics import metrics
 from baton_agent.diagnostics.report.service import report_routes
@@ -45,6 +46,12 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     @app.post("/control/plan")
     async def plan(order: Order) -> View:
         return await orders.send(cluster, orders.PLAN, order)
+
+    @app.post("/control/preview")
+    async def preview(request: Request) -> View:
+        # Its manifest is base64, which only JSON's own validation decodes.
+        question = Question.model_validate_json(await request.body())
+        return await orders.send(cluster, PREVIEW, question.but(asker=cluster.id))
 
     @app.post("/control/deploy")
     async def deploy(order: Order) -> Response:

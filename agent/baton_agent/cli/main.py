@@ -24,7 +24,7 @@ COMMANDS = {
     "remove": ("models", "remove", "Delete a model from the store."),
     "store": ("store", "store", "Print where the store is, or move it to another volume."),
     "convert": ("convert", "convert", "Turn a stored safetensors model into a quantised GGUF."),
-    "plan": ("deployments", "plan", "Show how a model would be sliced, and its memory."),
+    "plan": ("plan", "plan", "Show how a model would be sliced, its memory, disk and speed."),
     "deploy": ("deployments", "deploy", "Serve a stored model."),
     "undeploy": ("deployments", "undeploy", "Stop serving a model."),
     "chat": ("chat", "chat", "Talk to a deployed model."),

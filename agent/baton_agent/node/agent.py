@@ -26,6 +26,7 @@ from baton_agent.models.store import Store
 from baton_agent.node.drain import Drain
 from baton_agent.node.entries import Entries
 from baton_agent.node.folder import StateFolder
+from baton_agent.node.gauge import Gauge
 from baton_agent.node.inventory import serve_inventory
 from baton_agent.node.reports import Reporter
 from baton_agent.node.ring import Ring
@@ -56,6 +57,7 @@ class Agent:
         Reporter(cluster, self._slices, self._entries, state)
         Meter(cluster, self._slices, self._entries, self.router.delivered_tokens)
         self.doctor = Doctor(cluster, state, policy.program)
+        Gauge(state).serve(mesh)
         serve_inventory(mesh, Store(state.models), self._slices.library)
         SliceKeeper(cluster, state, self.ring.worker)
         self.seat = Seat(cluster, state, self._slices.library, self.keys) if self.keys else None
