@@ -8,7 +8,7 @@ from baton_worker.conversion.converter import INSTEAD, Converter
 from baton_worker.conversion.source import Source
 from baton_worker.engine.backend import ModelError
 from baton_worker.fast.files import read_model
-from baton_worker.fast.model import outline_model
+from baton_worker.fast.model import Model, outline_model
 from baton_worker.fast.tokenizer import GgufTokenizer
 
 # Plain text only: the two libraries are known to differ over runs of white space and rare scripts.
@@ -22,15 +22,18 @@ def reconcile(name: str, source: Source, converter: Converter, path: Path) -> li
     except ModelError as error:
         reason = str(error).replace(str(path), "the result").split(". ")[0]
         raise ModelError(f"{name} cannot be converted: {reason}. {INSTEAD}") from error
-    notes = _compare_tokenizers(name, source, GgufTokenizer(outline))
+    return _compare_tokenizers(name, source, GgufTokenizer(outline)) + keep_within_window(source, converter, outline)
+
+
+def keep_within_window(source: Source, converter: Converter, outline: Model) -> list[str]:
     window = min(filter(None, source.windows), default=0)
     # Up to the window's length, a model with one and a model without it are the same.
     if 0 < window < llama_cpp.llama_model_n_ctx_train(outline.handle) and not llama_cpp.llama_model_n_swa(
         outline.handle
     ):
         converter.limit_context(window)
-        notes.append(f"llama.cpp has no sliding window for this architecture, so its context is {window:,} tokens.")
-    return notes
+        return [f"llama.cpp has no sliding window for this architecture, so its context is {window:,} tokens."]
+    return []
 
 
 def _compare_tokenizers(name: str, source: Source, converted: GgufTokenizer) -> list[str]:

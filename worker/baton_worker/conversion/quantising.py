@@ -24,9 +24,7 @@ _MIB = 1 << 20
 def predict_bytes(source: Path, file_type: str) -> int:
     """Reads no weights."""
     totals: dict[bytes, float] = {}
-    _run(
-        source, None, file_type, lambda line: totals.update((kind, float(size)) for kind, size in _TOTAL.findall(line))
-    )
+    run(source, None, file_type, lambda line: totals.update((kind, float(size)) for kind, size in _TOTAL.findall(line)))
     return source.stat().st_size - math.floor((totals[b"model"] - totals[b"quant"] - 0.01) * _MIB)
 
 
@@ -39,10 +37,10 @@ def quantise(source: Path, target: Path, file_type: str, progress: Callable[[int
             done_bytes = min(total_bytes, done_bytes + round(float(tensor[1]) * _MIB))
             progress(done_bytes, total_bytes)
 
-    _run(source, target, file_type, follow)
+    run(source, target, file_type, follow)
 
 
-def _run(source: Path, target: Path | None, file_type: str, follow: Callable[[bytes], None]) -> None:
+def run(source: Path, target: Path | None, file_type: str, follow: Callable[[bytes], None]) -> None:
     start()
     log.begin(source)
     parameters = llama_cpp.llama_model_quantize_default_params()
