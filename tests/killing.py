@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.cgroups import memory_group
+
 ROOT = Path(__file__).parent.parent
 _FAILED = 255
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.chmod"}
@@ -63,19 +65,8 @@ def small_disk(folder, size_bytes):
 @contextlib.contextmanager
 def small_memory(limit_bytes):
     """Gives `confine(pid)`, which moves a process into a cgroup under our own. What it already holds does not count."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    first_version = "memory" in groups
-    own = f"/sys/fs/cgroup/memory{groups['memory']}" if first_version else f"/sys/fs/cgroup{groups.get('', '')}"
-    group = Path(own) / f"baton-test-{os.getpid()}"
-    with contextlib.ExitStack() as stack:
-        try:
-            group.mkdir()
-            stack.callback(group.rmdir)
-            (group / ("memory.limit_in_bytes" if first_version else "memory.max")).write_text(str(limit_bytes))
-            (group / ("memory.swappiness" if first_version else "memory.swap.max")).write_text("0")
-        except OSError as error:
-            pytest.skip(f"a memory cgroup cannot be made here: {error}")
-        yield lambda pid: (group / "cgroup.procs").write_text(str(pid))
+    with memory_group(limit_bytes) as group:
+        yield group.confine
 
 
 def _watch(made, point, event, arguments):

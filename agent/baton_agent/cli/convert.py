@@ -1,6 +1,5 @@
 """`baton convert`. It needs no running node."""
 
-import signal
 from typing import Annotated
 
 import typer
@@ -8,6 +7,7 @@ import typer
 from baton_agent.cli.models import NameOption, announce
 from baton_agent.cli.options import Name
 from baton_agent.cli.progress import showing_progress
+from baton_agent.cli.signals import clean_up_on_signals
 from baton_agent.cli.terminal import say
 from baton_agent.models.converting import convert_model
 from baton_agent.models.store import Store
@@ -23,10 +23,7 @@ def convert(
     name: NameOption = None,
 ) -> None:
     """Turn a stored safetensors model or adapter into a stored GGUF, and print its name: NAME-TYPE, or --name."""
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        # As after Ctrl-C, the unfinished file is deleted. nohup's choice stands.
-        if signal.getsignal(ending) is signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
+    clean_up_on_signals()
     with showing_progress() as progress:
         converted, notes = convert_model(Store(StateFolder.locate().models), model, quantize, name, progress)
     announce(converted)

@@ -14,7 +14,7 @@ from baton_agent.sizes import format_bytes
 CHUNK_BYTES = 1 << 20
 # Left free for the model's record and for a running node's database.
 SPARE_DISK_BYTES = 1 << 20
-_MAKE_SPACE = "Free some space, or set BATON_STATE to a folder on a larger disk."
+_MAKE_SPACE = "Free some space, or move the store to a larger disk with `baton store DIR`."
 
 # What is being done, the bytes done, and the bytes in all: zero where that is not known.
 type Progress = Callable[[str, int, int], None]
@@ -118,7 +118,7 @@ def require_space(folder: Path, needed_bytes: int) -> None:
 
 def too_little_space(folder: Path, needed_bytes: int, free_bytes: int) -> BatonError:
     return BatonError(
-        f"Not enough disk space in {folder}: the model needs "
+        f"Not enough disk space in {folder.resolve()}: the model needs "
         f"{format_bytes(needed_bytes + SPARE_DISK_BYTES, round_up=True)}, and {format_bytes(free_bytes)} is free. "
         + _MAKE_SPACE
     )
@@ -129,6 +129,9 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if link := next((path for path in (folder, *folder.parents) if path.is_symlink() and not path.exists()), None):
+            raise BatonError(f"Cannot write to {link.readlink()}, which is not there. Mount its volume.") from error
+        folder = folder.resolve()
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise BatonError(f"The disk that holds {folder} is full ({error.strerror}). {_MAKE_SPACE}") from error
         raise BatonError(

@@ -1,6 +1,7 @@
 """The models that this host holds. Any number of commands and a node may use it at once.
 
     NAME/record.json   the manifest, each file's size and SHA-256, and the catalogue of their pieces
+    NAME/catalogues/   those that other builds made, if they differ
     NAME/files/        exactly the manifest's files
     .locks/name        held by whoever changes that model
     .staging/name/     a model on its way in or out, which means nothing once its lock is free
@@ -21,12 +22,14 @@ from pathlib import Path
 from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Catalogue, Hasher, count_layers, divide
+from baton_agent.models.editions import keep_editions
 from baton_agent.models.files import Meter, Progress, quietly, scan, sha256_of, writing_to
 from baton_agent.models.inspection import inspect_model
 from baton_agent.models.names import is_valid
 from baton_agent.models.record import Base, Record, UnreadableRecord, read_record, without_parts, write_record
 from baton_agent.node.folder import StateFolder
 from baton_agent.release import build_name
+from baton_agent.state import volume
 from baton_contract.worker_pb2 import Manifest
 
 FILES = "files"
@@ -51,6 +54,8 @@ class Store:
         self.folder = folder
 
     def names(self) -> list[str]:
+        """Raises `StoreMissing` while the store's volume is not mounted, as does every change."""
+        volume.require(self.folder.parent)
         return sorted((path.name for path in self.folder.glob("*/") if is_valid(path.name)), key=str.lower)
 
     def find(self, name: str) -> str | None:
@@ -69,8 +74,9 @@ class Store:
             record = self._brought_up_to_date(name, record, progress)
         if record != before:
             # Saving only spares the next caller the same work, so a busy lock or a full disk is no reason to fail.
-            with contextlib.suppress(OSError), self._lock(name, fcntl.LOCK_NB):
+            with contextlib.suppress(OSError), self.lock(name, wait=False):
                 if read_record(folder) == before:
+                    keep_editions(folder, before.catalogue, record.catalogue)
                     write_record(folder, record)
         facts = record.created, record.size_bytes, record.digest, record.content, record.base
         return StoredModel(name, folder / FILES, record.manifest, *facts)
@@ -140,18 +146,24 @@ class Store:
     def downloads(self, name: str) -> Path:
         return self.folder / ".downloads" / name.lower()
 
+    def unfinished(self) -> list[Path]:
+        """Each staging folder and each download. It is named after the lock of the command that may be using it."""
+        return [*self.folder.glob(".staging/*"), *self.folder.glob(".downloads/*")]
+
     @contextlib.contextmanager
     def changing(self, name: str, progress: Progress) -> Iterator[Path]:
         """Waits to be the only one to change a model. Gives a path for staging, which is deleted afterwards."""
         staging = self.folder / ".staging" / name.lower()
+        volume.require(self.folder.parent)
         with contextlib.ExitStack() as stack:
             with writing_to(self.folder):
                 staging.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(volume.pinned(self.folder.parent))
                 try:
-                    stack.enter_context(self._lock(name, fcntl.LOCK_NB))
+                    stack.enter_context(self.lock(name, wait=False))
                 except BlockingIOError:
                     progress(f"Waiting for another command to finish with {name}", 0, 0)
-                    stack.enter_context(self._lock(name))
+                    stack.enter_context(self.lock(name))
                 shutil.rmtree(staging, ignore_errors=True)
                 self._sweep(staging.parent)
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
@@ -179,15 +191,15 @@ class Store:
     def _sweep(self, staging_root: Path) -> None:
         """Deletes what killed commands left. The kernel has released their locks, and a live command holds its own."""
         for staging in list(staging_root.iterdir()):
-            with contextlib.suppress(BlockingIOError), self._lock(staging.name, fcntl.LOCK_NB):
+            with contextlib.suppress(BlockingIOError), self.lock(staging.name, wait=False):
                 shutil.rmtree(staging, ignore_errors=True)
 
     @contextlib.contextmanager
-    def _lock(self, name: str, flags: int = 0) -> Iterator[None]:
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[None]:
         path = self.folder / ".locks" / name.lower()
         path.parent.mkdir(exist_ok=True)
         with path.open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | flags)
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             yield
 
     def _in_words(self, name: str, damage: dict[str, str]) -> str:

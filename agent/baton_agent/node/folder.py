@@ -14,7 +14,7 @@ import platformdirs
 
 from baton_agent.errors import BatonError
 from baton_agent.service import account, layout
-from baton_agent.state import formats
+from baton_agent.state import formats, volume
 
 PRIVATE = 0o700
 
@@ -33,8 +33,18 @@ class StateFolder:
         return platformdirs.user_state_path("baton")
 
     @classmethod
-    def locate(cls) -> Self:
-        """`default_root`, made if it is missing and fit for use. If it is the service's, root becomes its user."""
+    def locate(cls, store: Path | None = None) -> Self:
+        """`made`, in this release's format, and with its store where `store` or BATON_STORE says."""
+        formats.bring_up_to_date(state := cls.made())
+        if wanted := store or os.environ.get("BATON_STORE"):
+            from baton_agent.state.moving import choose  # it imports this module
+
+            choose(state, Path(wanted))
+        return state
+
+    @classmethod
+    def made(cls) -> Self:
+        """`default_root`, made if it is missing. If it is the service's, root becomes its user."""
         root = cls.default_root()
         is_chosen = root == layout.STATE or os.environ.get("BATON_STATE")
         if layout.is_set_up() and not is_chosen and not any(root.glob("*")):
@@ -52,8 +62,14 @@ class StateFolder:
             raise BatonError(
                 f"Cannot use {root} as the state folder: {error.strerror}. Set BATON_STATE to a folder that you own."
             ) from error
-        formats.bring_up_to_date(state := cls(root))
-        return state
+        if not formats.is_newer_than(root, formats.FORMAT):
+            volume.mend(root)
+        return cls(root)
+
+    @property
+    def store(self) -> Path:
+        """Where `models`, `copies`, `training` and `uploads` really are, which may be on another volume."""
+        return volume.place_of(self.root)
 
     @property
     def models(self) -> Path:

@@ -6,6 +6,8 @@ USER = "baton"
 STATE = Path("/var/lib/baton")
 SETTINGS = Path("/etc/baton/baton.conf")
 UNIT = Path("/etc/systemd/system/baton.service")
+# Lets the unit write to a store on another volume.
+STORE_DROP_IN = Path("/etc/systemd/system/baton.service.d/store.conf")
 # What the unit runs, so that no prefix needs quoting. /usr/local/bin would not do: RHEL's sudo does not search it.
 LINK = Path("/usr/bin/baton")
 

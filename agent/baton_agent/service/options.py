@@ -16,6 +16,7 @@ from baton_agent.mesh.roster import NAME
 from baton_agent.node.folder import StateFolder
 from baton_agent.service import layout, settings
 from baton_agent.service.settings import Key, Setting
+from baton_agent.state import formats
 
 # As for a wrong flag. The unit does not start the node again after this status.
 WRONG_SETTING_STATUS = 2
@@ -67,8 +68,10 @@ def _parameters(context: typer.Context, *, negative: bool = False) -> dict[str, 
 
 def _apply(context: typer.Context, file: Path | None) -> Path | None:
     """Runs before the other parameters are read, and gives them their defaults."""
-    if file is None and layout.is_services(StateFolder.locate().root) and layout.SETTINGS.exists():
-        file = layout.SETTINGS
+    if file is None:
+        formats.bring_up_to_date(state := StateFolder.made())  # where its store is to be is not known yet
+        if layout.is_services(state.root) and layout.SETTINGS.exists():
+            file = layout.SETTINGS
     negatives = _parameters(context, negative=True)
     parameters = _parameters(context) | negatives
     keys = [*parameters, *(variable.name for variable in _VARIABLES)]

@@ -79,7 +79,7 @@ def _parse_line(line: str, place: str, keys: Collection[str]) -> tuple[str, str]
     typed, value = match["key"], match["value"]
     key = typed.upper() if typed.upper() in keys else key_for(typed)
     if key == "BATON_STATE":
-        raise BatonError(f"{place}: the state folder cannot be set here. Link it to another disk instead.")
+        raise BatonError(f"{place}: the state folder cannot be set here. For a larger disk, use `baton store DIR`.")
     if key not in keys:
         raise BatonError(f"{place}: there is no setting {typed}. The nearest is {_nearest(key, keys, 0)}.")
     if quoted := _QUOTED.fullmatch(value):

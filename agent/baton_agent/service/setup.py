@@ -13,7 +13,7 @@ from pathlib import Path
 from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.service import account, layout
-from baton_agent.state import contents
+from baton_agent.state import contents, volume
 
 PREFIX = Path("/opt/baton")
 # The node goes on starting after this. Only the command stops waiting.
@@ -52,19 +52,19 @@ def set_up(command: Path) -> str:
     blank_settings = _blank_settings(command)
     account.make_state_folder()
     if not layout.SETTINGS.exists():
-        _make_folder(layout.SETTINGS.parent)
+        make_folder(layout.SETTINGS.parent)
         replace_file(layout.SETTINGS, blank_settings.encode())
         # It may come to hold an invite. The node must not change its own settings.
         os.chown(layout.SETTINGS, 0, account.user().pw_gid)
         layout.SETTINGS.chmod(0o640)
     if not _link_leads_to(command):
         _point(layout.LINK, command)
-    _make_folder(_WANTED.parent)
+    make_folder(_WANTED.parent)
     if not layout.is_set_up():  # an upgrade leaves a disabled service disabled
         _point(_WANTED, layout.UNIT)
     replace_file(layout.UNIT, importlib.resources.files(__package__).joinpath(layout.UNIT.name).read_bytes())
     layout.UNIT.chmod(0o644)
-    _systemctl("daemon-reload")
+    systemctl("daemon-reload")
     return f"The service's settings are in {layout.SETTINGS}, and its data in {layout.STATE}.\n{restart()}"
 
 
@@ -83,7 +83,7 @@ def restart() -> str:
     try:
         started = _run("systemctl", "restart", layout.UNIT.name, limit_s=START_WAIT_S).returncode == 0
     except subprocess.TimeoutExpired:
-        return "The service is still starting. `journalctl -fu baton` shows how far it is."
+        return "The service is still finishing its answers, or starting. `journalctl -fu baton` shows how far it is."
     if started:
         return "The service is running. `sudo baton status` shows it."
     _run("journalctl", "--sync")
@@ -93,7 +93,7 @@ def restart() -> str:
 
 def stop() -> None:
     _require_root()
-    _systemctl("stop", layout.UNIT.name)
+    systemctl("stop", layout.UNIT.name)
 
 
 def remove(purge: bool) -> str:
@@ -108,7 +108,7 @@ def remove(purge: bool) -> str:
         if link.is_symlink():
             link.unlink()
     layout.UNIT.unlink(missing_ok=True)
-    _systemctl("daemon-reload")
+    systemctl("daemon-reload")
     if purge and layout.STATE.exists():
         return f"The service is removed, with its settings and its data. {layout.STATE} and its user stay."
     if purge:
@@ -118,13 +118,16 @@ def remove(purge: bool) -> str:
 
 def _purge() -> None:
     with account.as_owner_of(layout.STATE):
+        store = volume.place_of(layout.STATE)
         contents.purge(layout.STATE)
-    layout.SETTINGS.unlink(missing_ok=True)
-    for folder in (layout.SETTINGS.parent, layout.STATE):
+    for file in (layout.SETTINGS, layout.STORE_DROP_IN):
+        file.unlink(missing_ok=True)
+    owned = [store] if store.exists() and store.stat().st_uid == account.user().pw_uid else []
+    for folder in (layout.SETTINGS.parent, layout.STORE_DROP_IN.parent, *owned, layout.STATE):
         with contextlib.suppress(OSError):  # it is a link or a mount point, or holds files of the operator's
             folder.rmdir()
     # While anything of the user's remains, its id must not pass to another.
-    if not layout.STATE.exists():
+    if not any(folder.exists() for folder in (layout.STATE, *owned)):
         _run("userdel", layout.USER)
 
 
@@ -157,10 +160,10 @@ def _blank_settings(command: Path) -> str:
     return result.stdout
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     """Readable by all, whatever root's umask."""
     if not folder.exists():
-        _make_folder(folder.parent)
+        make_folder(folder.parent)
         folder.mkdir()
         folder.chmod(0o755)
 
@@ -183,7 +186,7 @@ def _is_systemd_running() -> bool:
     return Path("/run/systemd/system").is_dir() and _run("systemd-detect-virt", "--chroot").returncode != 0
 
 
-def _systemctl(*arguments: str) -> None:
+def systemctl(*arguments: str) -> None:
     if _is_systemd_running():
         _must("systemctl", *arguments)
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from baton_agent.durable import DRAFT_PREFIX
+from baton_agent.durable import DRAFT_PREFIX, delete
 from baton_agent.errors import BatonError
+from baton_agent.state import volume
 from baton_agent.state.stamp import STAMP, read_stamp
 
 DATABASE = "deployments.sqlite"
@@ -25,6 +25,8 @@ WHOLE_FOLDERS = ("kernels", "mesh", "scratch", SET_ASIDE, "workers")
 UPLOAD_STEM = "[0-9a-f]" * 28
 # It is no node's file, so neither a restore nor a rollback puts back an older one, which would forget machines.
 RENTAL_RECORD = "rentals/record.json"
+RENTAL_LOGS = "rentals/logs/vast-" + "[0-9a-f]" * 6
+SLICE_LOGS = ("*.layers-*-*.log", "*.layers-*-*.log.old")
 _FOLDERS = (
     *("collected", "copies", "journal", "logs", "mesh", "models"),
     *("rentals/logs", "rentals", "training", "uploads", SET_ASIDE),
@@ -49,12 +51,13 @@ _OTHER_PATTERNS = (
     RENTAL_RECORD,
     "rentals/ssh-key",
     "rentals/known-hosts",
-    "rentals/logs/vast-" + "[0-9a-f]" * 6,
+    RENTAL_LOGS,
     f"rentals/{DRAFT_PREFIX}*",
     f"logs/{PARITY_LOG}",
     "logs/stub.log",
-    "logs/*.layers-*-*.log",
-    "logs/*.layers-*-*.log.old",
+    "logs/stub.log.old",
+    *(f"logs/{pattern}" for pattern in SLICE_LOGS),
+    volume.ARRIVING,
     f"{SET_ASIDE}/{DRAFT_PREFIX}",
     f"{DRAFT_PREFIX}*",
     f"mesh/{DRAFT_PREFIX}*",
@@ -68,8 +71,16 @@ def node_files(root: Path) -> list[str]:
 
 def records(root: Path) -> list[str]:
     """The small file that describes each stored model."""
+    volume.require(root)
     found = (path for path in root.glob("models/*/record.json") if path.with_name("files").is_dir())
     return sorted(str(path.relative_to(root)) for path in found)
+
+
+def require_purgeable(root: Path) -> None:
+    """A store that is not mounted would outlive the purge, with nothing left to say where it is."""
+    volume.mend(root)
+    volume.require(root)
+    require_nothing_rented(root)
 
 
 def require_nothing_rented(root: Path) -> None:
@@ -93,16 +104,15 @@ def purge(root: Path) -> list[Path]:
     """Deletes all that is Baton's, and the folder if that empties it. Returns what it left."""
     if not root.is_dir():
         return []
-    require_nothing_rented(root)
+    require_purgeable(root)
+    place = volume.place_of(root)
     for path in list(_batons(root)):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        delete(path)
+    volume.dissolve(root)
     for folder in (*(root / name for name in _FOLDERS), root):
         with contextlib.suppress(OSError):
             folder.rmdir()
-    return sorted(root.iterdir()) if root.exists() else []
+    return sorted(path for folder in {root, place} if folder.exists() for path in folder.iterdir())
 
 
 def _batons(root: Path) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from baton_agent.node.logfiles import writer
 from tests.agent.coordinator.rig import QUICK_HANGS, counted, eventually
 from tests.killing import small_memory
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.anyio
 
 
 def starts(rig):
+    assert writer.flush(60)
     return sum(log.read_text().count("started as process") for log in rig.state.logs.iterdir())
 
 
@@ -40,6 +42,7 @@ async def test_a_crash_takes_down_one_worker_and_answers_in_progress_go_on(rig):
     _, reason, _ = await rig.column("last_exit")
     assert reason.startswith("The worker for layers 2-3 of alpha exited with status 1. Its last lines:")
     assert "it broke" in reason
+    assert writer.flush(60)
     assert re.search("it broke.*exited with status 1", (rig.state.logs / "alpha.layers-2-3.log").read_text(), re.DOTALL)
 
 

@@ -72,6 +72,38 @@ def test_setting_up_needs_no_path_or_systemd_and_no_library_that_the_unpacked_ta
     assert (blank, loaded) == ("#blank for baton\n", [])
 
 
+def test_the_service_and_its_unit_may_write_to_a_store_that_root_has_moved_until_a_purge(on_host):
+    refused, moved, by_service, returned, purged = on_host("""
+        from baton_agent.models.files import quietly
+        from baton_agent.state import moving
+        setup.set_up(COMMAND)
+        state, place = StateFolder.locate(), Path("/run/100% ours")
+        (state.models / ".downloads").mkdir(parents=True)
+        (state.models / ".downloads/part").write_text("weights")
+        see(*(refusal(moving.move, state, Path(each), quietly) for each in ("/run/private/store", "/run/a\\nb")))
+        moving.move(state, place, quietly)
+        see(facts(place), facts(place / "models/.downloads/part"), layout.STORE_DROP_IN.read_text())
+        sys.stdout.flush()
+        if not os.fork():
+            account.give_up_root()
+            see(StateFolder.locate(place).store, refusal(moving.move, state, Path("/run/other"), quietly))
+            sys.stdout.flush()
+            os._exit(0)
+        os.wait()
+        moving.move(state, layout.STATE, quietly)
+        see(place.exists(), layout.STORE_DROP_IN.exists(), (layout.STATE / "models/.downloads/part").read_text())
+        moving.move(state, place, quietly)
+        os.setresuid(0, 0, 0)
+        setup.remove(True)
+        see(list(filter(os.path.lexists, (place, layout.STATE, layout.STORE_DROP_IN.parent, "/run/private/store"))))
+    """)
+    assert "The user baton cannot write to /run/private/store" in refused[0] and "plain ASCII" in refused[1]
+    assert moved[:2] == ["baton:baton 700", "baton:baton 600"]
+    assert 'RequiresMountsFor="/run/100%% ours"\n' in moved[2] and 'ReadWritePaths="-/run/100%% ours"\n' in moved[2]
+    assert by_service[0] == "/run/100% ours" and "Run `sudo baton store /run/other`" in by_service[1]
+    assert (returned, purged) == ([False, False, "weights"], [])
+
+
 def test_an_upgrade_keeps_the_settings_and_a_removal_the_data_too_until_a_purge(on_host):
     upgraded, removed, purged = on_host("""
         enabled = layout.UNIT.parent / "multi-user.target.wants/baton.service"

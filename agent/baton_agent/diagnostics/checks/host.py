@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Collection, Sequence
@@ -10,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton_agent.diagnostics.checks.outcome import Level, Outcome
+from baton_agent.diagnostics.keeper import free_disk_bytes
 from baton_agent.installation.host import missing_features
 from baton_agent.node import cards, resources
 from baton_agent.node.cards import Obstacle
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.resources import Resources
 from baton_agent.sizes import format_bytes
+from baton_agent.state import volume
 
 # Below the first, no worker can start. Below the second, only the smallest models fit.
 _LEAST_MEMORY_BYTES, _LOW_MEMORY_BYTES = 250_000_000, 1_000_000_000
@@ -42,13 +43,13 @@ class Host:
 
 def check_host(node: str, state: StateFolder) -> list[Outcome]:
     """It blocks: on a host with cards, for seconds."""
-    write_failure = _try_writing(state.root)
+    folder, write_failure = _worse_disk(state)
     host = Host(
         free=resources.measure(),
         missing_features=missing_features(),
         processor_flags=Path("/proc/cpuinfo").read_text().split(),
-        folder=state.root,
-        disk_bytes=shutil.disk_usage(state.root).free,
+        folder=folder,
+        disk_bytes=free_disk_bytes(folder),
         write_failure=write_failure,
         driver_fault=resources.own_cards()[1],
         obstacles=() if write_failure else cards.find_obstacles(state),  # it runs jobs, which need the folder
@@ -56,6 +57,17 @@ def check_host(node: str, state: StateFolder) -> list[Outcome]:
         is_clock_synchronised=_is_clock_synchronised(),
     )
     return judge(node, host)
+
+
+def _worse_disk(state: StateFolder) -> tuple[Path, str | None]:
+    """The store's, unless the state folder's own is at fault, and why nothing can be written there."""
+    if (failure := _try_writing(state.root)) or free_disk_bytes(state.root) < _LEAST_DISK_BYTES:
+        return state.root, failure
+    try:
+        volume.require(state.root)
+    except volume.StoreMissing as error:
+        return state.models, str(error).rstrip(".")
+    return state.store, _try_writing(state.store)
 
 
 def _try_writing(folder: Path) -> str | None:
