@@ -1,10 +1,7 @@
 """The list of commands, and the one place where a failure becomes a message."""
 
-import atexit
 import importlib
-import os
 import sys
-import threading
 from typing import Annotated
 
 import typer
@@ -83,24 +80,6 @@ def _application(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    status = 1
-
-    @atexit.register  # first, so that it runs last
-    def leave() -> None:
-        """A dial cannot be interrupted, and aborts the process if it returns from Zenoh while Python shuts down."""
-        if any(thread.daemon for thread in threading.enumerate()):
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                stream.flush()
-            os._exit(status)
-
-    try:
-        _run()
-    except SystemExit as end:  # as every command ends, unless by a defect
-        status = end.code if isinstance(end.code, int) else int(end.code is not None)
-        raise
-
-
-def _run() -> None:
     if sys.argv[1:2] not in (["rollback"], ["uninstall"]):  # these ask who else is using the release
         hold_release()
     try:
