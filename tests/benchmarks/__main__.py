@@ -22,11 +22,13 @@ from tests.benchmarks import (
     keys,
     load,
     package,
+    predictions,
     replicas,
     report,
     sampling,
     serving,
     settings,
+    spares,
     training,
 )
 from tests.benchmarks.results import Results, conditions
@@ -50,7 +52,9 @@ ROWS = [
     Row("endurance", endurance.measure),
     *package.ROWS,
     *estimates.ROWS,
+    *predictions.ROWS,
     Row("copying", lambda *_: copying.measure()),
+    Row("spares", spares.measure),
     *cluster.ROWS,
     Row("replicas", replicas.measure),
     *settings.ROWS,

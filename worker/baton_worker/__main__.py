@@ -2,7 +2,6 @@
 
 import argparse
 import faulthandler
-import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -22,12 +21,14 @@ def _inspect(arguments: list[str], request: bytes, progress: Progress) -> bytes:
 
 
 def _from(module: str) -> Job:
-    return lambda *arguments: importlib.import_module(module).run(*arguments)
+    return lambda *arguments: tuning.import_heavy(module).run(*arguments)
 
 
 JOBS: dict[str, Job] = {
     "inspect": _inspect,
     "convert": _from("baton_worker.conversion.job"),
+    "foresee": _from("baton_worker.foreseeing.job"),
+    "speed": _from("baton_worker.speed"),
     "cards": _from("baton_worker.cards"),
     "compare": _from("baton_worker.comparison.job"),
     "prepare": _from("baton_worker.examples.job"),

@@ -28,7 +28,7 @@ def plan(
 ) -> None:
     """Show how a model would be sliced, and the most memory that each slice would use. Nothing is changed."""
     state = StateFolder.locate()
-    order = _order(
+    order = as_order(
         name,
         replicas,
         slices=slices,
@@ -72,7 +72,7 @@ def deploy(
 
     An adapter runs on its base's pipeline. If the base is not running, it is deployed too, with these options.
     """
-    order = _order(
+    order = as_order(
         name,
         replicas,
         slices=slices,
@@ -99,7 +99,7 @@ def deploy(
 def undeploy(name: Name) -> None:
     """Stop serving a model, and end its requests. It stays in the store."""
     state = StateFolder.locate()
-    order = _order(name)
+    order = as_order(name)
     try:
         if base := client.order(state, "undeploy", order):
             print(f"Its base, {base}, is still deployed. `baton undeploy {base}` stops that too.", file=sys.stderr)
@@ -115,7 +115,7 @@ def undeploy(name: Name) -> None:
     print(f"{order['name']} is undeployed.")
 
 
-def _order(name: str, replicas: int | None = None, **wishes: int | str | None) -> dict[str, Any]:
+def as_order(name: str, replicas: int | None = None, **wishes: int | str | None) -> dict[str, Any]:
     shown = {key: printable(wish) if isinstance(wish, str) else wish for key, wish in wishes.items()}
     return {"name": printable(name), "wishes": shown, "replicas": replicas}
 

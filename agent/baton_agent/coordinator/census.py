@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from baton_agent.coordinator import balance, spread
+from baton_agent.coordinator import balance, disks, spread
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.listings import Adapter, Placement, adapter_bytes
@@ -13,15 +13,18 @@ from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, r
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.roster import Node, Role
-from baton_agent.models.library import Holding, unobtainable
+from baton_agent.models.catalogue import unobtainable
 from baton_agent.node.cards import without_unusable
 from baton_agent.node.inventory import DESCRIBE, LIST, Model
 from baton_agent.node.reports import ANSWER_S, SURVEY, Survey
 from baton_agent.node.resources import Resources
 from baton_agent.node.slices import contract_mismatch
+from baton_agent.node.stock import kept_model
 from baton_agent.replica_names import belongs_to, deployment_of
 from baton_agent.sizes import format_bytes
-from baton_contract.worker_pb2 import CONTRACT_VERSION, Manifest
+from baton_contract.worker_pb2 import CONTRACT_VERSION
+
+_CRAMPED = "is given no new layers, because its disk has"
 
 
 class OutOfReach(BatonError):
@@ -62,6 +65,8 @@ async def find_model(cluster: Cluster, name: str, known: Model | None = None, *,
             "Import the one that you mean under another --name."
         )
     if not holders:
+        if kept := await kept_model(cluster, name):
+            return kept
         raise OutOfReach(no_such_model(cluster, name, held))
     return await DESCRIBE.ask(cluster.mesh, min(holders, key=lambda node: bool(holders[node]["problem"])), name)
 
@@ -79,17 +84,6 @@ def no_such_model(cluster: Cluster, name: str, held: Mapping[str, list[dict[str,
         + (f"{', '.join(away)} could not be asked. " if away else "")
         + "Add one with `baton import PATH` or `baton pull REPO`."
     )
-
-
-def _copy_bytes(manifest: Manifest, parts: Sequence[SlicePlan], holding: Holding) -> int:
-    """What a node must fetch to run these slices. It is an upper limit, since the model's parts may overlap."""
-    layers = {layer for part in parts for layer in part.layers} - set(holding.layers)
-    if holding.whole or not layers:
-        return 0
-    if not manifest.layer_parts:
-        return sum(part.total.weights_bytes for part in parts)
-    needed = [manifest.common_part, *(manifest.layer_parts[layer] for layer in layers)]
-    return sum(extent.end - extent.start for part in needed for extent in part.extents)
 
 
 def _on(node: str, plans: Iterable[Plan]) -> list[SlicePlan]:
@@ -116,6 +110,7 @@ class Census:
     silent: Collection[str]  # those that did not answer, and are not known to be gone
     # Those whose disks proved too full for a plan, with the slices that each may keep.
     cramped: Mapping[str, Sequence[SlicePlan]] = field(default_factory=dict)
+    unstorable_bytes: Mapping[str, int] = field(default_factory=dict)  # what that plan would have copied to each
 
     @classmethod
     async def take(cls, cluster: Cluster, digest: str) -> Self:
@@ -158,7 +153,8 @@ class Census:
             f"context of {context}. Use --replicas {fitting}, or make room with a smaller --context or --parallel, or "
             f"with {format_bytes(size, round_up=True)} more of free memory on some member for each further replica."
         )
-        raise self._with_causes(DoesNotFit(words, size, []), _others(desire, beside), ())
+        full_disks = [reason for plan in plans[-1:] for reason in plan.reasons if _CRAMPED in reason]
+        raise self._with_causes(DoesNotFit(" ".join([words, *full_disks]), size, []), _others(desire, beside), ())
 
     def mend(
         self,
@@ -184,7 +180,7 @@ class Census:
 
     def require_room_for(self, adapter: Adapter, plans: Sequence[Plan], beside: Sequence[Placement]) -> None:
         """`plans` are those of its base's replicas, and count it."""
-        if short := [host.name for host in self._hosts(beside) if not fits(_on(host.id, plans), host.resources)]:
+        if short := [host.name for host in self.hosts(beside) if not fits(_on(host.id, plans), host.resources)]:
             size = sum(adapter.layer_bytes)
             words = (
                 f"{adapter.name} does not fit. It adds {format_bytes(size, round_up=True)} to the slices of "
@@ -194,7 +190,7 @@ class Census:
             raise self._with_causes(DoesNotFit(words, size, []), beside, ())
 
     def has_room(self, plans: Sequence[Plan], beside: Sequence[Placement]) -> bool:
-        return all(fits(_on(host.id, plans), host.resources) for host in self._hosts(beside))
+        return all(fits(_on(host.id, plans), host.resources) for host in self.hosts(beside))
 
     def require_weights(self, plan: Plan) -> None:
         holdings, count = [survey.holding for survey in self.surveys.values()], plan.slices[-1].end_layer
@@ -216,7 +212,7 @@ class Census:
         plan_on: Callable[[list[Host]], list[Plan]],
     ) -> list[Plan]:
         """The planner knows nothing of disks, so it is asked again if a node cannot store what it was given."""
-        if not (hosts := self._hosts(beside)):
+        if not (hosts := self.hosts(beside)):
             raise OutOfReach(" ".join(["No node can take the model.", *self._left_out()]))
         manifest = desire.model.manifest
         hosts, idle_cards = self._with_usable_cards(hosts, manifest.format)
@@ -225,13 +221,18 @@ class Census:
         except DoesNotFit as error:
             raise self._with_causes(error, _others(desire, beside), idle_cards) from None
         self.require_weights(plans[0])
-        cramped = {
-            node: [part for part in kept if part.node == node and node not in self.cramped]
+        unstorable = {
+            node: size
             for node in spread.replicas_by_node(plans)
-            if _copy_bytes(manifest, _on(node, plans), self.surveys[node].holding) > self.surveys[node].disk_bytes
+            if (size := disks.copy_bytes(desire.model, _on(node, plans), self.surveys[node].holding))
+            > self.surveys[node].disk_bytes
         }
-        if cramped:
-            return replace(self, cramped={**self.cramped, **cramped})._solve(desire, beside, kept, plan_on)
+        if unstorable:
+            cramped = {node: [p for p in kept if p.node == node and node not in self.cramped] for node in unstorable}
+            census = replace(
+                self, cramped={**self.cramped, **cramped}, unstorable_bytes={**self.unstorable_bytes, **unstorable}
+            )
+            return census._solve(desire, beside, kept, plan_on)
         return [
             replace(plan, reasons=(*plan.reasons, *self._left_out()), notes=(*plan.notes, *idle_cards))
             for plan in plans
@@ -255,7 +256,7 @@ class Census:
         cards = tuple(replace(card, free_bytes=card.free_bytes - left.free_bytes) for card, left in pairs)
         return replace(room, memory_bytes=room.memory_bytes - spare.memory_bytes, cards=cards)
 
-    def _hosts(self, beside: Sequence[Placement]) -> list[Host]:
+    def hosts(self, beside: Sequence[Placement]) -> list[Host]:
         return [
             Host(
                 node.id,
@@ -264,6 +265,7 @@ class Census:
                 may_enter=node.role is Role.MEMBER,
                 round_trips_s=survey.round_trips_s,
                 holds_model=survey.holding.whole,
+                held_layers=frozenset(survey.holding.layers),
             )
             for node in self.nodes
             if (survey := self.surveys.get(node.id)) and survey.contract_version == CONTRACT_VERSION
@@ -277,11 +279,16 @@ class Census:
             elif survey.contract_version != CONTRACT_VERSION:
                 yield contract_mismatch(node.name, survey.contract_version, CONTRACT_VERSION)
             elif node.id in self.cramped:
-                free = format_bytes(survey.disk_bytes)
-                yield f"{node.name} is given no new layers, because its disk has {free} free."
+                size = format_bytes(self.unstorable_bytes[node.id], round_up=True)
+                yield (
+                    f"{node.name} {_CRAMPED} {format_bytes(survey.disk_bytes)} free, and its share needs {size}. "
+                    "Free some space there, or move its store to a larger disk with `baton store DIR`."
+                )
 
     def _with_causes(self, error: DoesNotFit, beside: Sequence[Placement], idle_cards: Sequence[str]) -> DoesNotFit:
         words = [str(error), *self._left_out(), *idle_cards]
+        if self.cramped:  # there was memory enough before that
+            words = ["Not enough disk space.", *self._left_out(), "Without that room:", str(error), *idle_cards]
         for node in self.nodes:
             if (survey := self.surveys.get(node.id)) and survey.cap_bytes is not None:
                 subject = node.name if len(self.nodes) > 1 else "this node"

@@ -17,6 +17,7 @@ class Host:
     may_enter: bool  # False for a compute node, which never runs the first slice.
     round_trips_s: Mapping[str, float]  # By peer id. Any may be missing.
     holds_model: bool = False
+    held_layers: frozenset[int] = frozenset()  # Those that it has copies of, if it does not hold the whole.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from baton_agent.coordinator.cuts import Cutter, Seat
 from baton_agent.coordinator.layout import usable_cards
 from baton_agent.coordinator.plan import Host, Plan, Wishes
 from baton_agent.coordinator.rings import top_speed
-from baton_agent.coordinator.timing import UNKNOWN_ROUND_TRIP_S, hop_ms, hops_ms, round_trip_s, token_ms
+from baton_agent.coordinator.timing import UNKNOWN_ROUND_TRIP_S, hop_ms, hops_ms, round_trip_s
 from baton_agent.node.resources import Card
 from baton_agent.sizes import format_bytes
 from baton_contract.worker_pb2 import Manifest
@@ -29,14 +29,14 @@ def for_placing(cutter: Cutter, wishes: Wishes, plan: Plan) -> tuple[str, ...]:
         if len(plan.nodes) > 1
         else f"Of the members with room, none is quicker than {chosen}.",
         *(f"Not used, {why}: {_listed(names)}." for why, names in left_out.items()),
-        *_cost(cutter.manifest, cutter.hosts, plan),
+        *_links(cutter.hosts, plan),
     )
 
 
-def for_mending(manifest: Manifest, hosts: Mapping[str, Host], old: Plan, new: Plan) -> tuple[str, ...]:
+def for_mending(hosts: Mapping[str, Host], old: Plan, new: Plan) -> tuple[str, ...]:
     moved = [part for part in new.slices if part not in old.slices or new.capacity != old.capacity]
     places = _listed([f"{part.first_layer}-{part.end_layer - 1} on {hosts[part.node].name}" for part in moved])
-    return (f"After the loss of a slice, layers {places} were placed anew.", *_cost(manifest, hosts, new))
+    return (f"After the loss of a slice, layers {places} were placed anew.", *_links(hosts, new))
 
 
 def _how_many(cutter: Cutter, wishes: Wishes, plan: Plan) -> str:
@@ -66,10 +66,10 @@ def _why_not(cutter: Cutter, plan: Plan, host: Host) -> str:
     return "for being no quicker"
 
 
-def _cost(manifest: Manifest, hosts: Mapping[str, Host], plan: Plan) -> Iterable[str]:
+def _links(hosts: Mapping[str, Host], plan: Plan) -> Iterable[str]:
     ring = [hosts[part.node] for part in plan.slices]
-    links = f", of which the {len(ring)} hops take {hops_ms(ring):,} ms" if len(ring) > 1 else ""
-    yield f"A token should take about {max(1, token_ms(manifest, hosts, plan.slices)):,.0f} ms{links}."
+    if len(plan.nodes) > 1:
+        yield f"On their links, a token's {len(ring)} hops take {hops_ms(ring):,} ms."
     if any(round_trip_s(*link) is None for link in pairwise([*ring, ring[0]])):
         yield f"A link that is not yet measured counts as a round trip of {UNKNOWN_ROUND_TRIP_S * 1000:.0f} ms."
 

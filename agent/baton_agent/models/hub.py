@@ -1,4 +1,4 @@
-"""One model at one commit on Hugging Face. Importing this is slow, so only `baton pull` does.
+"""One model at one commit on Hugging Face. Importing this is slow, so only what needs the hub does.
 
 The hub library names files, and supplies tokens, mirrors, proxies and certificates. The transfer is ours, because
 the library's starts a file afresh after an interruption, and keeps a copy in its cache.
@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
@@ -28,7 +28,10 @@ RANGE_BYTES = 10_000_000_000
 RETRY_PAUSES_S = (0.0, 1.0, 4.0)
 TIMEOUT_S = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 _LARGEST_INDEX_BYTES = 100_000_000
-_GIVE_TOKEN = "set HF_TOKEN, or --token, to a token"
+_LARGEST_CONFIG_BYTES = 10_000_000
+_GIVE_TOKEN = "set HF_TOKEN, or the --token of `baton pull`, to a token"
+
+type _Select = Callable[[str, Sequence[str], str | None], list[str]]
 
 
 class _Unreachable(BatonError):
@@ -73,11 +76,11 @@ class Remote:
 class Snapshot:
     """The files of the wanted model, and no others, all from the commit that its revision names now."""
 
-    def __init__(self, wanted: Wanted, progress: Progress) -> None:
+    def __init__(self, wanted: Wanted, progress: Progress, select: _Select = selection.select) -> None:
         self.wanted = wanted
         self._index: bytes | None = None
         self.commit, listed = _look_up(wanted, progress)
-        self.remotes = [self._remote(file) for file in selection.select(wanted.repository, listed, wanted.gguf)]
+        self.remotes = [self._remote(file) for file in select(wanted.repository, listed, wanted.gguf)]
         if (first := self.remotes[0]).file == selection.INDEX:
             if first.size_bytes > _LARGEST_INDEX_BYTES:
                 raise BatonError(f"{first.file} in {wanted.repository} is too large to be an index.")
@@ -153,6 +156,15 @@ class Snapshot:
                 if (position := position + len(chunk)) >= end:
                     return
         raise httpx.ReadError(f"the server sent nothing more of {remote.file}")
+
+
+def fetch_config(wanted: Wanted, folder: Path, progress: Progress) -> Path:
+    snapshot = Snapshot(wanted, progress, selection.config_alone)
+    (remote,) = snapshot.remotes
+    if remote.size_bytes > _LARGEST_CONFIG_BYTES:
+        raise BatonError(f"{remote.file} in {wanted.repository} is too large to be a config.")
+    (path := folder / remote.file).write_bytes(b"".join(snapshot.read(remote, 0, remote.size_bytes)))
+    return path
 
 
 def _if_sha256(text: str | None) -> str | None:

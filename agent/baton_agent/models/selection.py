@@ -68,6 +68,17 @@ def select(repository: str, files: Sequence[str], gguf: str | None) -> list[str]
     raise BatonError(f"{repository} {problem}. Choose one with --file:{choices}")
 
 
+def config_alone(repository: str, files: Sequence[str], _: str | None) -> list[str]:
+    if MODULES in files or ADAPTER[0] in files:
+        raise BatonError(f"{repository} is an embedding model or an adapter. Pull it, and then plan it by name.")
+    if CONFIG not in files or not {INDEX, WEIGHTS} & {*files}:
+        raise BatonError(
+            f"{repository} has no {CONFIG} with safetensors weights. To plan a GGUF before it is fetched, name the "
+            "repository that it was made from, and add its type, as in --quantize q4_k_m."
+        )
+    return [CONFIG]
+
+
 def _matching(models: Sequence[str], wanted: str) -> list[str]:
     """By the whole path, or else by its end in any letter case, such as a file's name or "q4_k_m"."""
     endings = tuple(separator + wanted.lower() for separator in "/-._")

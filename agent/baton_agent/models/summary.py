@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from baton_agent.errors import BatonError
-from baton_agent.models.record import read_record
+from baton_agent.models.record import Base, read_record
 from baton_agent.models.store import Store
-from baton_contract.worker_pb2 import Format
+from baton_contract.worker_pb2 import Format, Manifest
 
 
 def summarise(store: Store) -> list[dict[str, Any]]:
@@ -24,12 +24,7 @@ def refuse_if_needed(name: str, entries: Sequence[Mapping[str, Any]]) -> None:
         )
 
 
-def _facts(store: Store, name: str) -> dict[str, Any]:
-    try:
-        record = read_record(store.folder / name)
-    except BatonError as error:
-        return {"problem": str(error)}
-    manifest = record.manifest
+def describe(manifest: Manifest, base: Base | None) -> dict[str, Any]:
     return {
         "format": Format.Name(manifest.format).removeprefix("FORMAT_").lower(),
         "architecture": manifest.architecture,
@@ -37,8 +32,17 @@ def _facts(store: Store, name: str) -> dict[str, Any]:
         "max_context_tokens": manifest.max_context_tokens,
         "has_chat_template": manifest.has_chat_template,
         "embeds": manifest.embeds,
-        "base": record.base and record.base.name,
-        "base_content": record.base and record.base.content,
+        "base": base and base.name,
+        "base_content": base and base.content,
+    }
+
+
+def _facts(store: Store, name: str) -> dict[str, Any]:
+    try:
+        record = read_record(store.folder / name)
+    except BatonError as error:
+        return {"problem": str(error)}
+    return describe(record.manifest, record.base) | {
         "size_bytes": record.size_bytes,
         "created": record.created,
         "digest": record.digest,

@@ -23,6 +23,7 @@ class Model(Record):
     content: str
     created: int
     serialised_manifest: bytes
+    size_bytes: int = 0  # of all its files
     counts_cuda_torch: bool = False  # whether the node that made the manifest had one
     base: Base | None = None  # an adapter's
 
@@ -33,6 +34,7 @@ class Model(Record):
             digest=stored.digest,
             content=stored.content,
             created=stored.created,
+            size_bytes=stored.size_bytes,
             serialised_manifest=stored.manifest.SerializeToString(),
             counts_cuda_torch=has_cuda_torch(),
             base=stored.base,

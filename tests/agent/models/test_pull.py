@@ -4,7 +4,8 @@ import pytest
 from huggingface_hub import constants
 
 from baton_agent.errors import BatonError
-from baton_agent.models.hub import want
+from baton_agent.models.files import quietly
+from baton_agent.models.hub import fetch_config, want
 from baton_agent.models.importing import import_model
 from baton_agent.models.pull import pull_model
 from baton_agent.models.selection import select
@@ -38,6 +39,14 @@ def test_only_what_is_needed_is_fetched_and_it_is_kept_once(hub, store, tmp_path
     assert (model.name, contents(model.path)) == ("Tiny", MODEL)
     assert sorted(file for file, _ in hub.sent) == sorted(file for file in MODEL if MODEL[file])
     assert sum(map(len, contents(tmp_path).values())) < 2.1 * MB
+
+
+def test_a_plan_fetches_only_the_config(hub, tmp_path):
+    assert fetch_config(WANTED, tmp_path, quietly).read_bytes() == MODEL["config.json"]
+    assert hub.sent == [("config.json", 0)]
+    hub.files = dict.fromkeys(["config.json", *GGUFS], b"{}")
+    with pytest.raises(BatonError, match="name the repository that it was made from"):
+        fetch_config(WANTED, tmp_path, quietly)
 
 
 def test_a_pull_needs_room_for_one_copy_only(hub, small_store):

@@ -6,9 +6,9 @@ import llama_cpp
 
 from baton_contract.worker_pb2 import FORMAT_GGUF, Manifest
 from baton_worker.engine.backend import ModelError
-from baton_worker.fast import embedding
+from baton_worker.fast import embedding, work
 from baton_worker.fast.files import Header, read_model
-from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
+from baton_worker.fast.footprint import cpu_footprint, cuda_footprint, with_quantised_cache
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model, outline_model
 from baton_worker.fast.parts import common_part, own_part
 from baton_worker.fast.slicing import why_not_sliceable
@@ -47,6 +47,9 @@ def inspect(path: Path) -> Manifest:
         cpu=cpu,
         cuda=cuda_footprint(outline, cpu),
         max_parallel=outline.max_parallel,
+        layer_work=work.of_layers(outline),
+        head_work=work.of_head(outline),
+        quantised_cache=with_quantised_cache(outline, cpu),
     )
     if not manifest.why_not_sliceable:
         manifest.common_part.CopyFrom(common_part(header))

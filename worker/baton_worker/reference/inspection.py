@@ -4,6 +4,7 @@ from pathlib import Path
 
 from baton_contract.worker_pb2 import FORMAT_SAFETENSORS, MAX_STEP_TOKENS, Manifest
 from baton_worker.engine.backend import ModelError
+from baton_worker.reference import work
 from baton_worker.reference.checkpoint import INDEX_FILE, SUFFIX, read_checkpoint
 from baton_worker.reference.embedding import inspection as embedding
 from baton_worker.reference.embedding.outline import is_embedding_model
@@ -16,6 +17,9 @@ from baton_worker.reference.tokenizer import ReferenceTokenizer, tokenizer_files
 from baton_worker.training.sizes import training_sizes
 
 _CONSOLIDATED = "consolidated.safetensors"
+# Room for this many tokens and merges is always planned, so that a config alone gives the same plan as the whole model.
+# Llama 3 has 3.18, the most met.
+_USUAL_ENTRIES_PER_TOKEN = 3.2
 
 
 def inspect(path: Path) -> Manifest:
@@ -32,7 +36,7 @@ def inspect(path: Path) -> Manifest:
     checkpoint = read_checkpoint(folder, chosen)
     model = build_skeleton(settings, checkpoint)
     tokenizer = ReferenceTokenizer(folder, settings.config)
-    entries = tokenizer.count_entries()
+    entries = max(tokenizer.count_entries(), round(_USUAL_ENTRIES_PER_TOKEN * settings.config.vocab_size))
     return Manifest(
         format=FORMAT_SAFETENSORS,
         architecture=settings.wrapper or settings.config.model_type,
@@ -45,6 +49,8 @@ def inspect(path: Path) -> Manifest:
         common_part=common_part(folder, checkpoint),
         layer_parts=[own_part(folder, model, range(layer, layer + 1)) for layer in range(len(model.layers))],
         training=training_sizes(model),
+        layer_work=work.of_layers(model),
+        head_work=work.of_head(model),
     )
 
 

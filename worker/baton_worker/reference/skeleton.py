@@ -61,7 +61,7 @@ def build_skeleton(settings: Settings, checkpoint: Checkpoint) -> Skeleton:
     architecture = settings.architecture
     learned = architecture.positions is Positions.LEARNED
     try:
-        model = _empty_model(settings, checkpoint)
+        model = _empty_model(settings, separate_experts=any(".experts.0." in name for name in checkpoint.tensors))
         body = model.base_model
         rotary = None if learned else type(body.rotary_emb)(settings.config)
     except Exception as error:
@@ -86,14 +86,29 @@ def build_skeleton(settings: Settings, checkpoint: Checkpoint) -> Skeleton:
     return skeleton
 
 
-def _empty_model(settings: Settings, checkpoint: Checkpoint) -> Any:
+def published_shapes(settings: Settings) -> dict[str, tuple[int, ...]]:
+    """The tensors that a checkpoint of this config has, as its architecture is published."""
+    stacks_experts = any(own.startswith("experts.") for own, _ in settings.architecture.published_names)
+    try:
+        model = _empty_model(settings, separate_experts=not stacks_experts)
+    except Exception as error:
+        raise invalid_config(error) from error
+    matcher = _Matcher(model, settings, Checkpoint((), {}))
+    return {
+        matcher.spellings(name)[0]: shape
+        for module, _, name, shape in matcher.wanted(model)
+        if not (module is model.lm_head and name.endswith(".weight") and settings.config.tie_word_embeddings)
+    }
+
+
+def _empty_model(settings: Settings, *, separate_experts: bool) -> Any:
     config = settings.config
     # A config can name an implementation to fetch from the hub, so both are always overwritten.
     config._attn_implementation, config._experts_implementation = ATTENTION, "eager"
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with torch.device("meta"):
         model = model_class(config)
-    replace_modules(model, separate_experts=any(".experts.0." in name for name in checkpoint.tensors))
+    replace_modules(model, separate_experts=separate_experts)
     return model.eval()
 
 
@@ -109,23 +124,27 @@ class _Matcher:
         pair = (rename(f"{self._prefix}{settings.architecture.embedding}.weight"), "lm_head.weight")
         self._twins = dict([pair, pair[::-1]]) if settings.config.tie_word_embeddings else {}
 
-    def places(self, root: nn.Module) -> Iterator[Place]:
+    def wanted(self, root: nn.Module) -> Iterator[tuple[nn.Module, str, str, tuple[int, ...]]]:
+        """Each tensor's module, attribute, whole name and shape."""
         for module in root.modules():
             held = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
             for attribute, empty in held:
                 if attribute not in module._non_persistent_buffers_set:
-                    stored = self._find(f"{self.module_names[module]}.{attribute}")
-                    _check(stored, tuple(empty.shape))
-                    yield Place(module, attribute, stored, stays_as_stored(module, attribute))
+                    yield module, attribute, f"{self.module_names[module]}.{attribute}", tuple(empty.shape)
+
+    def places(self, root: nn.Module) -> Iterator[Place]:
+        for module, attribute, name, shape in self.wanted(root):
+            _check(stored := self._find(name), shape)
+            yield Place(module, attribute, stored, stays_as_stored(module, attribute))
 
     def _find(self, name: str) -> StoredTensor:
-        spellings = self._spellings(name) + (self._spellings(self._twins[name]) if name in self._twins else [])
+        spellings = self.spellings(name) + (self.spellings(self._twins[name]) if name in self._twins else [])
         for spelling in spellings:
             if spelling in self._tensors:
                 return self._tensors[spelling]
         raise ModelError(f"The weights have no tensor {spellings[0]}, which {CONFIG_FILE} calls for. {COPY_AGAIN}")
 
-    def _spellings(self, name: str) -> list[str]:
+    def spellings(self, name: str) -> list[str]:
         """The published name first. A checkpoint saved from the body alone, as GPT-2's was, lacks the prefix."""
         if self._is_wrapped:
             return stored_names(name)

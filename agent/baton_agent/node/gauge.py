@@ -1,0 +1,63 @@
+"""Has a job time this host, when a plan first needs that."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from baton_agent.errors import BatonError
+from baton_agent.mesh.calls import Call
+from baton_agent.mesh.mesh import Mesh
+from baton_agent.node import resources
+from baton_agent.node.folder import StateFolder
+from baton_agent.node.jobs import Job, run_job
+from baton_agent.sizes import format_bytes
+from baton_contract.speed import Speeds, Trial
+
+TIME_LIMIT_S = 60.0
+# Several times a processor's cache, which grows with its cores.
+_BUFFER_BYTES, _BUFFER_BYTES_PER_THREAD = 192 << 20, 16 << 20
+# The job's libraries, and the scratch memory of a sample model.
+_OVERHEAD_BYTES = 200 << 20
+
+# The question is the types of weights for which llama.cpp is to be timed.
+SPEEDS: Call[list[int], Speeds] = Call("speeds", list[int], Speeds)
+
+
+class Gauge:
+    """Remembers its figures, unless the host was busy when they were taken."""
+
+    def __init__(self, state: StateFolder) -> None:
+        self._state = state
+        self._known: Speeds | None = None
+        self._measuring = threading.Lock()  # two jobs would slow each other
+
+    def serve(self, mesh: Mesh) -> None:
+        SPEEDS.serve(mesh, lambda kinds: asyncio.to_thread(self.speeds, kinds))
+
+    def speeds(self, kinds: Sequence[int]) -> Speeds:
+        """Blocks for about half a second, and as long again for each new kind."""
+        threads = resources.usable_cores(Path("/"), os.sched_getaffinity(0))
+        with self._measuring:
+            known = self._known
+            if known is None or known.was_busy or known.threads != threads:
+                self._known = self._measure(threads, kinds)
+            elif new := [kind for kind in kinds if kind not in known.kernels]:
+                more = self._measure(threads, new)
+                self._known = dataclasses.replace(more, kernels=known.kernels | more.kernels)
+            assert self._known
+            return self._known
+
+    def _measure(self, threads: int, kinds: Sequence[int]) -> Speeds:
+        trial = Trial(threads, max(_BUFFER_BYTES, threads * _BUFFER_BYTES_PER_THREAD), list(kinds))
+        # Or the kernel might kill a worker to make room.
+        if resources.free_memory_bytes(Path("/")) < (needed_bytes := trial.buffer_bytes + _OVERHEAD_BYTES):
+            raise BatonError(f"Timing it takes {format_bytes(needed_bytes, round_up=True)} of free memory.")
+        request = json.dumps(dataclasses.asdict(trial)).encode()
+        job = Job(["speed"], "times this host", 2 * needed_bytes, TIME_LIMIT_S, request)
+        return TypeAdapter(Speeds).validate_json(run_job(self._state, job))

@@ -1,0 +1,115 @@
+"""The `speed` job: how fast this host reads memory and multiplies. It imports no model library unless it must.
+
+Other work only ever slows a round, so each figure is the best of several, in the time that its thread really ran.
+"""
+
+import ctypes
+import dataclasses
+import json
+import mmap
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from llvmlite import binding
+
+from baton_contract.jobs import Progress
+from baton_contract.speed import Kernel, Speeds, Trial
+
+_MEMORY_ROUNDS = 12
+# A round in which the threads ran for this share of the time had the cores to itself.
+_QUIET_SHARE = 0.85
+# Enough independent sums to hide a multiply-add's latency on two ports, and few enough to stay in registers.
+_SUMS = 12
+_TURNS = 2_000_000
+
+
+def run(arguments: list[str], request: bytes, progress: Progress) -> bytes:
+    trial = Trial(**json.loads(request))
+    bytes_per_s, was_busy = _read_memory(trial.threads, trial.buffer_bytes)
+    kernels = {kind: _time_kernel(kind, trial.buffer_bytes) for kind in trial.kinds}
+    speeds = Speeds(trial.threads, bytes_per_s, _multiply_adds_per_s(), kernels, was_busy)
+    return json.dumps(dataclasses.asdict(speeds)).encode()
+
+
+def _least_s(work: Callable[[], object], rounds: int) -> float:
+    def once() -> float:
+        start_s = time.thread_time()
+        work()
+        return time.thread_time() - start_s
+
+    return max(min(once() for _ in range(rounds)), 1e-6)
+
+
+def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
+    """Bytes a second, and whether the host was busy. Each thread searches its share for a byte that is not there."""
+    search = ctypes.CDLL(None).memchr
+    search.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)
+    share_bytes, together = buffer_bytes // threads, threading.Barrier(threads)
+
+    def read(address: int) -> list[tuple[float, float, float]]:
+        rounds = []
+        for _ in range(_MEMORY_ROUNDS):
+            together.wait()
+            start_s, own_start_s = time.perf_counter(), time.thread_time()
+            search(address, 1, share_bytes)
+            rounds.append((start_s, time.perf_counter(), time.thread_time() - own_start_s))
+        return rounds
+
+    with (
+        mmap.mmap(-1, buffer_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as buffer,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        first = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        by_thread = list(pool.map(read, range(first, first + threads * share_bytes, share_bytes)))
+    times_s = []  # Of each round: from the first start to the last end, and what a thread ran on average.
+    for each in zip(*by_thread, strict=True):
+        starts_s, ends_s, ran_s = zip(*each, strict=True)
+        times_s.append((max(ends_s) - min(starts_s), sum(ran_s) / threads))
+    quiet_s = [ran_s for whole_s, ran_s in times_s if ran_s >= _QUIET_SHARE * whole_s]
+    return buffer_bytes / max(min(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
+
+
+def _multiply_adds_per_s() -> float:
+    """A loop of nothing else, in this processor's widest registers. LLVM compiles it in milliseconds."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features()
+    lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+    vector, sums = f"<{lanes} x float>", range(_SUMS)
+    function = f"{vector} @llvm.fmuladd.v{lanes}f32"
+    lines = [
+        f"declare {function}({vector}, {vector}, {vector})",
+        "define void @spin(ptr %values) {",
+        "start:",
+        *(f"%first{n} = load volatile {vector}, ptr %values, align 4" for n in [*sums, "Factor"]),
+        "br label %loop",
+        "loop:",
+        "%turn = phi i64 [0, %start], [%turns, %loop]",
+        *(f"%sum{n} = phi {vector} [%first{n}, %start], [%next{n}, %loop]" for n in sums),
+        *(f"%next{n} = call {function}({vector} %sum{n}, {vector} %firstFactor, {vector} %firstFactor)" for n in sums),
+        "%turns = add i64 %turn, 1",
+        f"%again = icmp ult i64 %turns, {_TURNS}",
+        "br i1 %again, label %loop, label %end",
+        "end:",
+        *(f"store volatile {vector} %next{n}, ptr %values, align 4" for n in sums),
+        "ret void }",
+    ]
+    machine = binding.Target.from_default_triple().create_target_machine(
+        binding.get_host_cpu_name(), features.flatten()
+    )
+    with binding.create_mcjit_compiler(binding.parse_assembly("\n".join(lines)), machine) as compiled:
+        spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.get_function_address("spin"))
+        return _TURNS * _SUMS * lanes / _least_s(lambda: spin((ctypes.c_float * lanes)()), rounds=5)
+
+
+def _time_kernel(kind: int, buffer_bytes: int) -> Kernel:
+    from baton_worker.fast.sample import BATCH_TOKENS, Sample
+
+    def values_per_s(size_bytes: int, tokens: int, rounds: int) -> float:
+        sample = Sample(kind, size_bytes)
+        return tokens * sample.values / _least_s(lambda: sample.step(tokens), rounds)
+
+    # A batch is bound by arithmetic, so one layer tells as much as many.
+    return Kernel(values_per_s(buffer_bytes, 1, rounds=5), values_per_s(0, BATCH_TOKENS, rounds=3))
