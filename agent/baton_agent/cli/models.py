@@ -214,7 +214,8 @@ def _table(entries: list[dict[str, Any]]) -> str:
         if entry.get("base"):
             facts[2:] = [f"adapter of {entry['base']}", "-", "-"]
         size = format_bytes(entry["size_bytes"]) if "size_bytes" in entry else "-"
-        condition = entry["problem"] or ("deployed" if entry["deployed"] else "stored")
+        states = {"deployed": entry["deployed"], "only as copies": entry.get("only_copies")}
+        condition = entry["problem"] or ", ".join(state for state, holds in states.items() if holds) or "stored"
         rows.append([*facts, size, ",".join(entry["nodes"]) or "-", condition])
     return printable("\n".join(columns(rows)))
 
