@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from baton_contract.worker_pb2 import FORMAT_GGUF, Inspection, LoadRequest
+from baton_worker import tuning
 from baton_worker.adapters import inspection as adapters
 from baton_worker.adapters.reading import adapter_folder
 from baton_worker.embedding.embedder import Embedder
@@ -29,6 +30,7 @@ def inspect(path: Path, base: Path | None = None) -> Inspection:
             from baton_worker.fast import inspection as fast
 
             return Inspection(manifest=fast.inspect(path))
+        tuning.import_heavy("baton_worker.reference.inspection")
         from baton_worker.reference import inspection as reference
 
         if ggufs := _files(path, ".gguf"):
@@ -71,6 +73,7 @@ def _load(request: LoadRequest, progress: Progress) -> Loaded | Embedder | Learn
         from baton_worker.fast import loading as fast
 
         return fast.load(request, progress)
+    tuning.import_heavy("baton_worker.reference.loading")
     from baton_worker.reference import loading as reference
     from baton_worker.reference.embedding import loading as embedding
     from baton_worker.reference.embedding.outline import is_embedding_model
