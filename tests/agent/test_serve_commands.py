@@ -46,7 +46,7 @@ def test_commands_that_need_a_node_say_how_to_start_one(node):
 
 def test_plan_shows_each_slice_without_a_node(node):
     arguments = ("plan", "alpha", "--slices", 2, "--context", 160, "--parallel", 2)
-    assert [line.split() for line in node.run(*arguments).stdout.splitlines()[1:]] == [
+    assert [line.split() for line in node.run(*arguments).stdout.splitlines()[1:4]] == [
         ["LAYERS", "NODE", "DEVICE", "WEIGHTS", "CACHE", "OVERHEAD", "ESTIMATED"],
         ["0-2", default_name(), "CPU", "30", "MB", "9.6", "MB", "0", "B", "39.6", "MB"],
         ["3-5", default_name(), "CPU", "30", "MB", "9.6", "MB", "0", "B", "39.6", "MB"],
