@@ -14,10 +14,9 @@ import openai
 from baton_agent.cli import client
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
+from tests.kernels import KERNELS
 
 BATON = (sys.executable, "-m", "baton_agent")
-# numba keys its cache by source file and processor, so runs and checkouts can share one.
-KERNELS = Path(tempfile.gettempdir()) / f"baton-test-kernels-{os.getuid()}"
 
 
 def wait_for(condition, timeout_s=120, every_s=0.05):
