@@ -22,13 +22,12 @@ def status(as_json: AsJson = False) -> None:
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    rows = [["NODE", "STATE", "ROLE", "PATH", "ROUND TRIP"]]
+    rows = [["NODE", "STATE", "ROLE", "VERSION", "PATH", "ROUND TRIP"]]
     for node in report["nodes"]:
         path = "(this node)" if node["name"] == report["node"] else node["path"] or "-"
         round_trip = "-" if node["round_trip_ms"] is None else f"{node['round_trip_ms']:g} ms"
-        rows.append(
-            [node["name"], node["state"], "coordinator" if node["coordinator"] else node["role"], path, round_trip]
-        )
+        role = "coordinator" if node["coordinator"] else node["role"]
+        rows.append([node["name"], node["state"], role, node["version"] or "-", path, round_trip])
     yield from columns(rows)
     for node in report["nodes"]:
         yield from (f"{node['name']}: {problem}" for problem in node["problems"])
@@ -56,8 +55,13 @@ def _details(deployment: dict[str, Any]) -> Iterator[str]:
         yield f"It is an adapter of {deployment['base']}, and takes {memory} in the slices of that."
     if deployment["job"]:
         yield f"These workers train {deployment['base']}. `baton jobs` shows how far the job is."
-    if not slices:
-        return
+    if slices:
+        yield from _slices(deployment, reason)
+    yield from (each["reason"] for each in (deployment["copies"] or {}).get("short", ()))
+
+
+def _slices(deployment: dict[str, Any], reason: str) -> Iterator[str]:
+    slices = deployment["slices"]
     if not deployment["job"]:
         yield summary(deployment)
     rows = [["LAYERS", "MEMORY", *(field.upper() for field in _FIELDS)]]

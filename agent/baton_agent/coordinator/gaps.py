@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, product
 
+from baton_agent.coordinator import awaiting
 from baton_agent.coordinator.cuts import Cutter, Slices
 from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.plan import Host, Plan, fits, remaining
@@ -58,7 +59,13 @@ def _filling(
         replace(host, resources=remaining(host.resources, (part for part in placed if part.node == host.id)))
         for host in hosts.values()
     ]
-    for candidates in ([host for host in spare if host.id not in busy], spare):
+    idle = [host for host in spare if host.id not in busy]
+    holders = [host for host in spare if host.holds_model or host.held_layers.issuperset(gap)]
+    gap_bytes = sum(part.total.weights_bytes for part in plan.slices if part.first_layer in gap)
+    # Those that have the layers come first only if that saves a copy which would keep requests waiting.
+    is_slow = awaiting.wait_s(gap_bytes / awaiting.USUAL_BYTES_PER_S) > 0
+    at_hand = [[host for host in idle if host in holders], holders] if is_slow else []
+    for candidates in filter(None, [*at_hand, idle, spare]):
         cutter = Cutter(manifest, plan.capacity, candidates, gap)
         if ring := smallest_ring(cutter, None):
             return quickest(cutter, ring, [hosts[part.node] for part in onwards])[1]

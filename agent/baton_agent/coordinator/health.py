@@ -103,7 +103,7 @@ def state(listing: Listing, cluster: Cluster, reports: Mapping[str, NodeReport])
     if trouble := obstacle(listing, cluster):
         return Phase.WAITING if trouble.temporary else Phase.FAILED, trouble.reason
     if lost:
-        return Phase.RESTARTING, lost
+        return Phase.RESTARTING, f"{lost} {listing.wait.reason}" if listing.wait else lost
     if placement and placement.entry not in reports:
         return found[0], f"Node {cluster.name(placement.entry)}, which runs the first slice, did not answer."
     return found

@@ -64,7 +64,6 @@ class Cargo:
     digest: str
     content: str  # names the files alone, so it outlasts an upgrade that cuts them into other pieces
     format: int
-    contract_version: int
     created: int
     draft: Draft | None = None
     training: Training | None = None
@@ -109,6 +108,13 @@ class Trouble(Record):
     temporary: bool  # whether the deployment returns by itself once the cause has gone
 
 
+class Wait(Record):
+    """For a node that may be only rebooting. Requests pause meanwhile."""
+
+    until: str  # in ISO 8601
+    reason: str
+
+
 class Listing(Record):
     """Of one replica, an adapter or a job."""
 
@@ -116,6 +122,7 @@ class Listing(Record):
     current: Placement | None = None  # takes the requests
     next: Placement | None = None  # is being deployed
     trouble: Trouble | None = None
+    wait: Wait | None = None
     has_answered: bool = False
     base: str | None = None  # the model that a job trains, or the deployment that an adapter runs on
     # An adapter's listing has these in place of placements.

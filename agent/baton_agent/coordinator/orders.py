@@ -10,17 +10,20 @@ from baton_agent.coordinator.census import no_such_model, stores
 from baton_agent.coordinator.coordinator import Coordinator
 from baton_agent.coordinator.listings import Listings, refuse_if_relied_on
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.coordinator.preview import serve_preview
 from baton_agent.coordinator.removal import refuse_if_jobs_need
+from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.calls import Call
 from baton_agent.mesh.mesh import INVITE_S
-from baton_agent.mesh.roster import Role
+from baton_agent.mesh.roster import Node, Role
 from baton_agent.mesh.streams import StreamError
 from baton_agent.models.summary import refuse_if_needed
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import DELETE
+from baton_agent.node.stock import kept_models, uses
 
 _DELETE_S = 60.0
 
@@ -84,36 +87,40 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
         return views.progress(coordinator.deploy(order.name, order.wishes, order.replicas), cluster.name)
 
     async def remove(order: Order) -> list[str]:
-        held, name = await stores(cluster), order.name
+        held, kept, name = await stores(cluster), await kept_models(cluster), order.name
         if coordinator.holds(name):
             raise BatonError(f"{name} is deployed. Run `baton undeploy {name}` first.")
         refuse_if_relied_on(name, Listings(cluster).all())
         refuse_if_jobs_need(state, name)
         models = [each for store in held.values() for each in store if "digest" in each]
         refuse_if_needed(name, models)
+        models += [each.entry for own in kept.values() for each in own]
         named = {each["digest"] for each in models if each["name"].lower() == name.lower()}
-        # The same weights may be stored under another name too, and running from those copies.
+        # The same weights may be stored or deployed under another name too, and running from those copies.
         copies = named - {each["digest"] for each in models if each["name"].lower() != name.lower()}
+        copies -= uses(Listings(cluster).all(), DesiredState(state).all().values()).keys()
         deleted = await DELETE.poll(mesh, cluster.present(), (name, sorted(copies)), _DELETE_S, strict=True)
-        if not any(deleted.values()):
+        if not (copies or any(deleted.values())):
             raise BatonError(no_such_model(cluster, name, held))
         return [node.name for node in cluster.nodes if node.id not in deleted]
 
-    async def invite(order: Invitation) -> str:
-        return await mesh.invite(order.role, Address.parse(order.relay) if order.relay else None, order.lifetime_s)
+    async def invite(order: Invitation, asker: Node) -> str:
+        relay = Address.parse(order.relay) if order.relay else None
+        return await mesh.invite(order.role, relay, order.lifetime_s, asker)
 
-    async def revoke(order: Order) -> Role:
-        mesh.revoke(order.name)
+    async def revoke(order: Order, asker: Node) -> Role:
+        mesh.revoke(order.name, asker)
         return mesh.roster.revoked[-1].node.role
 
-    async def withdraw(order: Order) -> bool:
-        mesh.withdraw(order.name)
+    async def withdraw(order: Order, asker: Node) -> bool:
+        mesh.withdraw(order.name, asker)
         return True
 
     PLAN.serve(mesh, plan)
+    serve_preview(cluster, coordinator, state)
     DEPLOY.serve_many(mesh, deploy)
     UNDEPLOY.serve(mesh, lambda order: coordinator.undeploy(order.name))
     REMOVE.serve(mesh, remove)
-    INVITE.serve(mesh, invite)
-    REVOKE.serve(mesh, revoke)
-    WITHDRAW.serve(mesh, withdraw)
+    INVITE.serve_with_asker(mesh, invite)
+    REVOKE.serve_with_asker(mesh, revoke)
+    WITHDRAW.serve_with_asker(mesh, withdraw)

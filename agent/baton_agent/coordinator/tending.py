@@ -1,26 +1,29 @@
 """Keeps what is deployed running: places it after a restart, and again when it loses a node."""
 
 import asyncio
+import functools
 import logging
 import re
 import secrets
+import time
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 
-from baton_agent.coordinator import health
+from baton_agent.coordinator import awaiting, health
 from baton_agent.coordinator.census import Census, OutOfReach, find_models
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import layer_count
-from baton_agent.coordinator.listings import Adapter, Cargo, Draft, Listing, Listings, Placement, Trouble
+from baton_agent.coordinator.listings import Adapter, Cargo, Draft, Listing, Listings, Placement, Trouble, Wait
 from baton_agent.coordinator.plan import DoesNotFit, Plan
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
+from baton_agent.membership.effects import State
 from baton_agent.mesh.streams import StreamError
 from baton_agent.node.output import timestamp
 from baton_agent.node.reports import SliceReport, reports_on
 from baton_agent.replica_names import deployment_of, number_of
-from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,6 @@ def new_placement(desire: Desire, plan: Plan) -> Placement:
         model.digest,
         model.content,
         model.manifest.format,
-        CONTRACT_VERSION,
         model.created,
         draft,
         desire.training,
@@ -56,8 +58,15 @@ def _outlook(listing: Listing) -> str:
 
 def _gist(listing: Listing) -> str:
     """Free memory wavers, and with it the figures in a reason. That is no news."""
-    reason = re.sub(r"[0-9][0-9.,]*", "", listing.trouble.reason) if listing.trouble else ""
+    reason = re.sub(r"[0-9][0-9.,]*", "", why.reason) if (why := listing.trouble or listing.wait) else ""
     return f"{listing.current and listing.current.id} {reason}"
+
+
+class _WorthWaiting(Exception):
+    """Stops a rebuild before it has taken any job's memory."""
+
+    def __init__(self, wait: Wait) -> None:
+        self.wait = wait
 
 
 class Tending:
@@ -70,6 +79,7 @@ class Tending:
         self._listings = Listings(cluster)
         self._desired = desired
         self._logged_exits: dict[str, set[tuple[str, str | None]]] = {}
+        self._gone_s: dict[str, float] = {}  # when each node that is absent was first found so
 
     def prepare(self, *, has_restarted: bool) -> None:
         """Drops what does not outlive a coordinator: unfinished deploys, verdicts, and slices that died with it."""
@@ -79,22 +89,18 @@ class Tending:
             self._listings.delete(name)
         for name, desire in desires.items():
             current = listing.current if (listing := self._listings.get(name)) else None
-            survives = current and not (has_restarted and current.plan.nodes == (self._cluster.id,))
+            survives = current and not (has_restarted and len(self._cluster.nodes) == 1)
             self._listings.put(desire.unplaced().but(current=current if survives else None))
 
     async def run(self) -> None:
         """Each deployment has a task of its own, since checking one's files can take minutes."""
-        tasks: dict[str, asyncio.Task[None]] = {}
-        try:
-            async for _ in self._cluster.changes.watch():
-                names = {name for name, each in self._listings.all().items() if each.has_answered and not each.adapter}
-                for name in tasks.keys() - names:
-                    tasks.pop(name).cancel()
-                for name in names - tasks.keys():
-                    tasks[name] = asyncio.create_task(self._keep(name))
-        finally:
-            for task in tasks.values():
-                task.cancel()
+        await self._cluster.changes.keep_running(
+            lambda: {
+                name: functools.partial(self._keep, name)
+                for name, each in self._listings.all().items()
+                if each.has_answered and not each.adapter
+            }
+        )
 
     async def plan(
         self, census: Census, desire: Desire, *unlisted: Adapter, count: int = 1, staying: Sequence[Placement] = ()
@@ -135,14 +141,16 @@ class Tending:
                 changed = await self._place(listing)
         except StreamError:
             return
+        except _WorthWaiting as verdict:
+            changed = listing.but(trouble=None, wait=verdict.wait)
         except (DoesNotFit, OutOfReach) as error:
             lost = health.absences(listing.current, self._cluster) if listing.current else ""
             reason = f"{lost} {error} {_outlook(listing)}".lstrip()
-            changed = listing.but(trouble=Trouble(reason=reason, temporary=True))
+            changed = listing.but(trouble=Trouble(reason=reason, temporary=True), wait=None)
         except BatonError as error:
             again = f"\n`baton deploy {deployment_of(listing.name)}` tries it again."
             reason = f"{error}{'' if listing.job else again}"
-            changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False))
+            changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False), wait=None)
         if self._listings.get(listing.name) == listing and _gist(changed) != _gist(listing):
             self._publish(changed, listing)
 
@@ -158,6 +166,8 @@ class Tending:
                 log.error("%s cannot %s. %s", name, "go on" if listing.job else "answer", trouble.reason)
                 change = DeploymentChanged(name, "troubled" if trouble.temporary else "failed", trouble.reason)
             self._cluster.journal.record(change)
+        elif changed.wait and changed.current:
+            log.warning("%s: %s %s", listing.name, health.absences(changed.current, self._cluster), changed.wait.reason)
         elif changed.current and changed.current != listing.current:
             nodes = ", ".join(map(self._cluster.name, changed.current.plan.nodes))
             log.info("%s is placed on %s. %s", listing.name, nodes, changed.current.rebuilt or "")
@@ -193,6 +203,7 @@ class Tending:
     async def _check(self, listing: Listing, placement: Placement) -> Listing:
         cluster = self._cluster
         reports = await reports_on(placement, cluster, _EVERY_S)
+        self._note_absences()
         parts = health.slice_reports(placement, reports)
         self._log_exits(placement, parts)
         if failure := health.failure(placement, reports):
@@ -200,7 +211,7 @@ class Tending:
         slices = placement.plan.slices
         lost = [index for index, part in enumerate(parts) if part.shortage or cluster.absence(slices[index].node)]
         if not lost and not any(part.waiting_for for part in parts):
-            return listing.but(trouble=None)
+            return listing.but(trouble=None, wait=None)
 
         if lost and listing.job:
             await self.serve_first()
@@ -218,10 +229,11 @@ class Tending:
         try:
             if not lost:
                 census.require_weights(placement.plan)
-                return listing.but(trouble=None)
+                return listing.but(trouble=None, wait=None)
             desire, adapters = self._desire(listing), self._listings.adapters(listing.name, placement.cargo.content)
+            require_no_wait = self._waiting_rule(placement, lost, census)
             plan = await self._before_jobs(
-                listing, census, lambda beside: census.mend(desire, placement, lost, beside, adapters)
+                listing, census, lambda beside: require_no_wait(census.mend(desire, placement, lost, beside, adapters))
             )
         except (DoesNotFit, OutOfReach):
             if census.silent:
@@ -229,7 +241,35 @@ class Tending:
             raise
         cause = health.absences(placement, cluster) or f"Node {parts[lost[0]].shortage}."
         mended = placement.but(id=secrets.token_hex(8), plan=plan, rebuilt=f"It was rebuilt at {timestamp()}. {cause}")
-        return listing.but(current=placement if plan.slices == slices else mended, trouble=None)
+        return listing.but(current=placement if plan.slices == slices else mended, trouble=None, wait=None)
+
+    def _note_absences(self) -> None:
+        absent = (node.id for node in self._cluster.nodes if self._cluster.absence(node.id))
+        self._gone_s = {node: self._gone_s.get(node, time.monotonic()) for node in absent}
+
+    def _waiting_rule(self, old: Placement, lost: Sequence[int], census: Census) -> Callable[[Plan], Plan]:
+        """Passes a mended plan on, unless the lost nodes are better waited for. Any thread may call it."""
+        cluster, nodes = self._cluster, {old.plan.slices[index].node for index in lost}
+        if not nodes <= self._gone_s.keys():  # one was revoked, or is here and short of room
+            return lambda plan: plan
+        gone_s = time.monotonic() - min(self._gone_s[node] for node in nodes)
+        # A move would put two replicas on one node, and the next node's upgrade would then stop both.
+        can_afford = health.can_do_without(nodes, self._listings.replicas(old.cargo.deployment), cluster) and all(
+            cluster.membership.member(node).state is State.LEFT for node in nodes
+        )
+        holdings = {node: survey.holding for node, survey in census.surveys.items()}
+        rates = {node: survey.copy_bytes_per_s for node, survey in census.surveys.items()}
+
+        def rule(plan: Plan) -> Plan:
+            copy_s = awaiting.copy_s(old.plan, plan, holdings, rates)
+            if (remaining_s := (awaiting.REBOOT_S if can_afford else awaiting.wait_s(copy_s)) - gone_s) <= 0:
+                return plan
+            until = (datetime.now().astimezone() + timedelta(seconds=remaining_s)).isoformat(timespec="seconds")
+            why = "another replica answers" if can_afford else f"moving the layers would take {copy_s:.0f} s of copying"
+            words = f"Baton waits until {until} in case that is only a restart, since {why}."
+            raise _WorthWaiting(Wait(until=until, reason=f"{words} `baton revoke` gives a node up for good."))
+
+        return rule
 
     async def _before_jobs(
         self, listing: Listing, census: Census, solve: Callable[[Sequence[Placement]], Plan]

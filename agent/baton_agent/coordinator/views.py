@@ -48,6 +48,7 @@ def capacity(plans: Sequence[Plan]) -> View:
         "context": min((each.context_tokens for each in plans), default=None),
         "parallel": min((each.parallel for each in plans), default=None),
         "cache_tokens": min((each.cache_tokens for each in plans), default=None),
+        "cache_type": next((each.cache_type for each in plans), None),
     }
 
 

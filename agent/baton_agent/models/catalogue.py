@@ -4,6 +4,7 @@ A catalogue's digest names the model throughout a cluster, so a node that knows 
 then each piece, from a peer that it does not trust.
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -167,6 +168,20 @@ class Contents:
 
     def size_bytes(self, numbers: Iterable[int]) -> int:
         return sum(self.pieces[number].size_bytes for number in numbers)
+
+    @functools.cached_property
+    def division(self) -> tuple[int, tuple[int, ...]]:
+        """The bytes that every slice needs, and those of each layer. What layers share counts for each."""
+        sizes = Counter[int]()
+        for piece in self.pieces:
+            for layer in (EVERY_SLICE,) if EVERY_SLICE in piece.layers else piece.layers:
+                sizes[layer] += piece.size_bytes
+        return sizes[EVERY_SLICE], tuple(sizes[layer] for layer in range(self.layer_count))
+
+    def only_for(self, layers: Collection[int]) -> set[int]:
+        """The pieces that no other layer needs."""
+        others = (range(layer, layer + 1) for layer in range(self.layer_count) if layer not in layers)
+        return set(range(len(self.pieces))) - self.needed(others)
 
     def lacking(self, numbers: Iterable[int]) -> set[int]:
         """The layers that cannot be loaded without these pieces."""

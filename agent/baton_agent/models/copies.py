@@ -2,6 +2,7 @@
 
     DIGEST/catalogue.json   which hashes to DIGEST
     DIGEST/ledger.json      the pieces that are safely on disk, and how each file looked once they were
+    DIGEST/label.json       on a member: which model this is, so that it can be deployed when no store has it
     DIGEST/files/           the model's files at their full sizes, sparse, and the list of their holes for workers
 
 A piece is written in place, and only ever with its right bytes, so a worker that has the file mapped is not disturbed.
@@ -24,12 +25,14 @@ from baton_agent.durable import replace_file, sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Contents, runs_of
 from baton_agent.models.files import read_range, require_space, stamp, writing_to
+from baton_agent.models.sparse import free_range
 from baton_agent.models.store import FILES
 from baton_contract import HOLES_FILE
 from baton_contract.worker_pb2 import Extent, Part
 
 _CATALOGUE = "catalogue.json"
 _LEDGER = "ledger.json"
+_LABEL = "label.json"
 
 
 class _Ledger(pydantic.BaseModel, frozen=True):
@@ -112,6 +115,33 @@ class Copy:
             self._unsynced.add(number)
         return True
 
+    def freeable_bytes(self, layers: Collection[int]) -> int:
+        return self.contents.size_bytes(self.held() & self.contents.only_for(layers))
+
+    def drop(self, layers: Collection[int]) -> None:
+        """Frees what only these layers need. No worker may be using them, since it would go on to read zeros.
+
+        The space goes first, so that this works on a full disk. After a crash halfway, the files are in doubt.
+        """
+        numbers = self.contents.only_for(layers)
+        with self._changing():
+            for extent in _extents(self.contents, numbers):
+                self._notice(extent.file)
+                if self._stamps[extent.file]:
+                    with self._opened(extent.file) as descriptor:
+                        free_range(descriptor, extent.start, extent.end)
+                self._give_up(numbers.intersection(self.contents.numbers[extent.file]))
+        self.publish()
+
+    def label(self) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return (self._folder / _LABEL).read_bytes()
+        return None
+
+    def write_label(self, label: bytes) -> None:
+        with self._changing():
+            replace_file(self._folder / _LABEL, label)
+
     def save(self) -> None:
         with self._saving:
             self._save()
@@ -123,8 +153,8 @@ class Copy:
             trusted = self._save()
             holes = _extents(self.contents, set(range(len(self.contents.pieces))) - trusted)
             with writing_to(self._folder):
-                _keep(self._folder / _CATALOGUE, self.contents.serialised)
-                _keep(self.files / HOLES_FILE, Part(extents=holes).SerializeToString())
+                replace_file(self._folder / _CATALOGUE, self.contents.serialised)
+                replace_file(self.files / HOLES_FILE, Part(extents=holes).SerializeToString())
             return trusted
 
     def close(self) -> None:
@@ -150,7 +180,7 @@ class Copy:
             with self._lock:
                 self._unsynced -= unsynced
             ledger = _Ledger(held=[(run.start, run.stop) for run in runs_of(held)], stamps=stamps)
-            _keep(self._folder / _LEDGER, ledger.model_dump_json().encode())
+            replace_file(self._folder / _LEDGER, ledger.model_dump_json().encode())
         return held - doubted
 
     def _notice(self, file: str) -> None:
@@ -200,6 +230,15 @@ class Copies:
                         self._open[digest] = Copy(self._place(digest), Contents(serialised))
             return self._open.get(digest)
 
+    def all(self) -> dict[str, Copy]:
+        """By digest. One that a later release wrote is left out."""
+        found = {}
+        for path in self._folder.glob("*/"):
+            with contextlib.suppress(BatonError):
+                if copy := self.find(path.name):
+                    found[path.name] = copy
+        return found
+
     def begin(self, contents: Contents) -> Copy:
         with self._lock:
             return self._open.setdefault(contents.digest, Copy(self._place(contents.digest), contents))
@@ -208,18 +247,15 @@ class Copies:
         with self._lock, writing_to(self._folder), contextlib.suppress(FileNotFoundError):
             if copy := self._open.pop(digest, None):
                 copy.close()
+            # The catalogue goes last, so that what a crash leaves is still found, and deleted in its turn.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self._place(digest) / FILES)
             shutil.rmtree(self._place(digest))
 
     def _place(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise BatonError(f"{digest[:100]!r} is not a model's digest.")
         return self._folder / digest
-
-
-def _keep(path: Path, content: bytes) -> None:
-    """Writes only what differs, so that a finished copy can be used on a full disk."""
-    if not path.exists() or path.read_bytes() != content:
-        replace_file(path, content)
 
 
 def _extents(contents: Contents, numbers: set[int]) -> Iterator[Extent]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh.streams import Priority, Stream, StreamError
 from baton_agent.models.catalogue import Contents, layers_in_words
 from baton_agent.models.copies import Copies, Copy
-from baton_agent.models.transfer import SERVICE, Offer, PeerFailure, Reply, Request, abandon, one_ahead
+from baton_agent.models.salvage import salvage
+from baton_agent.models.transfer import SERVICE, Offer, Pace, PeerFailure, Reply, Request, abandon, one_ahead
 
 SAVE_EVERY_S = 1.0
 PATIENCE_S = 1.0
@@ -23,6 +25,7 @@ PATIENCE_S = 1.0
 class Peers:
     alive: Callable[[], Sequence[str]]
     open_stream: Callable[[str, str, Priority], Stream]
+    pace: Pace
 
     @contextlib.asynccontextmanager
     async def ask(self, peer: str, request: Request) -> AsyncIterator[Reply]:
@@ -59,8 +62,12 @@ class Fetch:
         peers: Peers,
         claimed: set[int],
         progress: Callable[[int, int], None],
+        *,
+        is_spare: bool = False,
     ) -> None:
         self.digest, self.layers = digest, layers
+        self.received_bytes, self.receiving_s = 0, 0.0
+        self._is_spare = is_spare
         self.waiting_for: str | None = None
         self._copies, self._peers, self._claimed, self._progress = copies, peers, claimed, progress
         self._copy: Copy | None = None
@@ -98,7 +105,7 @@ class Fetch:
 
     async def _take_stock(self, copy: Copy) -> None:
         contents = copy.contents
-        if not self._needed:
+        if is_first := not self._needed:
             if not 0 <= self.layers.start < self.layers.stop <= contents.layer_count:
                 raise BatonError(
                     f"A model of {contents.layer_count} layers has no slice {self.layers}. Deploy it again."
@@ -113,6 +120,9 @@ class Fetch:
             if await asyncio.to_thread(copy.read, number) is None:
                 self._missing.add(number)
             else:
+                self._count(contents, number)
+        if is_first and self._missing:
+            async for number in salvage(self._copies, copy, self._missing):
                 self._count(contents, number)
 
     async def _ask_everyone(self) -> _Round:
@@ -157,12 +167,14 @@ class Fetch:
             self._count(self._copy.contents, number)
         if wanted := offer.among(self._missing) - claimed - self._claimed - self._spoilt[peer]:
             self._claimed |= wanted
+            began_s = time.monotonic()
             try:
                 await asyncio.to_thread(self._copy.prepare, self._missing | self._claimed)
                 await self._receive(self._copy, peer, wanted, outcome)
             finally:
                 self._claimed -= wanted
                 self._unwritten_bytes = 0
+                self.receiving_s += time.monotonic() - began_s
 
     def _begin(self, serialised: bytes) -> Copy | None:
         is_right = hashlib.sha256(serialised).hexdigest() == self.digest
@@ -170,7 +182,7 @@ class Fetch:
 
     async def _receive(self, copy: Copy, peer: str, wanted: set[int], outcome: _Round) -> None:
         """Stops at the first wrong piece, since the rest are better had from another peer."""
-        request = Request(wants="pieces", digest=self.digest, pieces=sorted(wanted))
+        request = Request(wants="pieces", digest=self.digest, pieces=sorted(wanted), is_spare=self._is_spare)
         pieces = copy.contents.pieces
         async with (
             _saving(copy) as saver,
@@ -218,10 +230,12 @@ class Fetch:
     def _file(self, number: int | None) -> str:
         return self._copy.contents.pieces[number].file if self._copy and number is not None else "the list of pieces"
 
-    def _arrived(self, size_bytes: int) -> None:
+    async def _arrived(self, size_bytes: int) -> None:
         self.waiting_for = None
         self._unwritten_bytes += size_bytes
+        self.received_bytes += size_bytes
         self._report()
+        await self._peers.pace.passed(size_bytes, is_spare=self._is_spare)
 
     def _count(self, contents: Contents, number: int) -> None:
         self._missing.discard(number)

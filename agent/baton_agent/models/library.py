@@ -4,24 +4,45 @@ import asyncio
 import contextlib
 import mmap
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from baton_agent.errors import BatonError
 from baton_agent.mesh.streams import Priority, Stream
 from baton_agent.models import transfer
 from baton_agent.models.catalogue import Contents, Holding, unobtainable
 from baton_agent.models.copies import Copies
+from baton_agent.models.editions import editions
 from baton_agent.models.fetching import Fetch, Peers
 from baton_agent.models.files import read_range, stamp
 from baton_agent.models.record import RECORD, read_record
 from baton_agent.models.store import FILES, Store
 from baton_agent.models.transfer import SERVICE
+from baton_agent.training.scratch import in_thread
+from baton_agent.waiting import Changes, race
 
-__all__ = ["SERVICE", "Holding", "Library", "unobtainable"]
+__all__ = ["SERVICE", "Holding", "Library", "Share", "unobtainable"]
 
 RETRY_S = 0.5
+# A shorter copy says more of the time that a stream takes to start than of the link.
+_MEASURABLE_S = 2.0
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a node has of one model."""
+
+    layers: frozenset[int]  # Those that it could load, or pass on.
+    common_bytes: int
+    layer_bytes: tuple[int, ...]
+    is_stored: bool
+    is_sure: bool  # No file has been touched since it was last hashed.
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.layers) == len(self.layer_bytes)
 
 
 @dataclass(frozen=True)
@@ -31,6 +52,18 @@ class _Stored:
     name: str
     files: Path
     contents: Contents
+    mtimes_ns: dict[str, int]
+
+    @classmethod
+    def at(cls, folder: Path) -> list[Self]:
+        """One for each digest that the model has had."""
+        record = read_record(folder)
+        mtimes_ns = {file: facts.mtime_ns for file, facts in record.files.items()}
+        catalogues = {record.catalogue.serialise(), *editions(folder)}
+        return [cls(folder.name, folder / FILES, Contents(each), mtimes_ns) for each in catalogues]
+
+    def is_sure(self) -> bool:
+        return all(stamp(self.files / file)[1:2] == (mtime_ns,) for file, mtime_ns in self.mtimes_ns.items())
 
     def held(self) -> set[int]:
         whole = [file for file, size in self.contents.sizes.items() if stamp(self.files / file)[:1] == (size,)]
@@ -48,20 +81,31 @@ class Library:
         folder: Path,
         open_stream: Callable[[str, str, Priority], Stream],
         permitted: Callable[[str, str], Sequence[range] | None],
+        is_computing: Callable[[], bool] = lambda: False,
     ) -> None:
         """`folder` holds the copies. `permitted(peer, digest)` gives the slices that a peer may fetch; None is all."""
+        self.copies = Copies(folder)
+        self.pace = transfer.Pace(is_computing)
+        self.bytes_per_s: float | None = None  # Of the latest copy that a slice waited for.
         self._store = store
-        self._copies = Copies(folder)
         self._open_stream = open_stream
         self._permitted = permitted
         self._fetches: list[Fetch] = []
+        self._fetch_began = Changes()
         self._claimed: dict[str, set[int]] = defaultdict(set)
+        # By digest. Other nodes are no longer told of these layers, and no fetch begins while some are being freed.
+        self._leaving: dict[str, frozenset[int]] = {}
+        self._freeing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # By name and the stamp of its record. Commands change the store at any time.
-        self._shelf: dict[tuple[str, tuple[int, ...]], _Stored] = {}
+        self._shelf: dict[tuple[str, tuple[int, ...]], list[_Stored]] = {}
+
+    @property
+    def is_fetching(self) -> bool:
+        return bool(self._fetches)
 
     async def serve(self, stream: Stream) -> None:
         """The handler for SERVICE."""
-        await transfer.answer(stream, self._source, self._permitted)
+        await transfer.answer(stream, self._source, self._permitted, self.pace)
 
     async def obtain(
         self, digest: str, layers: range, sources: Callable[[], Sequence[str]], progress: Callable[[int, int], None]
@@ -70,15 +114,88 @@ class Library:
 
         `sources` gives the other nodes that are alive now. `progress` takes the bytes done and the bytes in all.
         """
-        fetch = Fetch(self._copies, digest, layers, Peers(sources, self._open_stream), self._claimed[digest], progress)
+        fetch = Fetch(self.copies, digest, layers, self._peers(sources), self._claimed[digest], progress)
         self._fetches.append(fetch)
+        self._fetch_began.notify()
         try:
+            async with self._freeing[digest]:
+                pass
             while not (folder := await self._own_files(digest, progress) or await fetch.attempt()):  # noqa: ASYNC110
                 await asyncio.sleep(RETRY_S)
             return folder
         finally:
             self._fetches.remove(fetch)
             fetch.close()
+            if fetch.receiving_s > _MEASURABLE_S and fetch.received_bytes:
+                self.bytes_per_s = fetch.received_bytes / fetch.receiving_s
+
+    async def add_spare(self, digest: str, layers: range, sources: Callable[[], Sequence[str]]) -> bool:
+        """Tries once, at the pace of something that nobody waits for. False if it stood aside for `obtain`."""
+        peers, claimed = self._peers(sources), self._claimed[digest]
+        fetch = Fetch(self.copies, digest, layers, peers, claimed, lambda *_: None, is_spare=True)
+
+        async def attempt() -> bool:
+            if not await fetch.attempt():
+                raise BatonError(fetch.waiting_for)
+            return True
+
+        async def stand_aside() -> bool:
+            await self._fetch_began.until(lambda: any(each.digest == digest for each in self._fetches))
+            return False
+
+        with contextlib.closing(fetch):
+            return await race(stand_aside(), attempt())
+
+    async def settle_doubts(self, digest: str) -> None:
+        """Hashes the pieces of a copy that a crash, or a stranger's write, has put in doubt."""
+        if (copy := await asyncio.to_thread(self.copies.find, digest)) is None:
+            return
+        if doubted := (await asyncio.to_thread(copy.survey))[1]:
+            for number in sorted(doubted):
+                await asyncio.to_thread(copy.read, number)
+                await self.pace.passed(copy.contents.pieces[number].size_bytes, is_spare=True)
+            await asyncio.to_thread(copy.publish)
+
+    @contextlib.contextmanager
+    def leaving(self, digest: str, layers: frozenset[int]) -> Iterator[None]:
+        """Keeps these layers out of `share`. Two nodes that each do so before they ask the other cannot both go."""
+        self._leaving[digest] = layers
+        try:
+            yield
+        finally:
+            del self._leaving[digest]
+
+    async def free(self, digest: str, layers: Callable[[], Set[int]]) -> int:
+        """Gives back the space of these layers of a copy, but for any that are being fetched. Returns the bytes.
+
+        `layers` is called at the last moment. Whatever wants one of them after that has to fetch it again.
+        """
+        if (copy := await asyncio.to_thread(self.copies.find, digest)) is None:
+            return 0
+        async with self._freeing[digest]:
+            going = layers() - {layer for each in self._fetches if each.digest == digest for layer in each.layers}
+            size_bytes = await asyncio.to_thread(copy.freeable_bytes, going)
+            if len(going) == copy.contents.layer_count:
+                await in_thread(lambda _: self.copies.discard(digest))
+            elif size_bytes:
+                await in_thread(lambda _: copy.drop(going))
+            return size_bytes
+
+    def share(self, digest: str) -> Share | None:
+        """Blocks, but reads no weights."""
+        leaving = self._leaving.get(digest, frozenset())  # They may be freed, and forgotten, while this looks.
+        if stored := self._stored(digest):
+            contents, held, is_sure = stored.contents, stored.held(), stored.is_sure()
+        elif copy := self.copies.find(digest):
+            held, doubted = copy.survey()
+            contents, is_sure = copy.contents, not doubted
+        else:
+            return None
+        holding = contents.holding(held)
+        layers = frozenset(range(contents.layer_count) if holding.whole else holding.layers)
+        if not stored:
+            layers -= leaving | self._leaving.get(digest, frozenset())
+        return Share(layers, *contents.division, is_stored=bool(stored), is_sure=is_sure)
 
     def waiting_for(self, digest: str, layers: range) -> str | None:
         """Why a call of `obtain` is making no progress, if it is not."""
@@ -97,16 +214,21 @@ class Library:
 
     async def discard(self, digest: str) -> None:
         """Deletes a copy. The store is never touched."""
-        await asyncio.to_thread(self._copies.discard, digest)
+        await asyncio.to_thread(self.copies.discard, digest)
+
+    def _peers(self, sources: Callable[[], Sequence[str]]) -> Peers:
+        return Peers(sources, self._open_stream, self.pace)
 
     async def _own_files(self, digest: str, progress: Callable[[int, int], None]) -> Path | None:
         if (stored := await asyncio.to_thread(self._stored, digest)) is None:
             return None
         model = await self._store.get_in_thread(stored.name, lambda _, done, total: progress(done, total))
-        return model.path if model.digest == digest else None
+        # That may have given it another digest, and a command may have given its name to another model.
+        again = await asyncio.to_thread(self._stored, digest)
+        return model.path if again and again.name == model.name else None
 
     def _source(self, digest: str) -> transfer.Source | None:
-        return self._stored(digest) or self._copies.find(digest)
+        return self._stored(digest) or self.copies.find(digest)
 
     def _stored(self, digest: str) -> _Stored | None:
         shelf = {}
@@ -114,10 +236,8 @@ class Library:
             folder = self._store.folder / name
             key = (name, stamp(folder / RECORD))
             with contextlib.suppress(BatonError, OSError):
-                shelf[key] = self._shelf.get(key) or _Stored(
-                    name, folder / FILES, Contents(read_record(folder).catalogue.serialise())
-                )
+                shelf[key] = self._shelf.get(key) or _Stored.at(folder)
         self._shelf = shelf
         # The same files may have been imported under two names, and one of them damaged since.
-        matches = [stored for stored in shelf.values() if stored.contents.digest == digest]
+        matches = [stored for each in shelf.values() for stored in each if stored.contents.digest == digest]
         return max(matches, key=lambda stored: len(stored.held()), default=None)

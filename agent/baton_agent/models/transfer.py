@@ -7,9 +7,10 @@ pieces      for each in turn, its bytes in one or more messages, or an empty mes
 
 import asyncio
 import contextlib
+import math
 import mmap
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Literal, Protocol
 
 import pydantic
@@ -23,6 +24,9 @@ SERVICE = "copy"
 MESSAGE_BYTES = 512 << 10
 STALL_S = 60.0
 """For a peer that is alive but sends nothing, as when its disk hangs."""
+BESIDE_WORK_BYTES_PER_S = 4e6
+"""For a spare copy on a node that is at work. Copying takes a core for about 150 MB/s, so this is 3% of one."""
+_URGENT_FOR_S = 1.0
 _GLANCE_S = 0.5
 
 
@@ -30,6 +34,26 @@ class Request(pydantic.BaseModel, frozen=True):
     wants: Literal["offer", "catalogue", "pieces"]
     digest: str
     pieces: list[int] = []
+    is_spare: bool = False  # Nothing waits for it.
+
+
+class Pace:
+    """Keeps spare copies out of the way of a node's answers and of the copies that slices wait for, at either end."""
+
+    def __init__(self, is_computing: Callable[[], bool] = lambda: False) -> None:
+        self._is_computing = is_computing
+        self._urgent_s = -math.inf
+
+    @property
+    def is_copying_for_a_slice(self) -> bool:
+        return time.monotonic() - self._urgent_s < _URGENT_FOR_S
+
+    async def passed(self, size_bytes: int, *, is_spare: bool) -> None:
+        """After each message of a piece."""
+        if not is_spare:
+            self._urgent_s = time.monotonic()
+        elif self.is_copying_for_a_slice or self._is_computing():
+            await asyncio.sleep(size_bytes / BESIDE_WORK_BYTES_PER_S)
 
 
 class Offer(pydantic.BaseModel, frozen=True):
@@ -56,7 +80,10 @@ class PeerFailure(BatonError):
 
 
 async def answer(
-    stream: Stream, find: Callable[[str], Source | None], permitted: Callable[[str, str], Sequence[range] | None]
+    stream: Stream,
+    find: Callable[[str], Source | None],
+    permitted: Callable[[str, str], Sequence[range] | None],
+    pace: Pace,
 ) -> None:
     try:
         request = Request.model_validate_json(await stream.receive() or b"")
@@ -80,7 +107,7 @@ async def answer(
     elif request.wants == "catalogue":
         await stream.send(source.contents.serialised)
     else:
-        await _send_pieces(stream, source, request.pieces)
+        await _send_pieces(stream, source, request, pace)
     return None
 
 
@@ -88,14 +115,16 @@ def _offer(source: Source, allowed: set[int]) -> bytes:
     return Offer(runs=[(run.start, run.stop) for run in runs_of(source.held() & allowed)]).model_dump_json().encode()
 
 
-async def _send_pieces(stream: Stream, source: Source, numbers: Sequence[int]) -> None:
+async def _send_pieces(stream: Stream, source: Source, request: Request, pace: Pace) -> None:
+    numbers = request.pieces
     async with contextlib.aclosing(one_ahead(asyncio.to_thread(source.read, number) for number in numbers)) as reads:
         async for content in reads:
             if content is None:
                 await stream.send(b"")
                 continue
             for start in range(0, len(content), MESSAGE_BYTES):
-                await stream.send(content[start : start + MESSAGE_BYTES])
+                await stream.send(message := content[start : start + MESSAGE_BYTES])
+                await pace.passed(len(message), is_spare=request.is_spare)
 
 
 async def one_ahead[T](jobs: Iterable[Coroutine[None, None, T]]) -> AsyncGenerator[T]:
@@ -149,11 +178,11 @@ class Reply:
         except ValueError as error:
             raise PeerFailure(f"{self.name} gave a reply that this release does not understand") from error
 
-    async def piece(self, size_bytes: int, arrived: Callable[[int], None]) -> mmap.mmap | None:
+    async def piece(self, size_bytes: int, arrived: Callable[[int], Awaitable[None]]) -> mmap.mmap | None:
         content = buffer(size_bytes)
         while content.tell() < size_bytes:
             if not (message := await self.message()):
                 return None
             # What would overflow is dropped. The checksum judges the rest.
-            arrived(content.write(message[: size_bytes - content.tell()]))
+            await arrived(content.write(message[: size_bytes - content.tell()]))
         return content

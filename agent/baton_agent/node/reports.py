@@ -15,10 +15,12 @@ from baton_agent.node.adapting import AdapterState
 from baton_agent.node.cards import Obstacle, find_obstacles
 from baton_agent.node.entries import Entries
 from baton_agent.node.folder import StateFolder
+from baton_agent.node.keeping import disk_usage
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.resources import Resources
 from baton_agent.node.runtime import has_cuda_torch
 from baton_agent.node.slices import LocalSlice, Slices
+from baton_contract import RELEASE
 from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 # A node that takes longer is left out, as one that is frozen would be.
@@ -58,6 +60,7 @@ class NodeReport:
     counters: dict[str, Any] = field(default_factory=dict)
     links: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # by peer: the path, and a round trip's s
     epochs: dict[str, int] = field(default_factory=dict)  # of the pipelines that are ready
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,11 @@ class Survey:
     cap_bytes: int | None
     round_trips_s: dict[str, float]
     holding: Holding
-    disk_bytes: int  # free for copies
+    disk_bytes: int  # free for slices, once the spare copies have given way
     obstacles: tuple[Obstacle, ...] = ()  # the cards among its resources that a backend cannot use
     has_cuda_torch: bool = False
+    margin_bytes: int = 0  # of those, what new spare copies may not take
+    copy_bytes_per_s: float | None = None  # if it has timed a copy
 
 
 # The question is whether to ask each worker for fresh figures.
@@ -123,7 +128,7 @@ class Reporter:
         peers = (node for node in cluster.present() if node != cluster.id)
         links = {peer: (cluster.mesh.path(peer).value, cluster.membership.member(peer).round_trip_s) for peer in peers}
         epochs = {key: each.epoch.number for key, each in self._entries.pipelines.items() if each.epoch}
-        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters, links, epochs)
+        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters, links, epochs, RELEASE)
 
     def _describe(self, part: LocalSlice) -> SliceReport:
         report = SliceReport(
@@ -154,6 +159,8 @@ class Reporter:
         members = self._cluster.membership.members().values()
         round_trips_s = {member.node: member.round_trip_s for member in members if member.round_trip_s is not None}
         slices = self._slices
-        room, disk_bytes = slices.room(), slices.disk_bytes()
+        yielding_bytes = slices.keeper.yielding_bytes
+        room, disk_bytes = slices.room(), slices.disk_bytes() + yielding_bytes
         cards = (self._obstacles, has_cuda_torch())
-        return Survey(CONTRACT_VERSION, room, slices.cap_bytes, round_trips_s, holding, disk_bytes, *cards)
+        copying = (disk_usage(self._state)[1] + yielding_bytes, slices.library.bytes_per_s)
+        return Survey(CONTRACT_VERSION, room, slices.cap_bytes, round_trips_s, holding, disk_bytes, *cards, *copying)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -21,11 +20,11 @@ from baton_agent.node import memory, resources
 from baton_agent.node.adapting import AdapterFiles, Adapters
 from baton_agent.node.assignment import Assignment, assignment
 from baton_agent.node.folder import StateFolder
+from baton_agent.node.keeping import Keeper, disk_usage
 from baton_agent.node.supervisor import Policy, Supervisor
 from baton_agent.node.worker import Worker
 from baton_agent.sizes import format_bytes
 from baton_agent.waiting import race
-from baton_contract.worker_pb2 import CONTRACT_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,10 @@ class LocalSlice:
 class Slices:
     def __init__(self, cluster: Cluster, state: StateFolder, policy: Policy, cap_bytes: int | None) -> None:
         self.cap_bytes = cap_bytes
-        self.library = library.Library(Store(state.models), state.copies, cluster.mesh.open, self._may_fetch)
+        self.library = library.Library(
+            Store(state.models), state.copies, cluster.mesh.open, self._may_fetch, self._is_computing
+        )
+        self.keeper = Keeper(cluster, state, self.library, lambda: [part.task for part in self.live()])
         self._adapter_files = AdapterFiles(self.library, self._sources)
         self._cluster = cluster
         self._listings = Listings(cluster)
@@ -84,8 +86,7 @@ class Slices:
 
     async def run(self) -> None:
         try:
-            async for _ in self._cluster.changes.watch():
-                self._follow()
+            await race(self._keep_following(), self.keeper.run())
         finally:
             self._stopped = True
             await self.settled()
@@ -108,8 +109,14 @@ class Slices:
 
     def disk_bytes(self) -> int:
         """What copies may still take."""
-        copies = self._state.copies
-        return max(0, shutil.disk_usage(copies if copies.exists() else self._state.root).free - SPARE_DISK_BYTES)
+        return max(0, disk_usage(self._state)[0] - SPARE_DISK_BYTES)
+
+    def _is_computing(self) -> bool:
+        return any(part.worker.last_pulse.sequences or part.worker.last_pulse.busy for part in self._all if part.worker)
+
+    async def _keep_following(self) -> None:
+        async for _ in self._cluster.changes.watch():
+            self._follow()
 
     def _follow(self) -> None:
         placements = () if self._stopped else self._listings.placements().values()
@@ -129,8 +136,6 @@ class Slices:
     async def _run(self, part: LocalSlice) -> None:
         task = part.task
         try:
-            if task.cargo.contract_version != CONTRACT_VERSION:
-                raise BatonError(contract_mismatch("This node", CONTRACT_VERSION, task.cargo.contract_version))
             await self._wait_for_room(part)
             part.supervisor = Supervisor(await self._assign(part), self._state, self._policy, self._cluster.journal)
             self._cluster.changes.notify()
@@ -165,23 +170,23 @@ class Slices:
         """A full disk is a shortage and not a failure: another node may take the slice, or space may be made."""
         layers = part.task.part.layers
 
-        def lacks_disk() -> bool:
-            return part.copied_bytes < part.copy_bytes and self.disk_bytes() < sum(
-                each.copy_bytes - each.copied_bytes for each in self.live()
-            )
+        def lacking_bytes() -> int:
+            if part.copied_bytes >= part.copy_bytes:
+                return 0
+            return max(0, sum(each.copy_bytes - each.copied_bytes for each in self.live()) - self.disk_bytes())
 
         while True:
             try:
                 return await self.library.obtain(part.task.cargo.digest, layers, self._sources, part.note_copy)
             except BatonError:
-                if not lacks_disk():
+                if not lacking_bytes():
                     raise
-            size = format_bytes(part.copy_bytes - part.copied_bytes, round_up=True)
-            self._lack(
-                part, "disk", f"has no disk space for {layers_in_words(layers)} ({size} in {self._state.copies})"
-            )
-            while lacks_disk():  # noqa: ASYNC110
-                await asyncio.sleep(_ROOM_CHECK_S)
+            while (needed_bytes := lacking_bytes()) and not await self.keeper.give_way(needed_bytes):
+                size = format_bytes(part.copy_bytes - part.copied_bytes, round_up=True)
+                if lacking_bytes():  # spares may have just given way to another slice
+                    where = f"{size} in {self._state.copies}"
+                    self._lack(part, "disk", f"has no disk space for {layers_in_words(layers)} ({where})")
+                    await asyncio.sleep(_ROOM_CHECK_S)
             part.shortage = None
 
     def _lack(self, part: LocalSlice, what: Literal["memory", "disk"], words: str) -> None:
@@ -229,5 +234,5 @@ class Slices:
 def contract_mismatch(subject: str, version: int, coordinator_version: int) -> str:
     return (
         f"{subject} has version {version} of the worker contract, and the coordinator has version "
-        f"{coordinator_version}, so it runs no slice. Install the same release of Baton on both."
+        f"{coordinator_version}, so it is given no new slice. Install the same release of Baton on both."
     )

@@ -1,5 +1,7 @@
 """The whole cluster as one member sees it, as JSON. Scripts depend on these names."""
 
+import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -7,13 +9,16 @@ from typing import Any
 from baton_agent.coordinator import health, views
 from baton_agent.coordinator.census import stores, unasked
 from baton_agent.coordinator.listings import Listing, Listings
+from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.effects import State
 from baton_agent.mesh.mesh import Route
 from baton_agent.mesh.roster import Node, Role
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import REPORT, NodeReport, SliceReport
+from baton_agent.node.shortfalls import COPIES_VIEW
 from baton_agent.node.slices import contract_mismatch
+from baton_agent.node.stock import kept_models
 from baton_agent.replica_names import deployment_of, number_of
 
 # Status is wanted most when a node is frozen, so it does not wait long for one.
@@ -21,24 +26,42 @@ _ANSWER_S = 2.0
 
 
 async def status(cluster: Cluster) -> views.View:
-    reports = await REPORT.poll(cluster.mesh, cluster.present(), True, _ANSWER_S)
+    reports, copies = await asyncio.gather(
+        REPORT.poll(cluster.mesh, cluster.present(), True, _ANSWER_S), _copies(cluster)
+    )
     return {
         "node": cluster.mesh.node.name,
         "nodes": [_node(cluster, node, reports) for node in cluster.nodes],
         "relays": [_relay(cluster, node) for node in cluster.mesh.roster.nodes if node.role is Role.RELAY],
-        "deployments": [_deployment(cluster, each, reports) for each in Listings(cluster).deployments().values()],
+        "deployments": [
+            _deployment(cluster, each, reports) | {"copies": copies.get(name)}
+            for name, each in Listings(cluster).deployments().items()
+        ],
     }
 
 
+async def _copies(cluster: Cluster) -> views.View:
+    """Nothing if this node's own disk is at fault, which its log then says."""
+    with contextlib.suppress(BatonError):
+        return await COPIES_VIEW.ask(cluster.mesh, cluster.id, None)
+    return {}
+
+
 async def models(cluster: Cluster) -> views.View:
-    """A model that several members hold is listed once."""
+    """A model that several members hold is listed once. So is one that no store has, if there are copies of it."""
     merged: dict[tuple[object, ...], dict[str, Any]] = {}
-    held = await stores(cluster)
-    for node, store in held.items():
-        for model in store:
-            deployed = bool(Listings(cluster).replicas(model["name"]))
-            key = (model["name"].lower(), model.get("digest"), model["problem"])
-            merged.setdefault(key, model | {"deployed": deployed, "nodes": []})["nodes"].append(cluster.name(node))
+    held, kept = await asyncio.gather(stores(cluster), kept_models(cluster))
+    entries = [(node, model) for node, store in held.items() for model in store]
+    stored, digests = {model["name"].lower() for _, model in entries}, {model.get("digest") for _, model in entries}
+    for node, copies in kept.items():
+        unstored = (each for each in copies if each.model.name.lower() not in stored)
+        entries += [(node, each.entry) for each in unstored if each.model.digest not in digests]
+    for node, model in entries:
+        name = model["name"].lower()
+        facts = {"deployed": bool(Listings(cluster).replicas(name)), "only_copies": name not in stored, "nodes": []}
+        merged.setdefault((name, model.get("digest"), model["problem"]), model | facts)["nodes"].append(
+            cluster.name(node)
+        )
     listed = sorted(merged.values(), key=lambda model: model["name"].lower())
     return {"models": listed, "unasked": unasked(cluster, held)}
 
@@ -57,6 +80,7 @@ def _node(cluster: Cluster, node: Node, reports: Mapping[str, NodeReport]) -> vi
         "coordinator": node.id == cluster.coordinator,
         "path": cluster.mesh.path(node.id).value if is_linked else None,
         "round_trip_ms": round(1000 * member.round_trip_s, 1) if is_linked and member.round_trip_s else None,
+        "version": report.version if report else None,
         "incarnation": member.incarnation,
         "counters": report.counters if report else None,
         "problems": problems,
@@ -85,6 +109,7 @@ def _deployment(cluster: Cluster, replicas: Sequence[Listing], reports: Mapping[
         states = {number_of(each.name): health.state(each, cluster, reports) for each in replicas}
     phase, reason = health.overall(states)
     placements = {number_of(each.name): listings.promised(each.placements[0]) for each in replicas if each.placements}
+    restarting = (each for each in replicas if each.current and states[number_of(each.name)][0] is Phase.RESTARTING)
     rebuilt = (
         f"Replica {number}: {each.rebuilt}" if len(replicas) > 1 else each.rebuilt
         for number, each in placements.items()
@@ -101,6 +126,7 @@ def _deployment(cluster: Cluster, replicas: Sequence[Listing], reports: Mapping[
         "replicas": len(states),
         "ready_replicas": sum(own is Phase.READY for own, _ in states.values()),
         "pipelines": [{"replica": number, "state": own.value, "reason": why} for number, (own, why) in states.items()],
+        "waits_until": max((each.wait.until for each in restarting if each.wait), default=None),
         "rebuilt": " ".join(rebuilt) or None,
         "draft": next((each.cargo.draft.name for each in placements.values() if each.cargo.draft), None),
         **views.capacity([each.plan for each in placements.values()]),

@@ -6,6 +6,7 @@ import mmap
 import os
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -15,6 +16,8 @@ from baton_agent.models.catalogue import PIECE_BYTES
 from baton_agent.models.importing import import_model
 from baton_agent.models.library import SERVICE, Holding
 from baton_agent.models.transfer import Request
+from baton_contract import HOLES_FILE
+from baton_contract.worker_pb2 import Part
 from tests.agent.mesh.cluster import in_cluster, until
 from tests.agent.models.conftest import contents
 from tests.agent.models.fakes import HEADER_BYTES, LAYERS, MB, layer_bounds, store_model
@@ -196,7 +199,10 @@ async def test_a_peer_cannot_pass_off_another_model_under_a_digest(cluster):
     a, b = await shelves(cluster, "ab")
     model, other = store_model(a.state, "alpha"), store_model(a.state, "beta")
     a.mesh.serve(
-        SERVICE, lambda stream: transfer.answer(stream, lambda _: a.library._source(other.digest), lambda *_: None)
+        SERVICE,
+        lambda stream: transfer.answer(
+            stream, lambda _: a.library._source(other.digest), lambda *_: None, transfer.Pace()
+        ),
     )
     with pytest.raises(BatonError, match="the list of pieces on a failed its checksum"):
         await b.obtain(model, ALL, a)
@@ -340,3 +346,44 @@ async def test_a_damaged_stored_model_is_an_error_and_checking_one_stops_when_ca
     await cluster.close()
     await asyncio.get_running_loop().shutdown_default_executor()
     assert a.reports[-1][0] < 10**10
+
+
+@in_cluster
+async def test_freed_layers_become_holes_that_are_declared_and_fetched_again_and_the_rest_stay(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    folder = await b.obtain(model, ALL, a)
+    assert await b.library.free(model.digest, lambda: {0, 3, 4}) == 3 * LAYER_BYTES
+    assert weights(folder) == expected(model, range(1, 3), range(5, 6))
+    assert 512 * (folder / "weights").stat().st_blocks < 3.3 * LAYER_BYTES
+    holes = [(each.start, each.end) for each in Part.FromString((folder / HOLES_FILE).read_bytes()).extents]
+    assert holes == [layer_bounds(0, LAYER_BYTES), (HEADER_BYTES + 3 * LAYER_BYTES, HEADER_BYTES + 5 * LAYER_BYTES)]
+
+    b.restart()
+    share = b.library.share(model.digest)
+    assert (share.layers, share.is_sure, layers_received(b)) == ({1, 2, 5}, True, LAYERS)
+    spoil(folder / "weights")
+    assert not b.library.share(model.digest).is_sure
+    await b.library.settle_doubts(model.digest)
+    assert b.library.share(model.digest) == replace(share, layers={1, 5})
+
+    stuck = asyncio.create_task(b.obtain(model, range(2)))
+    await waiting(b, model, range(2), "no node")
+    await b.library.free(model.digest, lambda: {*ALL})
+    assert b.library.share(model.digest).layers == {1}
+    stuck.cancel()
+    assert weights(await b.obtain(model, ALL, a)) == weights(model.path)
+
+
+@in_cluster
+async def test_a_spare_is_held_back_by_work_at_either_end_and_a_slices_copy_is_not(cluster, monkeypatch):
+    monkeypatch.setattr(transfer, "BESIDE_WORK_BYTES_PER_S", 1)
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    assert await b.library.add_spare(model.digest, range(1), lambda: [a.id])
+    for busy, layers in ((a, range(1, 3)), (b, range(3, 5))):
+        a.library.pace, b.library.pace = (transfer.Pace(lambda busy=busy, each=each: each is busy) for each in (a, b))
+        spare = asyncio.create_task(b.library.add_spare(model.digest, layers, lambda: [a.id]))
+        assert not (await asyncio.wait([spare], timeout=0.5))[0]
+        await b.obtain(model, layers, a)
+        assert await spare is False

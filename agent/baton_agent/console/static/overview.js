@@ -84,6 +84,7 @@ function deployment(status, each) {
       h("p.muted", {}, h("a", { href: "#training" }, "A fine-tuning job"), ` on ${each.base}.`),
     each.reason && h("p.reason", {}, prose(each.reason)),
     each.rebuilt && !each.reason?.includes(each.rebuilt) && h("p.muted", {}, each.rebuilt),
+    each.copies?.short.map(({ reason }) => h("p.muted", {}, prose(reason))),
     each.slices.length > 0 && [capacity(each), layerBars(status, each.slices), sliceTable(status, each)],
   );
 }
