@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from itertools import combinations, pairwise
 
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ from baton_worker.fast import slicing
 from baton_worker.fast.inspection import inspect
 from baton_worker.fast.library import visible_cards
 from tests.parity.fast_architectures import ARCHITECTURES, KNOWN_COUNTS, VARIANTS, gemma
-from tests.parity.fast_models import TOKENS, Chain, load_slice
+from tests.parity.fast_models import TOKENS, Chain, generate, generate_with_binding, load_slice
 
 # On a CPU, slices take the very steps that the whole does. A card fuses operations across the cut.
 TOLERANCES = {"cpu": 1e-6, "cuda": 1e-2}
@@ -115,6 +116,30 @@ def test_forks_and_rewinds_in_slices_give_what_a_fresh_sequence_does(tmp_path, c
     fresh = load_slice(path, range(count), count).slice.forward([row(1, 0, 47, 47)], None).copy()
     error = float(np.abs(converse(slices)[-3:] - fresh[[33, 46, 19]]).max())
     check(name, "GGUF forks", error, tolerance=ROUNDING_TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_slices_with_a_q8_0_cache_equal_llama_cpp_with_the_same_cache(tmp_path, check, name):
+    """Gemma's heads are too narrow to be rotated before they are rounded, and the others' are rotated."""
+    tiny = gemma(32) if name == "gemma3" else ARCHITECTURES[name]
+    path, count = tiny.write(tmp_path), tiny.layer_count
+
+    def chain(*cuts, **changes):
+        return Chain(
+            [load_slice(path, range(*bounds), count, **changes).slice for bounds in pairwise([0, *cuts, count])]
+        )
+
+    slices, kind = chain(1, 3, quantised_cache=True), llama_cpp.GGML_TYPE_Q8_0
+    tokens, logits = generate(slices, TEXT[:20], 8)
+    on_cpu = {"op_offload": False, "offload_kqv": False}
+    expected_tokens, expected = generate_with_binding(path, TEXT[:20], 8, type_k=kind, type_v=kind, **on_cpu)
+    assert tokens == expected_tokens
+    check(name, "GGUF q8_0 cache", float(np.abs(logits - expected).max()))
+    assert np.abs(generate(chain(), TEXT[:20], 1)[1][0] - expected[0]).max() > 1e-3  # so a 16-bit cache would show
+
+    fresh = chain(quantised_cache=True).forward([row(1, 0, 47, 47)])[[33, 46, 19]]
+    error = float(np.abs(converse(slices)[-3:] - fresh).max())
+    check(name, "GGUF q8_0 forks", error, tolerance=ROUNDING_TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -20,6 +20,7 @@ class Question:
     top_count: int
     context_tokens: int  # The deployment's, on which some models' rotary frequencies depend.
     threads: int
+    quantised_cache: bool = False  # The deployment's.
 
 
 @dataclass(frozen=True)
@@ -30,5 +31,5 @@ class Scores:
     window_tokens: int | None
     # For each token of each answer: its own logprob, and then the `top_count` largest, in falling order.
     logprobs: list[list[list[float]]]
-    # If quantised: the same again with other rounding, which shows how far this model moves by rounding alone.
+    # If weights or cache are quantised: the same with other rounding, which shows how far rounding alone moves it.
     rounded_otherwise: list[list[list[float]]] | None = None

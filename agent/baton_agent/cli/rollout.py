@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from baton_agent.cache_type import CacheType
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.terminal import printable
 from baton_agent.errors import BatonError
@@ -16,9 +17,10 @@ def summary(plan: Mapping[str, Any]) -> str:
     slices = f"{count} slices" if count > 1 else "1 slice"
     memory = format_bytes(sum(part["estimated_bytes"] for part in plan["slices"]), round_up=True)
     shape, in_all = (f"{replicas} replicas in {slices}, each with", " in all") if replicas > 1 else (f"{slices},", "")
+    cache = "q8_0 cache" if plan["cache_type"] == CacheType.Q8_0 else "cache"
     return (
         f"{plan['name']}: {shape} context {plan['context']}, parallel {plan['parallel']}, "
-        f"a cache of {plan['cache_tokens']} tokens, at most {memory} of memory{in_all}."
+        f"a {cache} of {plan['cache_tokens']} tokens, at most {memory} of memory{in_all}."
     )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from baton_agent.cache_type import CacheType
+from baton_agent.coordinator.estimate import with_quantised_cache
 from baton_agent.coordinator.listings import TRAINING, Adapter, Listing, Training
 from baton_agent.coordinator.placement import DEFAULT_PARALLEL
 from baton_agent.coordinator.plan import Wishes
@@ -9,7 +11,7 @@ from baton_agent.errors import BatonError
 from baton_agent.mesh.roster import Record
 from baton_agent.node.inventory import Model
 from baton_agent.replica_names import replica_name
-from baton_contract.worker_pb2 import Footprint
+from baton_contract.worker_pb2 import FORMAT_GGUF, Footprint, Manifest
 
 
 class Desire(Record):
@@ -33,18 +35,36 @@ class Desire(Record):
         return Listing(name=self.name, has_answered=True, base=self.model.name if self.training else None)
 
     def for_planning(self, adapter_bytes: Sequence[int] = ()) -> Model:
-        """The model, with the memory of its draft and its adapters."""
-        manifest = (model := self._with_draft()).manifest
+        """The model, with the memory of the cache that was asked for, of its draft and of its adapters."""
+        manifest = self._with_cache()
+        self._add_draft(manifest)
         for footprint in [manifest.cpu, manifest.cuda] if manifest.HasField("cuda") else [manifest.cpu]:
             for layer, size in enumerate(adapter_bytes):
                 footprint.layer_bytes[layer] += size
-        return model.but(serialised_manifest=manifest.SerializeToString())
+        return self.model.but(serialised_manifest=manifest.SerializeToString())
 
-    def _with_draft(self) -> Model:
-        """The model, with the draft's memory added to its first layer's, since the two run on one device."""
+    def _with_cache(self) -> Manifest:
+        name, manifest = self.model.name, self.model.manifest
+        if self.wishes.cache is None:
+            return manifest
+        if manifest.embeds:
+            raise BatonError(f"{name} is an embedding model, which keeps no cache between requests. Leave out --cache.")
+        if manifest.format != FORMAT_GGUF:
+            raise BatonError(
+                f"--cache is for a GGUF, and {name} is a safetensors model, whose cache is always float32. Leave it "
+                "out, or make a GGUF with `baton convert`."
+            )
+        if self.wishes.cache == CacheType.F16:
+            return manifest
+        if why_not := manifest.quantised_cache.why_not:
+            raise BatonError(f"{name} cannot have a q8_0 cache, because {why_not}. Leave out --cache.")
+        return with_quantised_cache(manifest)
+
+    def _add_draft(self, manifest: Manifest) -> None:
+        """To the first layer's memory, since the two run on one device. A draft's cache is never quantised."""
         if self.draft is None:
-            return self.model
-        manifest, draft = self.model.manifest, self.draft.manifest
+            return
+        draft = self.draft.manifest
         if self.draft.base:
             raise BatonError(f"{self.draft.name} is an adapter, and a draft must be a whole model. Leave out --draft.")
         if manifest.embeds or draft.embeds:
@@ -64,7 +84,6 @@ class Desire(Record):
             manifest.cuda.tokenizer_bytes += draft.cpu.embedding_bytes
         else:
             manifest.ClearField("cuda")
-        return self.model.but(serialised_manifest=manifest.SerializeToString())
 
 
 def _add(footprint: Footprint, draft: Footprint, parallel: int) -> None:

@@ -80,6 +80,17 @@ def layer_count(manifest: Manifest) -> int:
     return len(manifest.cpu.layer_bytes)
 
 
+def with_quantised_cache(manifest: Manifest) -> Manifest:
+    """For a GGUF that can have one."""
+    changed, quantised = Manifest(), manifest.quantised_cache
+    changed.CopyFrom(manifest)
+    changed.cpu.CopyFrom(quantised.cpu)
+    changed.ClearField("cuda")
+    if quantised.HasField("cuda"):
+        changed.cuda.CopyFrom(quantised.cuda)
+    return changed
+
+
 def estimate_slice(manifest: Manifest, capacity: Capacity, node: str, spans: Sequence[Span]) -> SlicePlan:
     """One worker that runs `spans`, which are consecutive, with any span on the CPU first."""
     first_layer, end_layer = spans[0].layers.start, spans[-1].layers.stop

@@ -3,18 +3,19 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from baton_agent.cache_type import CacheType
 from baton_agent.coordinator import reasons
 from baton_agent.coordinator.cuts import Cutter, Ring, Seat, Slices, largest
-from baton_agent.coordinator.estimate import Capacity, Usage, layer_count
+from baton_agent.coordinator.estimate import Capacity, Usage, layer_count, with_quantised_cache
 from baton_agent.coordinator.gaps import patched
 from baton_agent.coordinator.layout import layouts
 from baton_agent.coordinator.plan import DoesNotFit, Host, Plan, Wishes, fits, remaining
-from baton_agent.coordinator.rings import quickest, smallest_ring
-from baton_agent.coordinator.timing import levelled, token_ms
+from baton_agent.coordinator.rings import SHORTLIST, quickest, smallest_ring
+from baton_agent.coordinator.timing import SAME_SPEED_RATIO, levelled, reading_ms, token_ms
 from baton_agent.errors import BatonError
 from baton_agent.node.resources import Resources
 from baton_agent.sizes import format_bytes
-from baton_contract.worker_pb2 import MAX_STEP_TOKENS, PAGE_TOKENS, Manifest
+from baton_contract.worker_pb2 import FORMAT_GGUF, MAX_STEP_TOKENS, PAGE_TOKENS, Manifest
 
 __all__ = ["DoesNotFit", "Host", "Plan", "Wishes", "fits", "mend", "place", "remaining"]
 
@@ -27,7 +28,7 @@ CONTEXT_STEP_TOKENS = 256
 # How much of the memory beyond the weights a default may take: for one long context, and for a pool of several.
 CONTEXT_SHARE = 0.9
 POOL_SHARE = 0.5
-# How much slower a token may get when a default's larger cache pushes layers from one node to another.
+# How much slower a token may get when a default's larger cache pushes layers to another node or device.
 SLOWDOWN_RATIO = 1.1
 
 type _Fit = tuple[Cutter, Ring]
@@ -48,8 +49,9 @@ def place(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> Plan:
         plan = _grow_context(manifest, used, ring, wishes, plan)
     if wishes.parallel is None:
         plan = _grow_pool(manifest, used, plan)
-    why = reasons.for_placing(cutter, wishes, plan) if len(hosts) > 1 else ()
-    return replace(plan, notes=_notes(manifest, used, wishes, plan), reasons=why)
+    why = (*reasons.for_placing(cutter, wishes, plan), *_idle_cards(cutter, wishes, slices)) if len(hosts) > 1 else ()
+    notes = _notes(manifest, used, wishes, plan)
+    return replace(plan, notes=notes, reasons=why, cache_type=_cache_type(manifest, wishes))
 
 
 def mend(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: Plan, lost: Collection[int]) -> Plan:
@@ -66,8 +68,8 @@ def mend(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: Plan, 
         new = _plan(cutter.capacity, quickest(cutter, ring)[1])
     if (new.capacity, new.slices) == (plan.capacity, plan.slices):
         return plan
-    why = reasons.for_mending(manifest, by_id, plan, new) if len(hosts) > 1 else ()
-    return replace(new, notes=_notes(manifest, by_id, wishes, new), reasons=why)
+    why = reasons.for_mending(by_id, plan, new) if len(hosts) > 1 else ()
+    return replace(new, notes=_notes(manifest, by_id, wishes, new), reasons=why, cache_type=plan.cache_type)
 
 
 def _fresh_fit(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes, plan: Plan) -> _Fit:
@@ -102,6 +104,10 @@ def _check(manifest: Manifest, wishes: Wishes) -> None:
     ):
         if wish is not None and not 1 <= wish <= most:
             raise BatonError(f"{limit.format(most)}, so {flag} {wish} is not possible. Give a number from 1 to {most}.")
+
+
+def _cache_type(manifest: Manifest, wishes: Wishes) -> CacheType | None:
+    return wishes.cache or (CacheType.F16 if manifest.format == FORMAT_GGUF and not manifest.embeds else None)
 
 
 def _most_parallel(manifest: Manifest) -> int:
@@ -161,8 +167,8 @@ def _grown(
     plan = _plan(capacity, Cutter(manifest, capacity, hosts.values()).cut(ring) or ())
     if not plan.slices or (plan.cpu_layers and not before.cpu_layers):
         return None
-    slowest_ms = SLOWDOWN_RATIO * token_ms(manifest, hosts, before.slices)
-    if len(ring) > 1 and token_ms(manifest, hosts, plan.slices) > slowest_ms:
+    added_ms = reading_ms(manifest, hosts, plan.slices) - reading_ms(manifest, hosts, before.slices)
+    if added_ms > (SLOWDOWN_RATIO - 1) * token_ms(manifest, hosts, before.slices):
         return None
     room_bytes, used = 0, Usage()
     for node in plan.nodes:
@@ -201,12 +207,14 @@ def _grow_pool(manifest: Manifest, hosts: Mapping[str, Host], plan: Plan) -> Pla
 def _notes(manifest: Manifest, hosts: Mapping[str, Host], wishes: Wishes, plan: Plan) -> tuple[str, ...]:
     notes = []
     if wishes.context is None and plan.context_tokens < _default_context(manifest):
-        remedy = (
-            "Lower --parallel, or free some memory," if plan.parallel == wishes.parallel != 1 else "Free some memory"
-        )
+        remedy = "Free some memory for a longer one."
+        if plan.parallel == wishes.parallel != 1:
+            remedy = "Lower --parallel, or free some memory, for a longer one."
+        if any(part.cards for part in plan.slices):
+            remedy = "--context gives a longer one, if the CPU has room for the layers that then leave the cards."
         notes.append(
             f"Memory limits the context to {plan.context_tokens:,} of the model's {manifest.max_context_tokens:,} "
-            f"tokens. {remedy} for a longer one."
+            f"tokens. {remedy}"
         )
     if wishes.parallel is None and plan.parallel < _default_parallel(manifest):
         notes.append(f"Memory limits the requests that run at once to {plan.parallel}.")
@@ -221,6 +229,24 @@ def _notes(manifest: Manifest, hosts: Mapping[str, Host], wishes: Wishes, plan: 
             f"({reasons.free_on_cards(cards)})."
         )
     return tuple(notes)
+
+
+def _idle_cards(cutter: Cutter, wishes: Wishes, slices: Slices) -> tuple[str, ...]:
+    """The fewest nodes may leave layers on a CPU while other nodes' cards stand idle."""
+    manifest, chosen = cutter.manifest, _plan(cutter.capacity, slices)
+    idle = [node for node, room_bytes in cutter.card_bytes.items() if room_bytes and node not in chosen.nodes]
+    if wishes.slices or manifest.why_not_sliceable or not chosen.cpu_layers:
+        return ()
+    counts = range(len(chosen.nodes) + 1, len(chosen.nodes) + min(len(idle), SHORTLIST) + 1)
+    others = [quickest(cutter, ring)[1] for count in counts if (ring := smallest_ring(cutter, count))]
+    best = min(others, key=lambda other: token_ms(manifest, cutter.hosts, other), default=slices)
+    gain = token_ms(manifest, cutter.hosts, slices) / token_ms(manifest, cutter.hosts, best)
+    if gain < SAME_SPEED_RATIO or (cpu_layers := _plan(cutter.capacity, best).cpu_layers) >= chosen.cpu_layers:
+        return ()
+    return (
+        f"Other nodes have idle cards. --slices {len(best)} would put {len(cutter.layers) - cpu_layers} of "
+        f"{len(cutter.layers)} layers on cards, for a token about {gain:.1f} times as quick.",
+    )
 
 
 def _alternatives(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> list[Wishes]:
@@ -239,6 +265,10 @@ def _alternatives(manifest: Manifest, hosts: Sequence[Host], wishes: Wishes) -> 
         largest(range(1, wishes.parallel or 1), lambda count: if_fits(replace(wishes, parallel=count))),
         largest(range(1, wishes.slices or 1), lambda count: if_fits(replace(wishes, slices=count))),
     ]
+    # A draft's memory is only in the footprints that are in use.
+    if manifest.quantised_cache.HasField("cpu") and wishes.cache != CacheType.Q8_0 and not wishes.draft:
+        is_enough = _fit(with_quantised_cache(manifest), hosts, wishes.slices, _least_capacity(manifest, wishes))
+        found.append(replace(wishes, cache=CacheType.Q8_0) if is_enough else None)
     if not any(found):
         plain = replace(wishes, slices=None, parallel=None)
         found = [if_fits(plain) or shorter(plain)]

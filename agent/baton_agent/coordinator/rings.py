@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import combinations, islice, product
+from itertools import combinations, islice, pairwise, product
 
 from baton_agent.coordinator.cuts import Cutter, Ring, Seat, Slices
 from baton_agent.coordinator.layout import usable_cards
@@ -64,9 +64,11 @@ def _doubled(cutter: Cutter, nodes: Sequence[str], slices: int) -> Iterator[Ring
 def quickest(cutter: Cutter, ring: Ring, rest: Sequence[Host] = ()) -> tuple[Ring, Slices]:
     """The quickest ring found of the size of `ring`, which has room. `rest` runs the other layers, from the next on."""
 
-    def ties(ring: Ring) -> tuple[int, int, Ring]:
+    def ties(ring: Ring) -> tuple[int, int, int, Ring]:
         copies = sum(not cutter.hosts[seat.node].holds_model for seat in ring)
-        return copies, -sum(cutter.room_bytes[seat.node] for seat in ring), ring
+        nodes = [*(seat.node for seat in ring), *(host.id for host in rest)]
+        crossings = sum(one != other for one, other in pairwise([*nodes, nodes[0]]))
+        return copies, crossings, -sum(cutter.room_bytes[seat.node] for seat in ring), ring
 
     def links_ms(nodes: Iterable[str]) -> int:
         return hops_ms([*(cutter.hosts[node] for node in nodes), *rest])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton_agent.cache_type import CacheType
 from baton_agent.coordinator.listings import SliceTask
 from baton_agent.node import resources
 from baton_contract.worker_pb2 import Format, LoadRequest, Training
@@ -40,6 +41,7 @@ def assignment(task: SliceTask, path: Path, draft_path: Path | None, node: str |
 
     load = request(path, part.layers, task.layer_count, part.card_layers, task.capacity.context_tokens)
     load.speculation = task.cargo.wishes.speculation
+    load.quantised_cache = task.cargo.wishes.cache == CacheType.Q8_0
     if training := task.cargo.training:
         load.training.CopyFrom(Training(rank=training.rank, seed=training.seed))
     if draft_path and (draft := task.cargo.draft):

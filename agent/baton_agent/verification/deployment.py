@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 
+from baton_agent.cache_type import CacheType
 from baton_agent.cli import client
 from baton_agent.errors import BatonError
 from baton_agent.models.files import Meter, sha256_of
@@ -100,9 +101,9 @@ def _ready_deployment(node: httpx.Client, name: str) -> dict[str, Any]:
     return dict(found | _get(node, "cargo", name=name))
 
 
-def _layout(deployment: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
+def _layout(deployment: dict[str, Any]) -> tuple[str, list[dict[str, Any]], str | None]:
     slices = [{key: part[key] for key in ("replica", "layers", "node", "compute")} for part in deployment["slices"]]
-    return deployment["content"], slices
+    return deployment["content"], slices, deployment["cache_type"]
 
 
 def _spare_memory_bytes() -> int:
@@ -183,6 +184,7 @@ def _consult_oracle(
         top_count=TOP_COUNT,
         context_tokens=deployment["context"],
         threads=resources.usable_cores(Path("/"), os.sched_getaffinity(0)),
+        quantised_cache=deployment["cache_type"] == CacheType.Q8_0,
     )
     job = Job(
         ["compare", *map(str, folders)],

@@ -6,16 +6,20 @@ from pathlib import Path
 import pytest
 
 from baton_agent.coordinator.estimate import Capacity, Span, estimate_slice
+from baton_contract.worker_pb2 import QuantisedCache
 from baton_worker.fast.files import read_model
 from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
 from baton_worker.fast.inspection import inspect
 from baton_worker.fast.model import outline_model
 from tests.gguf_models import smol_gguf
+from tests.parity.fast_architectures import gemma
 from tests.parity.fast_models import HEAD_WIDTH, KEY_HEADS, LAYERS, TOKENS, WIDTH, write_model
 from tests.worker.fast.families import INNER, KERNEL, STATE, hybrid, recurrent, sliding
 
 # A key and a value, in float16.
 LAYER_CACHE_BYTES = 2 * 2 * KEY_HEADS * HEAD_WIDTH
+# 32 numbers take a byte each, and share a 16-bit scale.
+Q8_0_LAYER_CACHE_BYTES = 2 * KEY_HEADS * HEAD_WIDTH // 32 * 34
 
 
 @pytest.mark.parametrize("layers", [range(30), range(2), range(14, 15), range(29, 30)], ids=str)
@@ -38,8 +42,22 @@ def test_a_full_cache_stays_within_the_estimate_and_torch_stays_out(layers):
     [(write_model, [1, 1, 1, 1]), (sliding, [1, 1, 1, 1]), (hybrid, [0, 1, 0, 1]), (recurrent, [0, 0, 0, 0])],
 )
 def test_cache_is_charged_to_the_layers_that_attend(tmp_path, family, attends):
-    per_token = inspect(family(tmp_path / "tiny.gguf")).cpu.cache_bytes_per_token
-    assert per_token == pytest.approx([LAYER_CACHE_BYTES * layer for layer in attends], abs=2)
+    manifest = inspect(family(tmp_path / "tiny.gguf"))
+    for footprint, size in ((manifest.cpu, LAYER_CACHE_BYTES), (manifest.quantised_cache.cpu, Q8_0_LAYER_CACHE_BYTES)):
+        assert footprint.cache_bytes_per_token == pytest.approx([size * layer for layer in attends], abs=2)
+
+
+def test_a_q8_0_cache_on_a_card_has_room_to_widen_one_layer(tmp_path):
+    manifest = inspect(write_model(tmp_path / "tiny.gguf"))
+    plain, quantised = manifest.cuda, manifest.quantised_cache.cuda
+    assert list(quantised.cache_bytes_per_token) == [Q8_0_LAYER_CACHE_BYTES] * LAYERS
+    assert quantised.scratch_bytes_per_cache_token >= plain.scratch_bytes_per_cache_token + LAYER_CACHE_BYTES
+
+
+def test_heads_that_q8_0_cannot_take_are_named_and_those_that_a_card_cannot_fuse_stay_on_the_cpu(tmp_path):
+    uneven, narrow = (inspect(gemma(width).write(tmp_path / str(width))).quantised_cache for width in (48, 32))
+    assert uneven == QuantisedCache(why_not="its attention heads are 48 wide, not a multiple of 32")
+    assert [field.name for field, _ in narrow.ListFields()] == ["cpu"]
 
 
 def test_recurrent_state_is_charged_to_each_sequence(tmp_path):

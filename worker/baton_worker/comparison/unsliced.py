@@ -21,7 +21,7 @@ from baton_worker.fast.library import log, native
 _LAYER_OUTPUT = re.compile(rb"l_out-(\d+)")
 # Quantised types take at most 8.5 bits for a number.
 _LEAST_UNQUANTISED_BITS = 15
-_F16, _BF16 = 1, 30  # of ggml_type
+_F16, _Q8_0, _BF16 = 1, 8, 30  # of ggml_type
 
 
 def score(folder: Path, question: Question, progress: Progress) -> Scores:
@@ -29,12 +29,13 @@ def score(folder: Path, question: Question, progress: Progress) -> Scores:
     model = _map_model(header, progress)
     bits = 8 * llama_cpp.llama_model_size(model) / llama_cpp.llama_model_n_params(model)
     is_quantised = bits < _LEAST_UNQUANTISED_BITS
-    logprobs = _compute(model, header, question, _F16, partial(progress, "Computing with llama.cpp"))
+    cache_type = _Q8_0 if question.quantised_cache else _F16
+    logprobs = _compute(model, header, question, cache_type, partial(progress, "Computing with llama.cpp"))
     # Products quantise their inputs, which turns any small change, such as another cache type, into all of that noise.
     again = partial(progress, "Measuring this model's rounding")
-    otherwise = _compute(model, header, question, _BF16, again) if is_quantised else None
+    otherwise = _compute(model, header, question, _BF16, again) if is_quantised or question.quantised_cache else None
     return Scores(
-        oracle=f"unsliced llama.cpp {log.variant}",
+        oracle=f"unsliced llama.cpp {log.variant}" + (" with a q8_0 cache" if question.quantised_cache else ""),
         arithmetic=Arithmetic.QUANTISED if is_quantised else Arithmetic.HALF,
         has_experts=bool(header.count(f"{header.architecture}.expert_count")),
         window_tokens=llama_cpp.llama_model_n_swa(model) or None,

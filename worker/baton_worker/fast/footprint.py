@@ -7,10 +7,11 @@ from typing import Any
 
 import llama_cpp
 
-from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint
+from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint, QuantisedCache
+from baton_worker.engine.backend import ModelError
 from baton_worker.engine.footprint import TEMPLATE_BYTES, grammar_bytes
 from baton_worker.fast.files import Header, layer_of
-from baton_worker.fast.library import native
+from baton_worker.fast.library import log, native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
 from baton_worker.fast.slicing import EMBEDDING, HEAD, embedding_stand_in, why_not_sliceable
 
@@ -48,6 +49,7 @@ _CUDA_FUSED_WIDTHS = {
 # So large that attention's share of the compute buffer has overtaken the rest, and grows at its final rate.
 _LARGE_POOL_TOKENS = 2**16
 _LAYER_CACHE = re.compile(rb"cache_[a-z_]+_l(\d+)")
+_UNEVEN_HEAD = re.compile(r"block size (\d+) does not divide n_embd_head_[kv]=(\d+)")
 # llama.cpp keeps these on the host.
 _INPUTS = ("token_embd.", "per_layer_token_embd.", "position_embd.")
 
@@ -59,12 +61,18 @@ class _Account:
     compute_bytes: int
 
 
-def cpu_footprint(outline: Model) -> Footprint:
+def cpu_footprint(outline: Model, *, quantised_cache: bool = False) -> Footprint:
+    def context(cache_tokens: int, parallel: int = 1) -> Context:
+        # A worker reserves logits for every token of a step, but touches only those of one token for each sequence.
+        return Context(
+            outline, cache_tokens=cache_tokens, sequences=parallel, outputs=parallel, quantised_cache=quantised_cache
+        )
+
     max_parallel = llama_cpp.llama_max_parallel_sequences()
-    least = _account(outline, POOL_GRAIN_TOKENS, 1)
-    crowded = _account(outline, POOL_GRAIN_TOKENS, max_parallel)
-    large = _account(outline, _LARGE_POOL_TOKENS, 1)
-    doubled = _account(outline, 2 * _LARGE_POOL_TOKENS, 1)
+    least = account(context(POOL_GRAIN_TOKENS))
+    crowded = account(context(POOL_GRAIN_TOKENS, max_parallel))
+    doubled = account(context(2 * _LARGE_POOL_TOKENS))
+    large = account(large_context := context(_LARGE_POOL_TOKENS))
     cache_per_token = _rate(large.cache_bytes, doubled.cache_bytes, _LARGE_POOL_TOKENS)
     compute_per_token = _rate(large.compute_bytes, doubled.compute_bytes, _LARGE_POOL_TOKENS)
     # Recurrent layers keep a state for each sequence, whatever its length.
@@ -83,7 +91,7 @@ def cpu_footprint(outline: Model) -> Footprint:
     embedding_bytes = sum(size for name, size in tensor_bytes.items() if name.startswith(_INPUTS))
     footprint = Footprint(
         layer_bytes=layer_bytes,
-        cache_bytes_per_token=_divide(cache_per_token, _cache_by_layer(outline)),
+        cache_bytes_per_token=_divide(cache_per_token, _cache_by_layer(large_context)),
         embedding_bytes=embedding_bytes,
         head_bytes=max(0, least.weights_bytes - sum(layer_bytes) - embedding_bytes) + spare_logits_bytes,
         # The least cache stands for the padding of the pool.
@@ -148,6 +156,24 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
     return cuda
 
 
+def with_quantised_cache(outline: Model, plain: Footprint) -> QuantisedCache:
+    """`plain` is the CPU's footprint with a 16-bit cache."""
+    try:
+        cpu = cpu_footprint(outline, quantised_cache=True)
+    except ModelError:
+        if uneven := _UNEVEN_HEAD.search(log.reasons()):
+            return QuantisedCache(why_not=f"its attention heads are {uneven[2]} wide, not a multiple of {uneven[1]}")
+        return QuantisedCache(why_not=f"llama.cpp refuses it: {log.reasons()}")
+    layer_cache_bytes = max(plain.cache_bytes_per_token)
+    if _unfused_bytes_per_token(outline, layer_cache_bytes):
+        # Only fused attention reads such a cache, so at each step every layer's would cross to the host.
+        return QuantisedCache(cpu=cpu)
+    cuda = cuda_footprint(outline, cpu)
+    # For more than a token or two, a card widens one layer's cache to 16 bits (ggml-cuda/fattn.cu).
+    cuda.scratch_bytes_per_cache_token += layer_cache_bytes
+    return QuantisedCache(cpu=cpu, cuda=cuda)
+
+
 def _unfused_bytes_per_token(outline: Model, layer_cache_bytes: int) -> int:
     """What attention adds for each cell of the pool if a card cannot fuse it. A CPU fuses any width."""
     count, prefix = outline.header.count, f"{outline.header.architecture}.attention"
@@ -167,11 +193,6 @@ def _tensor_bytes(outline: Model) -> dict[str, int]:
     return {name: tensor.size_bytes for name, tensor in outline.header.tensors.items()}
 
 
-def _account(outline: Model, cache_tokens: int, parallel: int) -> _Account:
-    # A worker reserves logits for every token of a step, but touches only those of one token for each sequence.
-    return account(Context(outline, cache_tokens=cache_tokens, sequences=parallel, outputs=parallel))
-
-
 def account(context: Context) -> _Account:
     buffers = list(_entries(native.llama_get_memory_breakdown(context.handle).root))
     return _Account(
@@ -188,10 +209,9 @@ def _entries(node: Any) -> Iterator[Any]:
         yield from _entries(node.contents.right)
 
 
-def _cache_by_layer(outline: Model) -> list[int]:
+def _cache_by_layer(context: Context) -> list[int]:
     """How the cache is divided: some layers have none, or borrow another's. A step writes to a view of each tensor."""
-    context = Context(outline, cache_tokens=_LARGE_POOL_TOKENS)
-    graph = native.llama_graph_reserve(context.handle, 1, 1, 1)
+    outline, graph = context.model, native.llama_graph_reserve(context.handle, 1, 1, 1)
     sizes: dict[tuple[int, bytes], int] = {}
     for index in range(native.ggml_graph_n_nodes(graph) if graph else 0):
         node = native.ggml_graph_node(graph, index)

@@ -47,7 +47,14 @@ def load(request: LoadRequest, progress: Progress) -> Loaded | Embedder:
 
     tap = Tap(len(layers), model.width) if layers.stop < request.layer_count else None
     sequences = min(request.parallel + model.kept_sequences, model.max_sequences)
-    context = Context(model, cache_tokens=request.cache_tokens, sequences=sequences, threads=request.threads, tap=tap)
+    context = Context(
+        model,
+        cache_tokens=request.cache_tokens,
+        sequences=sequences,
+        threads=request.threads,
+        quantised_cache=request.quantised_cache,
+        tap=tap,
+    )
     if not offload.cards:
         use_huge_pages(progress)
     embedding = Embedding(header, progress) if file and layers.start == 0 else None

@@ -75,6 +75,7 @@ class Context:
         step_tokens: int = MAX_STEP_TOKENS,
         outputs: int = MAX_STEP_TOKENS,
         embeds: bool = False,
+        quantised_cache: bool = False,
         tap: Tap | None = None,
     ) -> None:
         parameters = llama_cpp.llama_context_default_params()
@@ -87,6 +88,10 @@ class Context:
         # A token takes any free cell of a unified pool, so the pool cannot fragment. With swa_full, sliding-window
         # layers have as many cells as the rest, and the scheduler's one count holds for all.
         parameters.kv_unified = parameters.swa_full = True
+        if quantised_cache:
+            # llama.cpp then insists on flash attention, and rotates heads of a multiple of 64 before it rounds them.
+            # Each token is rounded alone, and a fork shares cells, so nothing is ever rounded twice.
+            parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_Q8_0
         if tap:
             parameters.cb_eval = tap.callback
         log.begin(model.path)

@@ -81,6 +81,12 @@ function deployForm({ model, deployment, plan, error }) {
     h("option", { value: "" }, "None"),
     drafts.map((name) => h("option", { key: name, value: name }, name)),
   );
+  const cache = h(
+    "select",
+    { name: "cache" },
+    h("option", { value: "" }, "16-bit"),
+    h("option", { value: "q8_0" }, "q8_0: half the memory, slower"),
+  );
   const options = [
     h(
       "div.fields",
@@ -90,6 +96,7 @@ function deployForm({ model, deployment, plan, error }) {
       amount("Requests at once", "parallel"),
       amount("Replicas", "replicas", String(deployment?.replicas ?? 1)),
       !model.embeds && field("Draft model", draft),
+      !model.embeds && model.format === "gguf" && field("Cache", cache),
     ),
     !model.embeds &&
       h(
@@ -140,13 +147,19 @@ function planned(plan) {
 }
 
 function order() {
-  const { slices, context, parallel, replicas, draft, speculation } = document.getElementById("dialog-form").elements;
+  const { elements } = document.getElementById("dialog-form");
+  const { slices, context, parallel, replicas, cache, draft, speculation } = elements;
   const given = (input) => (input?.value ? input.valueAsNumber : null);
   const wishes = { slices: given(slices), context: given(context), parallel: given(parallel) };
   return {
     name: asked.model.name,
     replicas: given(replicas),
-    wishes: { ...wishes, draft: draft?.value || null, speculation: speculation?.checked ?? true },
+    wishes: {
+      ...wishes,
+      cache: cache?.value || null,
+      draft: draft?.value || null,
+      speculation: speculation?.checked ?? true,
+    },
   };
 }
 

@@ -31,7 +31,7 @@ function layerBar(status, slices) {
 }
 
 // For a deployment or a plan.
-export function capacity({ slices, context, parallel, draft }) {
+export function capacity({ slices, context, parallel, draft, cache_type }) {
   const memory = estimate(sum(slices.map((part) => part.estimated_bytes)));
   const replicas = numbers(slices).length;
   const facts = [
@@ -39,6 +39,7 @@ export function capacity({ slices, context, parallel, draft }) {
     count(slices.length, "slice"),
     `context ${whole(context)}`,
     `${parallel} at once${replicas > 1 ? " on each" : ""}`,
+    ...(cache_type === "q8_0" ? ["q8_0 cache"] : []),
     `at most ${memory}`,
   ];
   return h("p.muted", {}, [...facts, ...(draft ? [`draft ${draft}`] : [])].join(" · "));
