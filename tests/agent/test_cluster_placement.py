@@ -46,7 +46,6 @@ def test_one_node_is_used_if_it_has_room_and_the_others_are_accounted_for():
         "Not used, for too little free memory: host-b.",
         "Not used, because a compute node cannot run the first slice: host-d.",
         "Not used, for being no quicker: host-e.",
-        "A token should take about 690 ms.",
     )
 
 
@@ -54,7 +53,7 @@ def test_a_second_node_is_taken_for_a_useful_context_but_not_for_a_long_one():
     plan = place(model(), linked(node("a", 15.7), node("b", 15.7)), Wishes())
     assert (layer_counts(plan), plan.context_tokens) == ([16, 16], 32_768)
     assert "2 nodes to hold the model with a context of 4,096" in plan.reasons[0]
-    assert "of which the 2 hops take 2 ms" in plan.reasons[-1]
+    assert "a token's 2 hops take 2 ms" in plan.reasons[-1]
     assert len(place(model(), linked(node("a", 17), node("b", 17)), Wishes()).slices) == 1
 
 
@@ -122,7 +121,7 @@ def test_a_refusal_gives_each_nodes_room_and_what_would_fit():
         "The model does not fit. In one slice, with a context of 32,768 tokens, it needs 23.8 GB of memory (weights "
         "14.8 GB, cache 8.38 GB, overhead 551 MB). Each further slice adds at least 500 MB, and a layer cannot be "
         "divided. Of the nodes, host-a has 8 GB free (2 GB free on card 0); host-b has 8 GB free, but as a compute "
-        "node cannot run the first slice. It would fit with --context 4144, or with another member that has 8.17 GB "
+        "node cannot run the first slice. It would fit with --context 5072, or with another member that has 8.17 GB "
         "of free memory."
     )
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from baton_agent.coordinator.estimate import Capacity, SlicePlan, layer_count
 from baton_agent.coordinator.layout import layouts, usable_cards
 from baton_agent.coordinator.plan import Host
-from baton_contract.worker_pb2 import Manifest
+from baton_contract.worker_pb2 import FORMAT_GGUF, Manifest
 
 type Slices = tuple[SlicePlan, ...]
 
@@ -57,13 +57,17 @@ class Cutter:
             for n in range(layer_count(manifest))
         ]
         self._bytes_before = [0, *accumulate(sizes)]
+        self._embedding_bytes = min(each.embedding_bytes for each in footprints)
+        self._head_bytes = min(each.head_bytes - each.tied_bytes for each in footprints)
         self._worker_bytes = min(each.runtime_bytes + each.scratch_bytes for each in footprints)
         # How many layers an offer may be out by.
         self.doubt = 0 if len(set(sizes)) == 1 else 1
 
     def least_bytes(self, layers: range, workers: int) -> int:
         """No hosts run `layers` in less, which saves trying."""
-        return self._bytes_before[layers.stop] - self._bytes_before[layers.start] + workers * self._worker_bytes
+        before = self._bytes_before
+        ends_bytes = (layers.start == 0) * self._embedding_bytes + (layers.stop == len(before) - 1) * self._head_bytes
+        return before[layers.stop] - before[layers.start] + ends_bytes + workers * self._worker_bytes
 
     def _layout(self, seat: Seat, layers: range) -> Slices | None:
         host = self.hosts[seat.node]
@@ -71,7 +75,8 @@ class Cutter:
             return None
         if layers.start == 0 and not host.may_enter:
             return None
-        for slices in layouts(self.manifest, self.capacity, host, layers, seat.workers):
+        relief_bytes = self.least_bytes(layers, 0) - host.resources.memory_bytes
+        for slices in layouts(self.manifest, self.capacity, host, layers, seat.workers, relief_bytes):
             if sum(part.host.estimated_bytes for part in slices) <= host.resources.memory_bytes:
                 return slices
         return None
@@ -100,10 +105,11 @@ class Cutter:
         head_bytes = footprint.head_bytes if within.stop == layer_count(self.manifest) else 0
         ends_bytes = head_bytes + (footprint.embedding_bytes if within.start == 0 else 0)
         card_ns, cpu_ns = (round(1e9 * layer_bytes / device.bytes_per_s) for device in (card, host.resources))
+        has_one_device = seat.workers == 1 and self.manifest.format != FORMAT_GGUF
 
         def time_ns(count: int) -> int:
-            # A lone worker uses one device, so one layer too many for its card sends all of them to the CPU.
-            fast = 0 if seat.workers == 1 and count > on_cards else min(count, on_cards)
+            # With one device, one layer too many for the card sends all of them to the CPU.
+            fast = 0 if has_one_device and count > on_cards else min(count, on_cards)
             head_ns = round(1e9 * head_bytes / (card if fast else host.resources).bytes_per_s)
             return fast * card_ns + (count - fast) * cpu_ns + head_ns
 

@@ -29,7 +29,7 @@ def layer_bounds(layer, stored_layer_bytes):
     return start, start + stored_layer_bytes
 
 
-def store_model(state, name, stored_layer_bytes=1000):
+def store_model(state, name, stored_layer_bytes=1000, *, for_cards=False):
     """Six layers. It needs 60 MB, and 6 MB for each 100 tokens of cache. Its content follows from its name.
 
     Its one file, `weights`, is a header that every slice needs, and then each layer in turn.
@@ -43,6 +43,8 @@ def store_model(state, name, stored_layer_bytes=1000):
         common_part=Part(extents=[Extent(file="weights", end=HEADER_BYTES)]),
         layer_parts=[Part(extents=[Extent(file="weights", start=start, end=end)]) for start, end in bounds],
     )
+    if for_cards:
+        manifest.cuda.CopyFrom(manifest.cpu)
     generator = random.Random(name)
     with tempfile.TemporaryDirectory() as source:
         with Path(source, "weights").open("wb") as file:
