@@ -65,6 +65,17 @@ def test_a_right_deployment_passes_with_a_long_prompt_a_batch_and_a_cached_prefi
     assert prefix["cached_tokens"] >= 64
 
 
+def test_another_cache_restarts_the_workers_and_is_compared_with_an_oracle_that_has_it(cluster):
+    home = cluster["home"]
+    [before] = home.json("status")["deployments"]
+    assert "a q8_0 cache of" in home.run("deploy", "tiny", "--slices", 2, "--cache", "Q8_0").stderr
+    [after] = home.json("status")["deployments"]
+    assert (before["cache_type"], after["cache_type"]) == ("f16", "q8_0")
+    assert not {part["pid"] for part in before["slices"]} & {part["pid"] for part in after["slices"]}
+    report = check(home)
+    assert report["passed"] and report["oracle"].endswith("with a q8_0 cache")
+
+
 def test_what_cannot_be_checked_is_refused_with_the_cause(cluster, monkeypatch):
     with pytest.raises(BatonError, match=r"other is not deployed.* These are: tiny"):
         check(cluster["home"], "other")

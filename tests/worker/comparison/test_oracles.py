@@ -1,10 +1,12 @@
 """Each oracle equals its library used in the ordinary way, and holds next to nothing of the model."""
 
+import llama_cpp
 import numpy as np
 import pytest
 import torch
 
-from baton_contract.comparison import Arithmetic
+from baton_contract.comparison import Arithmetic, Question
+from baton_contract.worker_pb2 import FORMAT_GGUF
 from baton_worker.comparison import stored, streamed, unsliced
 from baton_worker.engine.backend import ModelError
 from baton_worker.reference.architectures import ARCHITECTURES
@@ -87,6 +89,15 @@ def test_one_mapped_batch_gives_the_logprobs_of_llama_cpps_own_loop(tmp_path):
     for each in zip(scores.logprobs, logits, answers, strict=True):
         assert_scores(*each, 0.02)
     assert (scores.arithmetic, scores.has_experts, shown[-1]) == (Arithmetic.HALF, False, (4, 4))
+
+
+def test_a_q8_0_cache_is_compared_with_one_and_its_rounding_is_measured(tmp_path):
+    path, kind = fast_models.write_model(tmp_path / "tiny.gguf"), llama_cpp.GGML_TYPE_Q8_0
+    answer, logits = fast_models.generate_with_binding(path, PROMPTS[0], 1, type_k=kind, type_v=kind)
+    question = Question(FORMAT_GGUF, PROMPTS[:1], [answer], 3, 256, 1, quantised_cache=True)
+    scores = unsliced.score(tmp_path, question, lambda *_: None)
+    assert_scores(scores.logprobs[0], logits, answer, 1e-4)
+    assert np.abs(np.subtract(scores.logprobs, scores.rounded_otherwise)).max() > 1e-3
 
 
 def test_a_quantised_model_is_computed_twice_and_really_rounds_otherwise(tmp_path):
