@@ -47,13 +47,16 @@ def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
     search = ctypes.CDLL(None).memchr
     search.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)
     share_bytes, together = buffer_bytes // threads, threading.Barrier(threads)
+    # A round must be long beside the time that it takes to wake all its threads.
+    passes = 1 + threads // 4
 
     def read(address: int) -> list[tuple[float, float, float]]:
         rounds = []
         for _ in range(_MEMORY_ROUNDS):
             together.wait()
             start_s, own_start_s = time.perf_counter(), time.thread_time()
-            search(address, 1, share_bytes)
+            for _ in range(passes):
+                search(address, 1, share_bytes)
             rounds.append((start_s, time.perf_counter(), time.thread_time() - own_start_s))
         return rounds
 
@@ -68,7 +71,7 @@ def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
         starts_s, ends_s, ran_s = zip(*each, strict=True)
         times_s.append((max(ends_s) - min(starts_s), sum(ran_s) / threads))
     quiet_s = [ran_s for whole_s, ran_s in times_s if ran_s >= _QUIET_SHARE * whole_s]
-    return buffer_bytes / max(min(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
+    return passes * buffer_bytes / max(min(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
 
 
 def _multiply_adds_per_s() -> float:

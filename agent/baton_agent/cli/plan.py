@@ -65,16 +65,19 @@ def plan(
         draft=draft,
         speculation=speculation,
     ) | {"prompt_tokens": prompt_tokens}
+    notes, shortage = list[str](), None
     if unstored := _unstored(state, model, quantize):
         question["unstored"] = unstored.model_dump(mode="json")
+        notes, shortage = list(unstored.notes), unstored.shortage(state)
     try:
         report = _ask(state, question)
     except BatonError as error:
-        raise BatonError(" ".join([str(error), *(unstored.notes if unstored else ())])) from None
-    report["notes"] += unstored.notes if unstored else ()
+        # The operator is about to find more memory, and should hear now if that is not all.
+        raise BatonError("\n".join(map(str, filter(None, [error, shortage, *notes])))) from None
+    report["notes"] += notes
     print(json.dumps(report, indent=2) if as_json else printable("\n".join(_lines(report))), flush=True)
-    if unstored:
-        unstored.require_space(state)
+    if shortage:
+        raise shortage
 
 
 def _unstored(state: StateFolder, model: str, quantize: str | None) -> "Unstored | None":

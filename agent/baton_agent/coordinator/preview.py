@@ -113,7 +113,7 @@ class Preview:
             if isinstance(each, str):
                 yield f"No speed is predicted, because {self._name(node)} could not be timed. {each}"
             elif each.was_busy:
-                yield f"{self._name(node)} was busy while it was timed. The prediction is for its cores when free."
+                yield f"{self._name(node)} was busy while it was timed, so the prediction, for an idle host, is rough."
         if speeds and any(part.cards for plan in self.plans.values() for part in plan.slices):
             yield "Cards are not timed, but judged by their memory's bandwidth, so the prediction is rough."
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from baton_agent.errors import BatonError
 from baton_agent.mesh.roster import Record
 from baton_agent.models.files import SPARE_DISK_BYTES, too_little_space
 from baton_agent.models.inspection import MEMORY_LIMIT_BYTES, TIME_LIMIT_S
@@ -28,9 +29,9 @@ class Unstored(Record):
     free_bytes: int
     notes: tuple[str, ...]
 
-    def require_space(self, state: StateFolder) -> None:
-        if self.peak_bytes + SPARE_DISK_BYTES > self.free_bytes:
-            raise too_little_space(state.models, self.peak_bytes, self.free_bytes)
+    def shortage(self, state: StateFolder) -> BatonError | None:
+        lacks = self.peak_bytes + SPARE_DISK_BYTES > self.free_bytes
+        return too_little_space(state.models, self.peak_bytes, self.free_bytes) if lacks else None
 
 
 def free_bytes(state: StateFolder) -> int:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from baton_agent.sizes import format_bytes
 from baton_contract.speed import Speeds, Trial
 
 TIME_LIMIT_S = 60.0
+_FRESH_S = 600.0
 # Several times a processor's cache, which grows with its cores.
 _BUFFER_BYTES, _BUFFER_BYTES_PER_THREAD = 192 << 20, 16 << 20
 # The job's libraries, and the scratch memory of a sample model.
@@ -30,30 +32,28 @@ SPEEDS: Call[list[int], Speeds] = Call("speeds", list[int], Speeds)
 
 
 class Gauge:
-    """Remembers its figures, unless the host was busy when they were taken."""
+    """Remembers its figures for a while, unless the host was busy when they were taken."""
 
     def __init__(self, state: StateFolder) -> None:
         self._state = state
         self._known: Speeds | None = None
+        self._stale_at_s = 0.0
         self._measuring = threading.Lock()  # two jobs would slow each other
 
     def serve(self, mesh: Mesh) -> None:
         SPEEDS.serve(mesh, lambda kinds: asyncio.to_thread(self.speeds, kinds))
 
     def speeds(self, kinds: Sequence[int]) -> Speeds:
-        """Blocks for about half a second, and as long again for each new kind."""
-        threads = resources.usable_cores(Path("/"), os.sched_getaffinity(0))
+        """Blocks for about half a second, and as long again for each kind."""
         with self._measuring:
             known = self._known
-            if known is None or known.was_busy or known.threads != threads:
-                self._known = self._measure(threads, kinds)
-            elif new := [kind for kind in kinds if kind not in known.kernels]:
-                more = self._measure(threads, new)
-                self._known = dataclasses.replace(more, kernels=known.kernels | more.kernels)
-            assert self._known
-            return self._known
+            if not known or known.was_busy or time.monotonic() > self._stale_at_s or set(kinds) - set(known.kernels):
+                self._known = known = self._measure(kinds)
+                self._stale_at_s = time.monotonic() + _FRESH_S
+            return known
 
-    def _measure(self, threads: int, kinds: Sequence[int]) -> Speeds:
+    def _measure(self, kinds: Sequence[int]) -> Speeds:
+        threads = resources.usable_cores(Path("/"), os.sched_getaffinity(0))
         trial = Trial(threads, max(_BUFFER_BYTES, threads * _BUFFER_BYTES_PER_THREAD), list(kinds))
         # Or the kernel might kill a worker to make room.
         if resources.free_memory_bytes(Path("/")) < (needed_bytes := trial.buffer_bytes + _OVERHEAD_BYTES):

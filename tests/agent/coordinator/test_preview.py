@@ -60,7 +60,6 @@ async def test_a_plan_shows_each_nodes_disk_before_and_after_the_weights_are_the
 
 async def test_figures_from_a_busy_moment_are_not_kept(rig, monkeypatch):
     answers = [Speeds(2, speed, 1, {}, was_busy=speed == 1) for speed in (1, 2, 3)]
-    monkeypatch.setattr(resources, "usable_cores", lambda *_: 2)
     monkeypatch.setattr(gauge.Gauge, "_measure", lambda *_: answers.pop(0))
     cluster = rig.agent.cluster
     assert [(await gauge.SPEEDS.ask(cluster.mesh, cluster.id, [])).memory_bytes_per_s for _ in range(3)] == [1, 2, 2]

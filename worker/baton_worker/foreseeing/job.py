@@ -7,7 +7,7 @@ from pathlib import Path
 
 from baton_contract.foreseeing import Foresight
 from baton_contract.jobs import Progress
-from baton_contract.worker_pb2 import FORMAT_GGUF, Manifest
+from baton_contract.worker_pb2 import FORMAT_GGUF
 from baton_worker import backends
 from baton_worker.adapters.reading import adapter_folder
 from baton_worker.conversion.job import add_converter
@@ -43,16 +43,13 @@ def foresee(path: Path, name: str, file_type: str, workspace: Path) -> Foresight
         return Foresight(manifest.SerializeToString().hex(), size_bytes, 0, 0, notes)
     if manifest.format == FORMAT_GGUF:
         raise ModelError(f"{name} is already a GGUF, and only safetensors are converted. Leave out --quantize.")
+    from baton_worker.fast import inspection as fast
     from baton_worker.foreseeing import converted
 
     target = workspace / "converted.gguf"
-    step_bytes, more = converted.write(name, folder, manifest.files, file_type, target, has_tokenizer=has_tokenizer)
-    manifest = _inspected(target)
-    return Foresight(manifest.SerializeToString().hex(), size_bytes, target.stat().st_size, step_bytes, notes + more)
-
-
-def _inspected(path: Path) -> Manifest:
-    found = backends.inspect(path)
-    if found.refusal:
-        raise ModelError(found.refusal.replace(str(path), "the converted model"))
-    return found.manifest
+    try:
+        step_bytes, more = converted.write(name, folder, manifest.files, file_type, target, has_tokenizer=has_tokenizer)
+        gguf = fast.inspect(target).SerializeToString()
+    except ModelError as error:
+        raise ModelError(str(error).replace(str(target), f"the GGUF of {name}")) from error
+    return Foresight(gguf.hex(), size_bytes, target.stat().st_size, step_bytes, notes + more)
