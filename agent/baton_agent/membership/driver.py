@@ -52,6 +52,8 @@ class Cluster:
         # The one that membership has been given. The mesh adopts a newer one a moment before it tells us.
         self._roster = mesh.roster
         self._others_at_start = set(self._ids()) - {self.id}
+        # A node whose join turns out to be void leaves the roster with no revocation.
+        self._ever_listed = {self.coordinator: self.coordinator} | {node.id: node.name for node in self.nodes}
         self._names_file = names_file
         self._unsaved = False
         self._refutations = 0
@@ -87,11 +89,11 @@ class Cluster:
     def name(self, node: str) -> str:
         revocation = self.mesh.roster.revocation(node)
         known = revocation.node if revocation else self.mesh.roster.get(node)
-        return known.name if known else node
+        return known.name if known else self._ever_listed.get(node, node)
 
     def absence(self, node: str) -> str | None:
         """Why a node cannot be counted on, as a clause. A suspect still can, and so can one not yet in our roster."""
-        if self.mesh.roster.revocation(node):
+        if self.mesh.roster.revocation(node) or (node in self._ever_listed and not self.mesh.roster.get(node)):
             return f"{self.name(node)} was revoked"
         state = self.membership.member(node).state if self._roster.get(node) else None
         words = {State.DEAD: "is not responding", State.LEFT: "has left"}
@@ -148,6 +150,7 @@ class Cluster:
 
     def _follow_roster(self) -> None:
         reign, self._roster = self._roster.reign, self.mesh.roster
+        self._ever_listed |= {node.id: node.name for node in self.nodes}
         if reign != self._roster.reign:
             self._review_earlier(self.membership.retire_names())
         self._apply(self.membership.set_roster(self._ids(), time.monotonic()))

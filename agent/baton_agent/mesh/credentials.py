@@ -130,7 +130,8 @@ def note_restored(folder: Path, made_s: float) -> Credentials:
     held = load(folder)
     assert held is not None
     if held.authority:
-        held = held.but(authority=held.authority.without_open_invites(), restored_s=made_s)
+        has_company = sum(node.role is Role.MEMBER for node in held.roster.nodes) > 1
+        held = held.but(authority=held.authority.without_open_invites(), restored_s=made_s if has_company else None)
         save(folder, held)
     return held
 

@@ -62,7 +62,8 @@ class Switchboard:
             log.warning(
                 "%s is back in the cluster, because the member that revoked it has been revoked itself, by a "
                 "coordinator that had not heard of that. If it is to stay out, run `baton revoke %s`.",
-                *[node.name] * 2,
+                node.name,
+                node.name,
             )
         if state.news.deeds and state.deeds != before.deeds:
             for peer in self.peers.values():
@@ -150,11 +151,12 @@ class Switchboard:
         ours = self.state.roster
         if peer := self.peers.get(node_id(sender)):
             is_misled = not ours.get(theirs.coordinator) or forks.is_misled(theirs, ours.deeds)
-            peer.misled_rank = theirs.rank if is_misled else None
-            if is_misled:
+            peer.misled_rank = theirs.rank if is_misled and theirs.rank != ours.rank else None
+            if peer.misled_rank:
                 peer.show_roster()
         else:  # its join may be void
-            self._prove(sender, (each for each in ours.revoked if any(deeds.voids(each, d) for d in theirs.deeds)))
+            voiding = (each for each in ours.revoked if any(deeds.voids(each, deed) for deed in theirs.deeds))
+            self._prove(sender, voiding)
 
     def _judge(self, sender: bytes, join: Join) -> Verdict:
         try:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from baton_agent.coordinator import orders
+from baton_agent.coordinator.copies import Copy, left_out, newest
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.seat import Seat
 from baton_agent.coordinator.state import DesiredState
@@ -39,7 +40,7 @@ async def settled(coordinator, *others):
     table = coordinator.agent.cluster.membership.names
     await until(lambda: carryover.CARRIED in table and all(each.agent.cluster.names == table for each in others))
     assert coordinator.agent.seat.coordinator
-    assert not any(each.agent.seat and each.agent.seat.coordinator for each in others)
+    await until(lambda: not any(each.agent.seat and each.agent.seat.coordinator for each in others))
 
 
 async def test_a_member_replaces_a_coordinator_that_imported_the_model_and_held_a_slice(cluster):
@@ -94,6 +95,10 @@ async def test_nothing_restarts_and_a_coordinator_that_was_only_cut_off_loses_it
     assert await a.answer(name="A") == "0A"
     assert "beta is no longer deployed, since the new coordinator does not know of it." in caplog.messages
     assert (prospect.deployments, prospect.stopped) == (["alpha", "A"], [])
+    copy = a.agent.seat.copies.held()
+    assert left_out(["alpha#3", "gamma#2", "gamma#3"], copy) == ["gamma"]
+    of_a_stranger = Copy(heritage=copy.heritage.but(reign=(99, 9, "revoked"), deployments=0), desires=())
+    assert newest([of_a_stranger, copy], mesh(a).roster) == copy
 
 
 async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_loses_nothing(cluster, monkeypatch):
@@ -102,10 +107,13 @@ async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_
     await a.deploy()
     await copied(c, "alpha")
     pids = await c.column("pid")
+    await until(lambda: mesh(c).heritage.deployments == 1)
     await a.stop()
     await b.boot(NOTHING)
     await b.until("ready")
     assert not DesiredState(b.state).all()
+    # As if it had had the last copy of all, and then lost its database.
+    mesh(b).inherit(mesh(c).heritage.but(made_s=mesh(c).heritage.made_s + 1))
 
     # It stops after the one write that promotes it, and before it has signed anything else.
     with monkeypatch.context() as patch:

@@ -45,6 +45,9 @@ class History(World):
                 (_, one), (_, other) = random.choices(self.past, k=2)
                 deeds = random.sample(other.deeds, random.randint(0, len(other.deeds)))
                 self.show(random.choice(sorted(self.nodes)), News(signed=one.grant.roster, deeds=tuple(deeds)))
+        self._remember()
+
+    def _remember(self):
         seen = {id(state) for _, state in self.past}
         self.past += [(name, state) for name, state in self.nodes.items() if id(state) not in seen]
 
@@ -91,6 +94,17 @@ class Honest(History):
 
 
 class Betrayed(History):
+    def plot(self):
+        """An outlaw takes the role, gives itself an order, and shows the result to somebody."""
+        heirs = (name for name in self.outlaws if name in self.nodes and self[name].node.role is Role.MEMBER)
+        if plotters := sorted(heirs):
+            name = self.random.choice(plotters)
+            if not self[name].authority:
+                self.promote(name, self.random.randint(1, 9))
+            self._order(name, name)
+            self.show(self.random.choice(sorted(self.nodes)), self[name].news)
+            self._remember()
+
     def may_revoke(self, coordinator, node):
         return node.role is not Role.MEMBER
 
@@ -137,9 +151,9 @@ def test_nothing_that_a_revoked_member_does_stands_at_a_node_that_knows_of_the_r
             assert not world.forged & {each.digest for each in roster.revoked}
 
     revocation = world[revoker].roster.revoked[-1]
-    for _ in range(25):
+    for _ in range(28):
         knew, backups = {name: world[name] for name in informed()}, [state for _, state in world.past]
-        world.step()
+        random.choice([world.step, world.step, world.step, world.plot])()
         check()
         for name in knew.keys() - informed():
             is_restored = any(world.nodes.get(name) is each for each in backups)

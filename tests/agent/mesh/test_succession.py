@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from baton_agent.errors import BatonError
+from baton_agent.membership.driver import Cluster
 from baton_agent.mesh import authority, credentials, deeds
 from baton_agent.mesh.keys import Key
 from baton_agent.mesh.mesh import Mesh
@@ -133,11 +134,29 @@ def test_nodes_that_followed_a_revoked_member_return_when_they_hear_of_the_revoc
     world.promote("b", followers=99)
     world.join("b", "p")
     world.promote("p")
+    world.join("p", "q")
     world.meet("p", "x", "c")
     assert world["x"].roster.coordinator == world["p"].key.id
     world.meet("a", "x", "c")
     assert world["x"].roster == world["c"].roster == world["a"].roster
     assert names(world["x"].roster) == "acx"
+
+
+def test_when_both_coordinators_have_been_revoked_the_nodes_hold_that_and_one_can_be_promoted():
+    world = World(Random(0), "bcde")
+    for revoker, coordinator in ("db", "ec"):
+        world.promote(revoker)
+        world.revoke(revoker, coordinator)
+    world.promote("b", followers=2)
+    world.promote("c", followers=3)
+    world.show("a", world["b"].news)
+    world.show("a", world["c"].news.but(deeds=(*world["d"].deeds, *world["e"].deeds)))
+    assert names(world["a"].roster) == "ade"
+    with pytest.raises(BatonError, match="The coordinator was revoked"):
+        world.revoke("a", "d")
+    world.promote("a")
+    world.meet(*world.nodes)
+    assert (world.coordinators(), world.followed()) == (["a"], {"a"})
 
 
 def test_a_compute_node_can_make_no_coordinator_of_itself_or_of_another_key():
@@ -252,6 +271,8 @@ async def test_a_node_whose_join_is_void_is_told_and_a_revocation_that_is_void_i
     a.revoke("x")
     late = await cluster.add(a, "late")
     await agree(a, c, late)
+    view = Cluster(c, cluster.root / "names")
+    assert view.absence(late.node.id) is None
     await cluster.stop(a)
     b = await Mesh.load(cluster.root / "b", Settings(relays=()))
     promote(b, a)
@@ -261,7 +282,7 @@ async def test_a_node_whose_join_is_void_is_told_and_a_revocation_that_is_void_i
     with pytest.raises(BatonError, match="revoked"):
         await late.ended()
     await agree(b, c)
-    assert names(c.roster) == "bcx"
+    assert (names(c.roster), view.absence(late.node.id)) == ("bcx", "late was revoked")
     assert any("x is back in the cluster" in each and "`baton revoke x`" in each for each in caplog.messages)
 
 

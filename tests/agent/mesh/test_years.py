@@ -7,6 +7,8 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
+from baton_agent.cli import cluster as commands
+from baton_agent.errors import BatonError
 from baton_agent.mesh import certificates, rollover, upkeep
 from baton_agent.mesh.addresses import Address
 from baton_agent.mesh.roster import Role
@@ -79,6 +81,30 @@ async def test_ten_years_pass_with_no_act_of_the_operator_or_of_a_client(cluster
     assert await ask(c, x) == b"hello"
     with pytest.raises(VerificationError):
         verify(c, exports[0], clock() + 4 * YEAR_S)
+
+
+@in_cluster
+async def test_what_baton_authority_prints_serves_a_client_after_the_whole_cluster_was_off_for_nine_years(
+    cluster, monkeypatch, capsys
+):
+    def printed(name):
+        monkeypatch.setenv("BATON_STATE", str(cluster.root / name))
+        commands.authority()
+        return capsys.readouterr().out
+
+    a = await cluster.start("a/mesh", name="a")
+    await cluster.stop(await cluster.add(a, "x/mesh", Role.COMPUTE, name="x"))
+    await cluster.stop(a)
+    before = printed("a")
+    for name, words in (("x", "serves no API"), ("nobody", "No node has run")):
+        with pytest.raises(BatonError, match=words):
+            printed(name)
+    a = await cluster.start("a/mesh", clock := Clock(9 * YEAR_S), name="a")
+    a.https_context()
+    after = printed("a")
+    assert after != before
+    for exported in (before, after):
+        verify(a, exported, clock())
 
 
 @in_cluster

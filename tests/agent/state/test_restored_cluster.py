@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from baton_agent.errors import BatonError
+from baton_agent.mesh import credentials
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.settings import Settings
 from baton_agent.mesh.streams import StreamError
@@ -14,6 +15,7 @@ from baton_agent.node.folder import StateFolder
 from baton_agent.state.backup import back_up, restore
 from tests.agent.coordinator.conftest import anyio_backend, cluster, rigs  # noqa: F401
 from tests.agent.coordinator.rig import ALL, NOTHING, Rig, counted, eventually
+from tests.agent.coordinator.test_promotion import copied
 from tests.agent.mesh.cluster import ask, in_cluster, until
 from tests.agent.models.fakes import store_model
 
@@ -31,26 +33,40 @@ def restored(backup, root):
 
 
 @pytest.mark.anyio
-async def test_members_accept_it_with_its_key_and_the_deployments_of_the_backup(cluster, rigs, tmp_path):  # noqa: F811
-    a, b = await cluster(NOTHING, ALL)
+@pytest.mark.parametrize("later", [True, False], ids=["a later copy is taken", "an earlier one is not"])
+async def test_members_accept_it_with_its_key_and_the_newest_deployments_go_on(cluster, rigs, tmp_path, later):  # noqa: F811
+    a, b = await cluster(NOTHING, ALL) if later else await cluster(ALL, NOTHING)
     store_model(a.state, "beta")
+    if not later:
+        await b.stop()
     await a.deploy()
     key, backup = a.state.key(), take_backup(a.state.root)
     await a.undeploy()
     await a.deploy("beta")
+    if later:
+        await copied(b, "beta")
+        pids = await b.column("pid", "beta")
     await a.crash()
     shutil.rmtree(a.state.root)
+    if not later:
+        await b.boot(NOTHING)
 
     assert restored(backup, tmp_path / "fresh").absent_models == ["alpha", "beta"]
     rigs.append(again := Rig(tmp_path / "fresh", models=["alpha"]))
     again.name = "a"
-    await again.boot(NOTHING, listens=True)
+    await again.boot(NOTHING if later else ALL, listens=True)
+    name = "beta" if later else "alpha"
 
-    async def is_as_backed_up():
-        return {name: each["state"] for name, each in (await b.statuses()).items()} == {"alpha": "ready"}
+    async def is_ready_everywhere():
+        views = [await rig.statuses() for rig in (again, b)]
+        return all({name: each["state"] for name, each in view.items()} == {name: "ready"} for view in views)
 
-    await eventually(is_as_backed_up)
-    assert await b.answer("count 5") == counted(5)
+    await eventually(is_ready_everywhere)
+    await copied(again, name)
+    await copied(b, name)
+    assert await b.answer("count 5", name=name) == counted(5)
+    assert not later or await b.column("pid", name) == pids
+    assert credentials.load(again.state.mesh).restored_s is None
     assert again.agent.key == b.agent.key == key
 
 
