@@ -1,5 +1,6 @@
 """`make acceptance`: a coordinator is lost or cut off, and an operator replaces it with the real commands."""
 
+import shutil
 import ssl
 
 import httpx
@@ -30,14 +31,16 @@ def test_the_coordinator_that_imported_the_model_and_held_a_slice_is_killed_and_
     a, b, c, d = (Machine(tmp_path, name) for name in "abcd")
     with joined([a, b, c]):
         import_tiny(a)
-        b.run("import", tmp_path / "model/tiny.gguf", "--name", "tiny")
         a.run("deploy", "tiny", "--slices", 3, "--context", 2048, "--parallel", 1)
         assert {part["node"] for part in a.deployment()["slices"]} == {"a", "b", "c"}
-        expected, exported = answer(c), a.run("authority").stdout
+        wait_for(lambda: a.deployment()["copies"]["short"] == [], every_s=0.5)
+        expected, exported, key = answer(c), a.run("authority").stdout, a.key
         assert "a, is alive" in b.refusal("promote", "--yes")
 
         a.kill()
         a.process.wait()
+        # Until it returns, nothing can be had from its disk.
+        disk = shutil.move(a.state, tmp_path / "elsewhere")
         asked = b.refusal("promote")
         print(asked)
         assert "Its deployments go on: tiny." in asked and "Nothing was changed" in asked
@@ -45,16 +48,22 @@ def test_the_coordinator_that_imported_the_model_and_held_a_slice_is_killed_and_
         assert b.run("promote", input="yes\n").stdout == "b is now the coordinator.\n"
         assert coordinator_of(c) == "b"
         assert answer(c) == expected
+        assert {part["node"] for part in c.deployment()["slices"]} <= {"b", "c"}
         assert "b, is alive" in c.refusal("promote", "--yes")
         until_collected(b, "request_finished", "c")
+
+        # The copies are enough to deploy it afresh, with no worker from before.
+        c.run("deploy", "tiny", "--slices", 2, "--context", 1024, "--parallel", 1)
+        assert answer(b) == expected
 
         invite = c.run("invite").stdout.strip()
         with d.running("--name", "d", "--join", invite, "--listen", "0.0.0.0:0"):
             url = f"https://localhost:{d.url.rpartition(':')[2]}/v1/models"
             trusting = ssl.create_default_context(cadata=exported)
-            listed = httpx.get(url, verify=trusting, headers={"Authorization": f"Bearer {a.key}"}, trust_env=False)
+            listed = httpx.get(url, verify=trusting, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
             assert listed.status_code == 200
 
+            shutil.move(disk, a.state)
             with Machine(tmp_path, "a").running() as again:
                 wait_for(lambda: coordinator_of(again) == "b")
                 assert answer(again) == expected
