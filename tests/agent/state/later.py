@@ -1,4 +1,4 @@
-"""What a later release would change in the agent, to store its state in another format."""
+"""What a later release would change in the agent: the format of its state, and what it tells other nodes."""
 
 MIGRATION = """
 def _move_the_key_and_number_the_records(copy):
@@ -16,11 +16,24 @@ PATCHES = {
     "node/folder.py": ('"api-key"', '"mesh/api-key"'),
     "models/record.py": ("VERSION = 1", "VERSION = 2"),
 }
+# Every record gains a field, and every file of a model one more piece, which gives the model another digest.
+HABITS = {
+    "mesh/roster.py": ("    def but(self, ", "    novelty: int = 99\n\n    def but(self, "),
+    "models/catalogue.py": ("return tuple(spans)", "return (*((1, layers) for _, layers in spans[:1]), *spans)"),
+}
 
 
 def give_another_format(agent):
     """`agent` is a copy of the folder baton_agent."""
-    for name, (old, new) in PATCHES.items():
+    _patch(agent, PATCHES)
+
+
+def give_other_habits(agent):
+    _patch(agent, HABITS)
+
+
+def _patch(agent, patches):
+    for name, (old, new) in patches.items():
         text = (agent / name).read_text()
         assert old in text
         (agent / name).write_text(text.replace(old, new))

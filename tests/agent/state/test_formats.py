@@ -91,6 +91,17 @@ def test_newer_state_is_refused_untouched_and_can_be_taken_back(state, later, lo
     assert stored(locate(state.root).root) == before
 
 
+def test_a_rollback_is_remembered_through_another_upgrade_until_the_node_has_caught_up(state, later):
+    later("locate", state.root)
+    assert formats.behind_since_s(state.root) is None
+    formats.revert(state, 1)
+    assert (since_s := formats.behind_since_s(state.root))
+    later("locate", state.root)
+    assert formats.behind_since_s(state.root) == since_s
+    formats.note_caught_up(state.root)
+    assert formats.behind_since_s(state.root) is None
+
+
 def test_a_migration_killed_between_its_writes_can_be_finished_or_undone(state, later, locate, tmp_path):
     before, whole = stored(state.root), shutil.copytree(state.root, tmp_path / "whole")
     left_in = set()
