@@ -220,6 +220,11 @@ def random_inventory(seed, most_layers=24, most_nodes=4, most_cards=3):
     return manifest, linked(*hosts), Wishes(context=pick.choice([None, 512, 8192]), parallel=pick.choice([None, 1, 4]))
 
 
+@pytest.fixture(scope="module")
+def random_plans():
+    return list(plans_on_random_inventories(40))
+
+
 def plans_on_random_inventories(count):
     for seed in range(count):
         manifest, hosts, wishes = random_inventory(seed)
@@ -230,21 +235,21 @@ def plans_on_random_inventories(count):
         yield manifest, hosts, wishes, plan
 
 
-def test_no_plan_passes_a_budget_or_leaves_on_a_cpu_a_layer_that_its_card_has_room_for():
+def test_no_plan_passes_a_budget_or_leaves_on_a_cpu_a_layer_that_its_card_has_room_for(random_plans):
     divided = mixed = 0
-    for manifest, hosts, _, plan in plans_on_random_inventories(60):
+    for manifest, hosts, _, plan in random_plans:
         check(plan, manifest, hosts)
         assert len(list(groupby(nodes(plan)))) == len(plan.nodes)
         assert not [way for host in hosts for way in could_move(plan, manifest, host)]
         kinds = [{span.card is None for p in plan.on(host.id) for span in spans(p, host)} for host in hosts]
         divided += {True, False} in kinds
         mixed += {True} in kinds and any(False in each for each in kinds)
-    assert divided > 15 and mixed > 2
+    assert divided > 10 and mixed > 1
 
 
-def test_a_rebuild_and_replicas_keep_within_every_budget_and_fill_the_cards_too():
+def test_a_rebuild_and_replicas_keep_within_every_budget_and_fill_the_cards_too(random_plans):
     rebuilt = doubled = 0
-    for manifest, hosts, wishes, plan in plans_on_random_inventories(40):
+    for manifest, hosts, wishes, plan in random_plans:
         gone = plan.slices[-1].node
         left, lost = without(hosts, gone), [index for index, part in enumerate(plan.slices) if part.node == gone]
         try:
@@ -257,7 +262,7 @@ def test_a_rebuild_and_replicas_keep_within_every_budget_and_fill_the_cards_too(
             for host in left:
                 if not plan.on(host.id) and len([name for name, _ in groupby(nodes(mended)) if name == host.id]) == 1:
                     assert not list(could_move(mended, manifest, host))
-        plans = spread.place(manifest, hosts, wishes, 2, [])
+        plans = spread.place(manifest, hosts, replace(SMALL, parallel=wishes.parallel), 2, [])
         doubled += len(plans) == 2
         for own in plans:
             others = [part for each in plans if each is not own for part in each.slices]

@@ -49,10 +49,9 @@ def layouts(
     for devices in _device_choices(usable, None if one_worker else slices, has_an_end=has_an_end):
         if one_worker and not all(device.card for device in devices[1:]):
             continue  # llama.cpp puts the last layers on the cards
-        ranges = (
-            _share_out(manifest, card_bytes, layers, devices) if sum(map(relief, devices)) >= relief_bytes else None
-        )
-        if ranges is None:
+        if sum(map(relief, devices)) < relief_bytes:
+            continue
+        if (ranges := _share_out(manifest, card_bytes, layers, devices)) is None:
             continue
         spans = [
             Span(device.card, piece)

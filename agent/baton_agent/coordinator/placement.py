@@ -222,7 +222,8 @@ def _notes(manifest: Manifest, hosts: Mapping[str, Host], wishes: Wishes, plan: 
         notes.append(f"Memory limits the cache to {plan.cache_tokens:,} tokens, which the requests share.")
     cards = [card for node in plan.nodes for card in hosts[node].resources.cards]
     if cards and not manifest.HasField("cuda"):
-        notes.append("No card is used, because this build of Baton runs this model only on the CPU.")
+        how = " with a q8_0 cache" if wishes.cache == CacheType.Q8_0 else ""
+        notes.append(f"No card is used, because this build of Baton runs this model{how} only on the CPU.")
     elif cards and plan.cpu_layers:
         notes.append(
             f"{plan.cpu_layers} of {layer_count(manifest)} layers run on the CPU, for lack of room on the cards "
@@ -235,7 +236,7 @@ def _idle_cards(cutter: Cutter, wishes: Wishes, slices: Slices) -> tuple[str, ..
     """The fewest nodes may leave layers on a CPU while other nodes' cards stand idle."""
     manifest, chosen = cutter.manifest, _plan(cutter.capacity, slices)
     idle = [node for node, room_bytes in cutter.card_bytes.items() if room_bytes and node not in chosen.nodes]
-    if wishes.slices or manifest.why_not_sliceable or not chosen.cpu_layers:
+    if wishes.slices or manifest.why_not_sliceable or not chosen.cpu_layers or not idle:
         return ()
     counts = range(len(chosen.nodes) + 1, len(chosen.nodes) + min(len(idle), SHORTLIST) + 1)
     others = [quickest(cutter, ring)[1] for count in counts if (ring := smallest_ring(cutter, count))]

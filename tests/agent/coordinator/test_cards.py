@@ -6,40 +6,35 @@ import pytest
 from baton_agent.node import cards, resources
 from baton_agent.node.resources import Card
 from baton_contract.cards import CudaSupport
-from tests.agent.coordinator.rig import HALF, MB, Rig
+from tests.agent.coordinator.rig import MB
 from tests.agent.models.fakes import store_model
 
 pytestmark = pytest.mark.anyio
 
-CUDA = CudaSupport(True, 12090, ["sm_80"])
+
+@pytest.fixture(autouse=True)
+def two_cards_on_each_node(monkeypatch):
+    """They hold one layer and two. Node a has the cpu package, and the others the cuda package."""
+
+    def ask_backends(state, _):
+        support = CudaSupport(is_built_in=False) if state.root.name == "a" else CudaSupport(True, 12090, ["sm_80"])
+        return dict.fromkeys(cards.BACKENDS, support)
+
+    installed = tuple(Card(f"GPU-{size}", "Card", size * MB, 900e9, 80, 12090) for size in (12, 24))
+    monkeypatch.setattr(resources, "own_cards", lambda: (installed, None))
+    monkeypatch.setattr(cards, "_ask_backends", ask_backends)
 
 
-@pytest.fixture
-def with_cards(tmp_path, rigs, monkeypatch):
-    async def boot(support, cap_bytes):
-        installed = tuple(Card(f"GPU-{size}", "Card", size * MB, 900e9, 80, 12090) for size in (12, 24))
-        monkeypatch.setattr(resources, "own_cards", lambda: (installed, None))
-        monkeypatch.setattr(cards, "_ask_backends", lambda *_: dict.fromkeys(cards.BACKENDS, support))
-        rigs.append(rig := Rig(tmp_path, models=[]))
-        store_model(rig.state, "alpha", for_cards=True)
-        await rig.boot(cap_bytes)
-        return rig
-
-    return boot
-
-
-async def test_each_worker_of_a_divided_node_sees_only_its_own_card(with_cards):
-    rig = await with_cards(CUDA, HALF)
-    await rig.deploy()
-    assert await rig.column("layers") == [[0, 3], [3, 4], [4, 6]]
-    seen = [psutil.Process(pid).environ()["CUDA_VISIBLE_DEVICES"] for pid in await rig.column("pid")]
-    assert seen == ["", "GPU-12", "GPU-24"]
-    assert await rig.answer() == "0 3 4"
-
-
-async def test_a_cpu_package_plans_as_if_its_cards_were_not_there(with_cards):
-    rig = await with_cards(CudaSupport(is_built_in=False), HALF)
-    assert "it was built without CUDA. Install Baton's cuda package" in await rig.try_deploy()
-    await rig.boot()
-    await rig.deploy()
-    assert await rig.column("cards") == [[]]
+async def test_a_cpu_node_and_a_divided_cuda_node_share_a_pipeline_and_each_worker_sees_only_its_card(cluster):
+    a, _ = await cluster(24 * MB, 12 * MB, store="", compute="b")
+    store_model(a.state, "alpha", for_cards=True)
+    await a.deploy()
+    seen = [psutil.Process(pid).environ()["CUDA_VISIBLE_DEVICES"] for pid in await a.column("pid")]
+    assert list(zip(await a.column("node"), seen, strict=True)) == [
+        ("a", ""),
+        ("b", ""),
+        ("b", "GPU-12"),
+        ("b", "GPU-24"),
+    ]
+    assert await a.answer() == "0 2 3 4"
+    assert "it was built without CUDA. Install Baton's cuda package" in await a.try_deploy(context=320)
