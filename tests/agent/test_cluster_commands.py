@@ -69,6 +69,8 @@ def health(node, trusted):
 def test_off_loopback_the_api_is_served_over_tls_with_the_clusters_certificate(tmp_path):
     with Node(tmp_path).running("--listen", "0.0.0.0:0") as node:
         assert node.url.startswith("https://")
+        trusting = ssl.create_default_context(cafile=StateFolder(tmp_path).authority)
+        assert httpx.get(f"{node.url}/health", verify=trusting, trust_env=False).status_code == 200
         assert health(node, StateFolder(tmp_path).authority) == 200
         with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
             health(node, None)

@@ -23,7 +23,7 @@ from baton_agent.console.routes import with_console
 from baton_agent.diagnostics import metrics
 from baton_agent.documents.files import Files
 from baton_agent.errors import BatonError
-from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.addresses import Address, advertised, local_hosts
 from baton_agent.node.agent import Agent
 from baton_agent.node.folder import StateFolder, socket_address
 from baton_agent.training.calls import Desk
@@ -62,8 +62,9 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def url_of(listener: socket.socket, tls: ssl.SSLContext | None = None) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"{'https' if tls else 'http'}://{Address(host, port)}"
+    """One that a client can use. 0.0.0.0 is no host's address, and is in no certificate."""
+    address, *_ = advertised(Address(*listener.getsockname()[:2]), local_hosts())
+    return f"{'https' if tls else 'http'}://{address}"
 
 
 def operators_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
