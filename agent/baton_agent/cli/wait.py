@@ -12,7 +12,7 @@ from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 
 _EVERY_S = 0.5
-# A node that was started at the same moment needs some seconds. One that is still absent after this is not coming.
+# A node that is starting needs some seconds. One that is absent for this long is not coming.
 _START_S = 120.0
 
 type Status = Mapping[str, Any]
@@ -24,17 +24,20 @@ def wait(
     ] = None,
 ) -> None:
     """Return once this node is up and every replica of every model answers, so that another node can be stopped."""
-    state, began_s, told = StateFolder.locate(), time.monotonic(), list[str]()
+    state, told = StateFolder.locate(), list[str]()
+    began_s = heard_s = time.monotonic()
     while True:
-        waited_s = time.monotonic() - began_s
         try:
-            if not (awaited := list(obstacles(report := client.status(state)))):
-                break
-        except client.NoNode as absence:
-            if waited_s > _START_S:
+            report = client.status(state)
+        except BatonError as absence:
+            if time.monotonic() > heard_s + _START_S:
                 raise
             awaited = [str(absence)]
-        if timeout is not None and waited_s >= timeout:
+        else:
+            heard_s = time.monotonic()
+            if not (awaited := ["This node is stopping."] if report["stopping"] else list(obstacles(report))):
+                break
+        if timeout is not None and time.monotonic() >= began_s + timeout:
             raise BatonError(f"The cluster is not ready after {timeout:g} s. {' '.join(awaited)}")
         if awaited != told:
             say(f"Waiting. {' '.join(told := awaited)}")

@@ -9,7 +9,7 @@ import pytest
 
 from baton_agent import service
 from baton_agent.api import server
-from baton_agent.cli.wait import exposures, obstacles
+from baton_agent.cli.wait import exposures, obstacles, wait
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
 from baton_agent.models import store
@@ -40,6 +40,7 @@ async def test_a_node_that_is_stopping_warns_its_balancer_and_finishes_its_own_a
     a, _ = await cluster(ALL, NOTHING)
     await a.deploy()
     monkeypatch.setattr(drain, "NOTICE_S", 3600)
+    monkeypatch.setenv("BATON_STATE", str(a.state.root))
     with server.listen("127.0.0.1:0") as listener:
         url = server.url_of(listener)
         async with (
@@ -47,9 +48,12 @@ async def test_a_node_that_is_stopping_warns_its_balancer_and_finishes_its_own_a
             httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as web,
         ):
             assert [(await web.get("/health")).status_code for _ in range(2)] == [200, 200]
+            await asyncio.to_thread(wait)
             stopping = asyncio.create_task(a.agent.drain.run())
             answer = await web.get("/health")
             assert (answer.status_code, answer.json(), await a.answer()) == (503, {"status": "stopping"}, "0")
+            with pytest.raises(BatonError, match="This node is stopping"):
+                await asyncio.to_thread(wait, timeout=0)
             stopping.cancel()
 
             monkeypatch.setattr(drain, "NOTICE_S", 0)
