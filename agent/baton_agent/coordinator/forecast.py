@@ -13,6 +13,7 @@ from itertools import pairwise
 from baton_agent.coordinator.estimate import SlicePlan, layer_count
 from baton_agent.coordinator.plan import Host, Plan
 from baton_agent.coordinator.timing import UNKNOWN_ROUND_TRIP_S, round_trip_s
+from baton_agent.node.resources import UNKNOWN_CARD_BYTES_PER_S
 from baton_contract.speed import Kernel, Speeds
 from baton_contract.worker_pb2 import FORMAT_GGUF, MAX_STEP_TOKENS, Manifest, Work
 
@@ -113,8 +114,8 @@ def _spans(manifest: Manifest, part: SlicePlan, host: Host, speeds: Speeds) -> I
         yield cpu, range(part.first_layer, start)
     bandwidths = {card.uuid: card.bytes_per_s for card in host.resources.cards}
     for uuid, count in zip(part.cards, part.card_layers, strict=True):
-        values_per_s = _CARD_VALUES_PER_BYTE[is_gguf] * bandwidths[uuid]
-        bytes_per_s = _CARD_MEMORY_SHARE[is_gguf] * bandwidths[uuid]
+        bandwidth = bandwidths.get(uuid, UNKNOWN_CARD_BYTES_PER_S)  # a running plan may have lost its card
+        bytes_per_s, values_per_s = _CARD_MEMORY_SHARE[is_gguf] * bandwidth, _CARD_VALUES_PER_BYTE[is_gguf] * bandwidth
         card = _Device(bytes_per_s, values_per_s, _ATTENTION_SHARE * values_per_s, {}, interprets=not is_gguf)
         yield card, range(start, start := start + count)
 

@@ -52,7 +52,7 @@ class Preview:
     def to_time(self) -> set[str]:
         """The nodes whose speeds are needed."""
         makes_text = bool(self.desire.model.manifest.layer_work)
-        return {node for plan in self.plans.values() for node in plan.nodes if makes_text}
+        return {node for plan in self.plans.values() for node in plan.nodes if makes_text} & {*self.census.surveys}
 
     @property
     def kinds(self) -> list[int]:

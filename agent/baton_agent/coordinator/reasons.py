@@ -25,7 +25,8 @@ def for_placing(cutter: Cutter, wishes: Wishes, plan: Plan) -> tuple[str, ...]:
     chosen = _listed([cutter.hosts[node].name for node in plan.nodes])
     return (
         _how_many(cutter, wishes, plan),
-        f"The quickest choice found is {chosen}. Faster nodes take more layers, and equal ones share them evenly."
+        f"The quickest choice found is {chosen}. Faster nodes take more of the weights, and equal ones share them "
+        "evenly, the embedding and the head included."
         if len(plan.nodes) > 1
         else f"Of the members with room, none is quicker than {chosen}.",
         *(f"Not used, {why}: {_listed(names)}." for why, names in left_out.items()),
