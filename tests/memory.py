@@ -11,6 +11,7 @@ import psutil
 
 from baton_agent.node.folder import StateFolder
 from tests.harness import Node
+from tests.storing import store
 
 
 def resident_bytes(pid, field="VmHWM"):
@@ -27,7 +28,7 @@ def peaks_with_the_cache_full(model, *, slices, context, parallel):
     with tempfile.TemporaryDirectory(prefix="baton-") as state:
         node = Node(state)
         StateFolder(node.state).kernels.unlink()
-        node.run("import", model, "--name", "measured")
+        store(node, model, "measured")
         budget = sum(part["estimated_bytes"] for part in node.json("plan", "measured", *shape)["slices"]) + 2**20
         with node.running("measured", *shape, "--memory", f"{budget}B"), ThreadPoolExecutor(parallel) as clients:
             # Answers this long are still running when the last prompt is in, so every slot fills at once.

@@ -19,7 +19,6 @@ from tests.agent.models.fakes import store_model
 from tests.harness import Node, wait_for
 from tests.parity.tiny import save_model
 
-MESSAGES = [{"role": "user", "content": "Hello"}]
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
 QUESTION = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 12}
 

@@ -9,11 +9,13 @@ import psutil
 import pytest
 
 from baton_agent.node.folder import StateFolder
+from tests.end_to_end.conversations import all_at_once, assert_same_answers
 from tests.harness import Node, wait_for
 from tests.models import SMOL, download
 from tests.network.agents import NO_ROOM, behind_nat, on_loopback
 from tests.oracle import Oracle
 from tests.parity.tiny import save_model
+from tests.storing import store
 
 STORY = "Write a long story about a cat."
 GREEDY = {"temperature": 0, "max_tokens": 48}
@@ -68,7 +70,7 @@ def test_three_hosts_behind_nat_serve_what_fits_none_alone_and_finish_an_answer_
     model = save_model("llama", tmp_path / "tiny", num_hidden_layers=6, max_position_embeddings=2**15)
     size = ("--context", 2**15, "--parallel", 8)
     offline = Node(tmp_path / "home")
-    offline.run("import", model)
+    store(offline, model)
     (whole,) = offline.json("plan", "tiny", *size)["slices"]
     memory = f"{whole['estimated_bytes'] - whole['cache_bytes'] // 4}B"
     seeded = {"seed": 7, "temperature": 1, "max_tokens": 10}
@@ -98,17 +100,27 @@ def test_three_hosts_behind_nat_serve_what_fits_none_alone_and_finish_an_answer_
 
 
 @pytest.fixture(scope="module")
-def story():
-    return Oracle(download(SMOL)).reply([{"role": "user", "content": STORY}], GREEDY["max_tokens"])
+def oracle():
+    return Oracle(download(SMOL))
+
+
+@pytest.fixture(scope="module")
+def story(oracle):
+    return oracle.reply([{"role": "user", "content": STORY}], GREEDY["max_tokens"])
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """The coordinator runs no slice, so any slice's node can be lost. The tests leave each other enough nodes."""
     with on_loopback(tmp_path_factory.mktemp("cluster"), ["hub", "a", "b", "c"], founder=NO_ROOM) as machines:
-        machines["hub"].run("import", download(SMOL), "--name", "smol")
+        store(machines["hub"], download(SMOL), "smol")
         machines["hub"].run("deploy", "smol", "--slices", 3, "--context", 512)
         yield machines
+
+
+def test_concurrent_streams_from_three_nodes_are_the_greedy_text_of_transformers(cluster, oracle):
+    assert len(set(cluster["hub"].pids())) == 3
+    assert_same_answers(all_at_once(cluster["hub"], 32), oracle, 32)
 
 
 def test_an_answer_outlives_a_frozen_node_whose_worker_is_ended_when_it_thaws(cluster, story):

@@ -1,7 +1,6 @@
 """Real models, through real workers and the official SDK."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
 import openai
@@ -9,40 +8,20 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from baton_worker.fast.library import start
+from tests.end_to_end.conversations import CONVERSATIONS, all_at_once, assert_same_answers, streamed
 from tests.gguf_models import smol_gguf
 from tests.harness import serving
-from tests.models import GRANITE_MOE, SMOL, download
+from tests.models import GRANITE_MOE, download
 from tests.oracle import Oracle
 from tests.parity.tiny import save_model
-
-CONVERSATIONS = [
-    [{"role": "user", "content": "What is the capital of France?"}],
-    [{"role": "system", "content": "You repeat things."}, {"role": "user", "content": "\nSay: 🙂щ猫"}],
-    [
-        {"role": "user", "content": "Name a colour."},
-        {"role": "assistant", "content": "Blue."},
-        {"role": "user", "content": "Write a Python function that returns it."},
-    ],
-]
+from tests.storing import serving_stored
 
 
-def streamed(node, messages, max_tokens):
-    with node.client() as client:
-        (model,) = client.models.list()
-        chunks = client.chat.completions.create(
-            model=model.id, messages=messages, temperature=0, max_tokens=max_tokens, stream=True
-        )
-        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-
-
-@pytest.mark.parametrize(("repository", "slices", "max_tokens"), [(SMOL, 3, 32), (GRANITE_MOE, 2, 12)])
-def test_concurrent_streams_from_slices_are_the_greedy_text_of_transformers(repository, slices, max_tokens):
-    with serving(download(repository), "--slices", slices, "--context", 512) as node, ThreadPoolExecutor() as clients:
-        assert len(set(node.pids())) == slices
-        answers = list(clients.map(lambda messages: streamed(node, messages, max_tokens), CONVERSATIONS))
-    oracle = Oracle(download(repository))
-    assert answers == [oracle.reply(messages, max_tokens) for messages in CONVERSATIONS]
-    assert "Paris" in answers[0]
+def test_concurrent_streams_from_slices_with_experts_are_the_greedy_text_of_transformers():
+    with serving_stored(download(GRANITE_MOE), "--slices", 2, "--context", 512) as node:
+        assert len(set(node.pids())) == 2
+        answers = all_at_once(node, 12)
+    assert_same_answers(answers, Oracle(download(GRANITE_MOE)), 12)
 
 
 def test_a_gguf_gives_the_text_of_llama_cpp_python():
@@ -62,7 +41,7 @@ def test_damaged_weights_give_an_error_in_mid_stream_and_never_text(tmp_path):
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][77] = math.nan
     save_file(weights, folder / "model.safetensors")
-    with serving(folder) as node, node.client() as client:
+    with serving_stored(folder) as node, node.client() as client:
         chunks = client.completions.create(model="damaged", prompt=[76, 77], stream=True)
         with pytest.raises(openai.APIError, match="not finite"):
             next(chunks)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness import serving
 from tests.parity import fast_models, tiny
+from tests.storing import store
 
 GREETING = [{"role": "user", "content": "Hi"}]
 QUESTION = [{"role": "user", "content": "Which of the rivers in Europe is the longest, and where does it end?"}]
@@ -38,7 +39,7 @@ def node(tmp_path_factory):
     }
     with serving() as node:
         for name, path in models.items():
-            node.run("import", path, "--name", name)
+            store(node, path, name)
         yield node
 
 

@@ -17,9 +17,10 @@ import pytest
 from baton_agent.api.bodies import MAX_BODY_BYTES
 from baton_agent.api.dispatch import MAX_WAITING
 from tests.agent.api.tiny import TEMPLATE, save_tiny
-from tests.harness import serving, wait_for
+from tests.harness import wait_for
 from tests.oracle import Oracle
 from tests.parity.tiny import BOS_ID
+from tests.storing import serving_stored
 
 # The SDK marks text completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -47,7 +48,7 @@ def oracle(folder):
 
 @pytest.fixture(scope="module")
 def node(folder):
-    with serving(folder, "--slices", 3, "--parallel", PARALLEL) as node:
+    with serving_stored(folder, "--slices", 3, "--parallel", PARALLEL) as node:
         yield node
 
 
