@@ -172,6 +172,14 @@ def test_a_lost_cards_layers_go_to_the_other_card_and_the_cpu():
     assert shares(mend(large(), hosts, USEFUL, plan, [0]), hosts) == [("CPU-a", 38), ("GPU-a0", 42)]
 
 
+def test_a_lost_nodes_layers_go_to_a_busy_nodes_card_before_an_idle_nodes_cpu():
+    hosts, wishes = linked(node("a", 64, 80), node("b", 64, 80), node("c", 64)), replace(USEFUL, slices=2)
+    plan = place(large(), hosts, wishes)
+    first, last = plan.slices
+    mended = mend(large(), without(hosts, last.node), wishes, plan, [1])
+    assert (mended.slices[0], mended.cpu_layers) == (first, 0)
+
+
 def test_a_lost_nodes_layers_stay_next_to_their_new_nodes_other_slice():
     hosts, wishes = linked(*(node(name, 64) for name in "abcd")), replace(SMALL, slices=4)
     plan = place(large(), hosts, wishes)

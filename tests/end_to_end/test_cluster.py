@@ -81,10 +81,14 @@ def test_three_hosts_behind_nat_serve_what_fits_none_alone_and_finish_an_answer_
         cluster["shed"].run("deploy", "tiny", *size, "--slices", 3)
         slices = [part for part in home.deployment()["slices"] if part["node"] != "home"]
         asker, victim = (cluster[part["node"]] for part in slices)
+        # Only the importer's own slice has no second copy without a spare.
+        (spared,) = (part["layers"] for part in home.deployment()["slices"] if part["node"] == "home")
+        spares = share_of(model, *spared, 6)
         for part in slices:
             (copy,) = StateFolder(cluster[part["node"]].state).copies.glob("*/files/model.safetensors")
             held = {name: content for name, content in tensors(copy).items() if any(content)}
-            assert held == share_of(model, *part["layers"], 6)
+            own = share_of(model, *part["layers"], 6)
+            assert own.items() <= held.items() and held.keys() <= own.keys() | spares.keys()
 
         shown = asker.run("status").stdout
         for name in ("home", victim.name):

@@ -10,7 +10,7 @@ from baton_worker.fast.files import layer_of, read_model
 from baton_worker.fast.library import start
 from tests.gguf_models import convert
 from tests.models import SMOL
-from tests.network.agents import on_loopback
+from tests.network.agents import NO_ROOM, on_loopback
 
 LAYERS = 30
 STORY = "Write a long story about a cat."
@@ -37,7 +37,8 @@ def test_a_node_gets_only_its_layers_and_the_answer_is_the_whole_models_even_if_
     # Not quantised, because a replay takes other steps, and quantised arithmetic magnifies their rounding.
     model = convert(SMOL, "f16")
     tensors, whole = read_model(model).tensors, whole_answer(model)
-    with on_loopback(tmp_path, ["hub", "other"]) as cluster:
+    # The importer runs no slice, or the others would keep spares of it.
+    with on_loopback(tmp_path, ["hub", "one", "other"], founder=NO_ROOM) as cluster:
         hub = cluster["hub"]
         hub.run("import", model, "--name", "smol")
         hub.run("deploy", "smol", "--slices", 2, "--context", 512)

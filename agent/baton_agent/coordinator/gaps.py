@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby, product
 
 from baton_agent.coordinator import awaiting
-from baton_agent.coordinator.cuts import Cutter, Slices
+from baton_agent.coordinator.cuts import Cutter, Seat, Slices
 from baton_agent.coordinator.estimate import SlicePlan
 from baton_agent.coordinator.plan import Host, Plan, fits, remaining
 from baton_agent.coordinator.rings import quickest, smallest_ring
@@ -59,14 +59,22 @@ def _filling(
         replace(host, resources=remaining(host.resources, (part for part in placed if part.node == host.id)))
         for host in hosts.values()
     ]
-    idle = [host for host in spare if host.id not in busy]
     holders = [host for host in spare if host.holds_model or host.held_layers.issuperset(gap)]
     gap_bytes = sum(part.total.weights_bytes for part in plan.slices if part.first_layer in gap)
     # Those that have the layers come first only if that saves a copy which would keep requests waiting.
     is_slow = awaiting.wait_s(gap_bytes / awaiting.USUAL_BYTES_PER_S) > 0
-    at_hand = [[host for host in idle if host in holders], holders] if is_slow else []
-    for candidates in filter(None, [*at_hand, idle, spare]):
+    choices = []
+    for group in [holders, spare] if is_slow else [spare]:
+        # A card is far quicker than a CPU, even beside another slice. Otherwise an idle node is best.
+        for some in (_with_room_on_cards(manifest, plan, gap, group), group):
+            choices += [[host for host in some if host.id not in busy], some]
+    for candidates in filter(None, choices):
         cutter = Cutter(manifest, plan.capacity, candidates, gap)
         if ring := smallest_ring(cutter, None):
             return quickest(cutter, ring, [hosts[part.node] for part in onwards])[1]
     return None
+
+
+def _with_room_on_cards(manifest: Manifest, plan: Plan, gap: range, hosts: Sequence[Host]) -> list[Host]:
+    cutter = Cutter(manifest, plan.capacity, hosts, gap)
+    return [host for host in hosts if cutter.most(Seat(host.id, None), gap, on_cards=True) == len(gap)]

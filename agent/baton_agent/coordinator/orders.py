@@ -23,7 +23,7 @@ from baton_agent.mesh.streams import StreamError
 from baton_agent.models.summary import refuse_if_needed
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import DELETE
-from baton_agent.node.stock import kept_models, uses
+from baton_agent.node.stock import as_entry, kept_models, uses
 
 _DELETE_S = 60.0
 
@@ -94,7 +94,7 @@ def serve_orders(cluster: Cluster, coordinator: Coordinator, state: StateFolder)
         refuse_if_jobs_need(state, name)
         models = [each for store in held.values() for each in store if "digest" in each]
         refuse_if_needed(name, models)
-        models += [each.entry for own in kept.values() for each in own]
+        models += [as_entry(each) for own in kept.values() for each in own]
         named = {each["digest"] for each in models if each["name"].lower() == name.lower()}
         # The same weights may be stored or deployed under another name too, and running from those copies.
         copies = named - {each["digest"] for each in models if each["name"].lower() != name.lower()}

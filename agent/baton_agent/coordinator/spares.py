@@ -24,7 +24,7 @@ class Spread:
     layer_bytes: Sequence[int]
     held: Layers
     running: Layers  # held, or on their way
-    stored: Set[str] = field(default_factory=frozenset)
+    fixed: Set[str] = field(default_factory=frozenset)  # the nodes that neither gain nor lose a layer, such as a store
 
     @property
     def layers(self) -> range:
@@ -66,8 +66,8 @@ def _allot_one(spread: Spread, room: dict[str, int]) -> dict[str, set[int]]:
         if not spread.holders(layer, spread.held):
             continue
         running = {node for node in room if layer in spread.running.get(node, ())}
-        count = len(running | (spread.stored & {*spread.holders(layer, room)}))
-        for node in sorted(room.keys() - running - spread.stored, key=lambda node: _rank(spread, layer, node)):
+        count = len(running | (spread.fixed & {*spread.holders(layer, room)}))
+        for node in sorted(room.keys() - running - spread.fixed, key=lambda node: _rank(spread, layer, node)):
             cost_bytes = spread.cost_bytes({layer}, has[node])
             if count < COPIES and (not cost_bytes or cost_bytes <= room[node]):
                 count += 1

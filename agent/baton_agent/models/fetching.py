@@ -99,6 +99,11 @@ class Fetch:
                 self.waiting_for = self._explain(outcome.failures)
                 return None
 
+    @property
+    def awaits_offers(self) -> bool:
+        """Whether the last attempt ended for want of a peer's answer, which may yet come."""
+        return bool(self._asking) and not (self._copy and self._missing <= self._claimed)
+
     def close(self) -> None:
         for task in self._asking.values():
             abandon(task)

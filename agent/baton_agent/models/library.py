@@ -135,8 +135,9 @@ class Library:
         fetch = Fetch(self.copies, digest, layers, peers, claimed, lambda *_: None, is_spare=True)
 
         async def attempt() -> bool:
-            if not await fetch.attempt():
-                raise BatonError(fetch.waiting_for)
+            while not await fetch.attempt():
+                if not fetch.awaits_offers:
+                    raise BatonError(fetch.waiting_for)
             return True
 
         async def stand_aside() -> bool:
@@ -146,15 +147,16 @@ class Library:
         with contextlib.closing(fetch):
             return await race(stand_aside(), attempt())
 
-    async def settle_doubts(self, digest: str) -> None:
-        """Hashes the pieces of a copy that a crash, or a stranger's write, has put in doubt."""
+    async def settle_doubts(self, digest: str) -> bool:
+        """Hashes the pieces of a copy that a crash, or a stranger's write, has put in doubt. Whether all were right."""
         if (copy := await asyncio.to_thread(self.copies.find, digest)) is None:
-            return
+            return True
         if doubted := (await asyncio.to_thread(copy.survey))[1]:
             for number in sorted(doubted):
                 await asyncio.to_thread(copy.read, number)
                 await self.pace.passed(copy.contents.pieces[number].size_bytes, is_spare=True)
-            await asyncio.to_thread(copy.publish)
+            return doubted <= await asyncio.to_thread(copy.publish)
+        return True
 
     @contextlib.contextmanager
     def leaving(self, digest: str, layers: frozenset[int]) -> Iterator[None]:

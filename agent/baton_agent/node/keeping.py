@@ -30,8 +30,7 @@ from baton_agent.models.summary import summarise
 from baton_agent.node.folder import StateFolder
 from baton_agent.node.inventory import Model
 from baton_agent.node.shortfalls import COPIES_VIEW, View, copies_view
-from baton_agent.node.stock import ANSWER_S, KEPT, STOCK, Kept, Origin, Picture, Stock, uses
-from baton_agent.replica_names import deployment_of
+from baton_agent.node.stock import ANSWER_S, KEPT, STOCK, Origin, Picture, Stock, uses
 from baton_agent.sizes import format_bytes
 from baton_agent.waiting import race
 from baton_contract import RELEASE
@@ -71,6 +70,7 @@ class Keeper:
         self._missed_s: dict[str, float] = {}
         self._seen_s: dict[str, float] = {}
         self._unused_s: dict[tuple[str, frozenset[int]], float] = {}
+        self._damaged: set[str] = set()
         self._problem: str | None = None
         self._rest_s, self._rests_until_s = 0.0, 0.0  # after a failure it offers no room, so another member steps in
         self._complaint: str | None = None
@@ -138,17 +138,26 @@ class Keeper:
             return SOON_S
         if await self._add_spares(picture):
             return 0.0
-        for digest in () if self._library.is_fetching else picture.uses.keys() & copies.keys():
-            await self._library.settle_doubts(digest)
+        if not self._library.is_fetching:  # a slice hashes its own, and must have the disk to itself
+            await self._settle_doubts(picture, copies)
         is_short = any(
             each.cause in ("copying", "waiting", "failing") for key in picture.uses for each in picture.shortfalls(key)
         )
         return min(await self._delete_unused(picture, copies), SOON_S if is_short or not is_labelled else AT_REST_S)
 
+    async def _settle_doubts(self, picture: Picture, copies: Mapping[str, Copy]) -> None:
+        self._damaged &= {digest for digest in picture.uses if picture.runs_on_damage(digest, picture.node)}
+        for digest in picture.uses.keys() & copies.keys():
+            if not await self._library.settle_doubts(digest):
+                self._damaged.add(digest)
+                log.warning("A part of %s has changed on disk, and no longer counts as a copy.", copies[digest].files)
+
     async def _add_spares(self, picture: Picture) -> bool:
         """Makes one batch, if there is one to make."""
         for digest, spread in picture.spreads.items():
-            if not (layers := picture.to_fetch(digest).get(picture.node)) or picture.awaited(digest):
+            layers = picture.to_fetch(digest).get(picture.node)
+            # After an undeploy, this member's copy of the desires can be a moment behind the listings.
+            if not layers or picture.awaited(digest) or not self._listings_of(picture, digest):
                 continue
             run = runs_of(layers)[0]
             batch = run[: max(1, _BATCH_BYTES // max(1, *(spread.layer_bytes[layer] for layer in run)))]
@@ -187,13 +196,15 @@ class Keeper:
 
     def _patience_s(self, picture: Picture, digest: str, size_bytes: int) -> float | None:
         """None while one of the model's deployments lacks a pipeline, and so may yet want any layer anywhere."""
-        users = picture.uses[digest].deployments if digest in picture.uses else set()
-        listings = [each for each in self._listings.all().values() if deployment_of(each.name).lower() in users]
-        placements = [each.current for each in listings if not each.adapter]
+        placements = [each.current for each in self._listings_of(picture, digest) if not each.adapter]
         if not all(each and not any(map(self._cluster.absence, each.plan.nodes)) for each in placements):
             return None
         is_rebuilt = any(each and each.rebuilt for each in placements)
         return (REBUILT_S if is_rebuilt else UNUSED_S) + size_bytes / picture.bytes_per_s
+
+    def _listings_of(self, picture: Picture, digest: str) -> list[Listing]:
+        users = picture.uses[digest].deployments if digest in picture.uses else ()
+        return [each for name in users for each in self._listings.replicas(name)]
 
     async def _delete(self, copy: Copy, layers: Set[int], least: int, why: str) -> int:
         """Those of the layers that the other members still have `least` copies of. Returns the bytes freed."""
@@ -235,13 +246,10 @@ class Keeper:
     async def _look(self) -> tuple[Picture, dict[str, Copy]]:
         cluster, in_use = self._cluster, uses(self._listings.all(), self._desires())
         copies = await asyncio.to_thread(self._library.copies.all)
-        labels = await asyncio.to_thread(
-            lambda: {digest: _label_of(copy) for digest, copy in copies.items() if digest not in in_use}
+        question = await asyncio.to_thread(
+            lambda: {key: _origin_of(copies[key]) for key in copies.keys() - in_use.keys()}
         )
-        origins = {
-            digest: label and Origin(label.name, label.content, label.created) for digest, label in labels.items()
-        }
-        question = dict.fromkeys(in_use) | origins
+        question |= dict.fromkeys(in_use)
         members = [node.id for node in cluster.nodes if node.role is Role.MEMBER]
         asked = [node for node in self._others() if question and (self._is_member or node in members)]
         stocks = await STOCK.poll(cluster.mesh, asked, question, ANSWER_S) | {cluster.id: await self._stock(question)}
@@ -263,7 +271,7 @@ class Keeper:
         return picture, copies
 
     async def _stock(self, question: Mapping[str, Origin | None]) -> Stock:
-        library, outlook = self._library, self._outlook()
+        library, outlook, damaged = self._library, self._outlook(), frozenset(self._damaged)
         wanted = {*uses(self._listings.all(), self._desires())}
         wanted |= {each.cargo.digest for each in self._listings.placements().values()}
         is_resting = time.monotonic() < self._rests_until_s
@@ -282,15 +290,15 @@ class Keeper:
                 frozenset(question.keys() & {*wanted, *(each.digest for each in models_of_jobs(self._state))}),
                 frozenset(digest for digest, copy in copies.items() if copy.label()),
                 frozenset({*intact, *replaced}),
+                damaged,
                 library.pace.is_copying_for_a_slice,
                 self._problem if is_resting else None,
             )
 
         return await asyncio.to_thread(take)
 
-    def _kept(self) -> list[Kept]:
-        labelled = ((_label_of(copy), copy.contents) for copy in self._library.copies.all().values())
-        return [Kept(model, sum(contents.sizes.values())) for model, contents in labelled if model]
+    def _kept(self) -> list[Model]:
+        return list(filter(None, map(_label_of, self._library.copies.all().values())))
 
     async def _view(self, _: None) -> View:
         return copies_view((await self._look())[0], self._cluster.name)
@@ -312,6 +320,11 @@ def _label_of(copy: Copy) -> Model | None:
     with contextlib.suppress(ValueError):
         return Model.model_validate_json(copy.label() or b"")
     return None
+
+
+def _origin_of(copy: Copy) -> Origin | None:
+    label = _label_of(copy)
+    return Origin(label.name, label.content, label.created) if label else None
 
 
 def _is_replaced(digest: str, origin: Origin, entries: Sequence[View]) -> bool:

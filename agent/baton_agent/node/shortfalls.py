@@ -46,8 +46,11 @@ def _why(picture: Picture, digest: str, shortfall: Shortfall, names: Callable[[s
         case "disk":
             return f"There is too little disk space for another on {nodes}."
         case "failing":
-            problem = picture.stocks[shortfall.nodes[0]].problem or "its stored model is damaged. Import it there again"
-            return f"{names(shortfall.nodes[0])} could not make another: {problem.rstrip('.')}."
+            node, stock = names(shortfall.nodes[0]), picture.stocks[shortfall.nodes[0]]
+            if picture.runs_on_damage(digest, shortfall.nodes[0]):
+                return f"The copy that {node} runs has changed on disk. Restart that node, and it fetches them again."
+            problem = stock.problem or "its stored model is damaged. Import it there again"
+            return f"{node} could not make another: {problem.rstrip('.')}."
         case "alone":
             return "No other member is up." if picture.missing else "A second needs another member: see `baton invite`."
         case "lost":

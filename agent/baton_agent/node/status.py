@@ -18,7 +18,7 @@ from baton_agent.node.pipeline import Phase
 from baton_agent.node.reports import REPORT, NodeReport, SliceReport
 from baton_agent.node.shortfalls import COPIES_VIEW
 from baton_agent.node.slices import contract_mismatch
-from baton_agent.node.stock import kept_models
+from baton_agent.node.stock import as_entry, kept_models
 from baton_agent.replica_names import deployment_of, number_of
 
 # Status is wanted most when a node is frozen, so it does not wait long for one.
@@ -54,8 +54,8 @@ async def models(cluster: Cluster) -> views.View:
     entries = [(node, model) for node, store in held.items() for model in store]
     stored, digests = {model["name"].lower() for _, model in entries}, {model.get("digest") for _, model in entries}
     for node, copies in kept.items():
-        unstored = (each for each in copies if each.model.name.lower() not in stored)
-        entries += [(node, each.entry) for each in unstored if each.model.digest not in digests]
+        unstored = (each for each in copies if each.name.lower() not in stored)
+        entries += [(node, as_entry(each)) for each in unstored if each.digest not in digests]
     for node, model in entries:
         name = model["name"].lower()
         facts = {"deployed": bool(Listings(cluster).replicas(name)), "only_copies": name not in stored, "nodes": []}

@@ -42,36 +42,16 @@ class Stock:
     wanted: frozenset[str] = frozenset()  # by a deployment or a job, as far as it knows
     labelled: frozenset[str] = frozenset()
     supplied: frozenset[str] = frozenset()  # its store has these intact, or has a later model under their name
+    damaged: frozenset[str] = frozenset()  # its copies of these have lost pieces
     is_copying: bool = False  # to or from it, for a slice
     problem: str | None = None  # why its last spare could not be made
 
 
-@dataclass(frozen=True)
-class Kept:
-    """A model as a member's copy of it describes it."""
-
-    model: Model
-    size_bytes: int
-
-    @property
-    def entry(self) -> dict[str, Any]:
-        """As a store lists its models."""
-        model = self.model
-        facts = {"size_bytes": self.size_bytes, "created": model.created, "digest": model.digest}
-        return {
-            "name": model.name,
-            **describe(model.manifest, model.base),
-            **facts,
-            "content": model.content,
-            "problem": None,
-        }
-
-
 STOCK: Call[dict[str, Origin | None], Stock] = Call("stock", dict[str, Origin | None], Stock, WORKING_NODES)
-KEPT: Call[None, list[Kept]] = Call("stock/kept", None, list[Kept])
+KEPT: Call[None, list[Model]] = Call("stock/kept", None, list[Model])
 
 
-async def kept_models(cluster: Cluster) -> dict[str, list[Kept]]:
+async def kept_models(cluster: Cluster) -> dict[str, list[Model]]:
     """By member, the models that it has labelled copies of."""
     members = [node.id for node in cluster.nodes if node.role is Role.MEMBER and not cluster.absence(node.id)]
     return await KEPT.poll(cluster.mesh, members, None, ANSWER_S)
@@ -79,8 +59,14 @@ async def kept_models(cluster: Cluster) -> dict[str, list[Kept]]:
 
 async def kept_model(cluster: Cluster, name: str) -> Model | None:
     """The latest model of this name that there are copies of, for when no store has it."""
-    models = (each.model for kept in (await kept_models(cluster)).values() for each in kept)
+    models = (each for kept in (await kept_models(cluster)).values() for each in kept)
     return max((each for each in models if each.name.lower() == name.lower()), key=lambda m: m.created, default=None)
+
+
+def as_entry(model: Model) -> dict[str, Any]:
+    """As a store lists its models."""
+    facts = model.model_dump(include={"name", "size_bytes", "created", "digest", "content"})
+    return facts | describe(model.manifest, model.base) | {"problem": None}
 
 
 @dataclass
@@ -157,6 +143,11 @@ class Picture:
     def is_agreed(self) -> bool:
         return len({self.stocks[node].outlook for node in (self.node, *self.members)}) == 1
 
+    def runs_on_damage(self, digest: str, node: str) -> bool:
+        """Then it counts only for what it holds. Its files stay as they are, for `baton verify` to find."""
+        stock, running = self.stocks[node], self.uses[digest].running.get(node, set())
+        return digest in stock.damaged and digest in stock.shares and not running <= stock.shares[digest].layers
+
     def to_fetch(self, digest: str) -> dict[str, set[int]]:
         """By member, the spares that it has yet to make."""
         held = self.spreads[digest].held
@@ -214,7 +205,7 @@ class Picture:
             return "waiting", awaited
         if getting := tuple(n for n in others if layer in {*allotted.get(n, ()), *spread.running.get(n, ())}):
             return "copying", getting
-        if failing := tuple(node for node in others if self.stocks[node].problem or node in spread.stored):
+        if failing := tuple(node for node in others if self.stocks[node].problem or node in spread.fixed):
             return "failing", failing
         return ("disk", others) if others else ("alone", ())
 
@@ -225,5 +216,6 @@ class Picture:
         use, held = self.uses[digest], {node: share.layers for node, share in shares.items()}
         running = {node: use.running.get(node, set()) for node in self.stocks}
         running |= {node: running[node] | held[node] for node in use.drafting & held.keys()}
-        stored = {node for node, share in shares.items() if share.is_stored}
-        return Spread(digest, sizes.common_bytes, sizes.layer_bytes, held, running, stored)
+        fixed = {node for node, share in shares.items() if share.is_stored or self.runs_on_damage(digest, node)}
+        running |= {node: running[node] & held[node] for node in fixed}
+        return Spread(digest, sizes.common_bytes, sizes.layer_bytes, held, running, fixed)

@@ -97,7 +97,8 @@ async def test_a_model_that_no_longer_fits_says_so_and_returns_with_the_node(clu
     assert (await a.answer(), (await pids_by_node(a))["a"]) == ("0 3", kept)
 
 
-async def test_losing_the_only_copy_of_some_layers_says_so_and_the_model_returns_with_the_node(cluster):
+async def test_losing_the_only_copy_of_some_layers_says_so_and_the_model_returns_with_the_node(cluster, monkeypatch):
+    monkeypatch.setattr("baton_agent.coordinator.spares.margin_bytes", lambda volume_bytes: volume_bytes)  # no spares
     a, b = await cluster(ALL, ALL, store="b")
     await a.deploy(slices=2)
     await b.stop()

@@ -1,6 +1,7 @@
 """Spare copies and deleting, on real agents with scripted workers."""
 
 import asyncio
+import os
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ from baton_agent.models.store import Store
 from baton_agent.node import keeping, status
 from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually, midway
 from tests.agent.coordinator.test_adapters import attach, store_adapter
-from tests.agent.models.fakes import store_model
+from tests.agent.models.fakes import layer_bounds, store_model
 
 pytestmark = pytest.mark.anyio
 
@@ -173,15 +174,16 @@ async def test_two_nodes_that_each_count_on_the_others_copy_do_not_both_delete(c
 
 async def test_a_node_is_waited_for_while_requests_pause_if_its_layers_would_take_long_to_copy(cluster, monkeypatch):
     monkeypatch.setattr(awaiting, "USUAL_BYTES_PER_S", 1000)
-    a, b, c = await cluster(HALF, HALF, HALF)
+    a, used, idle = await cluster(HALF, HALF, NOTHING)
     digest = Store(a.state.models).get("alpha").digest
     await a.deploy()
-    nodes = await a.column("node")
-    used, idle = (b, c) if "b" in nodes else (c, b)
     await until_short(a)
-    spare, answer = layers(idle, digest), await midway(a, 20)
+    await idle.boot(HALF)
+    await a.until_sees(idle, "alive")
+    nodes, spare, answer = await a.column("node"), layers(idle, digest), await midway(a, 20)
 
     async def waiting():
+        await asyncio.sleep(0.2)
         return (shown := await a.status())["waits_until"] and shown
 
     await used.stop()
@@ -198,3 +200,19 @@ async def test_a_node_is_waited_for_while_requests_pause_if_its_layers_would_tak
     await a.order(orders.REVOKE, Order(used.name))
     assert await a.answer() == "0 3"
     assert (sorted(await a.column("node")), (await a.status())["waits_until"]) == (["a", idle.name], None)
+
+
+async def test_a_running_slices_damaged_layer_is_no_copy_until_its_node_restarts(cluster):
+    a, b = await cluster(NOTHING, ALL)
+    await a.deploy()
+    await until_short(b)
+    (path,) = b.state.copies.glob("*/files/weights")
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), b"spoilt", layer_bounds(2, 1000)[0])
+    (short,) = await until_short(a, "failing")
+    assert short["reason"].startswith(
+        "There is only one copy of layer 2 of alpha, on a. The copy that b runs has changed"
+    )
+    await b.boot(ALL)
+    await until_short(a)
+    assert b"spoilt" not in path.read_bytes()

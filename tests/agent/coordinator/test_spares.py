@@ -45,7 +45,7 @@ def test_a_model_that_cannot_be_sliced_is_kept_whole_on_one_member_or_not_at_all
 
 
 def test_a_compute_nodes_slice_counts_for_nothing_but_is_a_source():
-    spread = replace(LARGE, held=QUARTERS, stored=set())
+    spread = replace(LARGE, held=QUARTERS, fixed=set())
     spares = allot([spread], ample("ab"))["70b"]
     assert spares == {"a": set(range(20, 80)), "b": set(range(80)) - QUARTERS["b"]}
 

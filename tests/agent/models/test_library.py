@@ -364,7 +364,7 @@ async def test_freed_layers_become_holes_that_are_declared_and_fetched_again_and
     assert (share.layers, share.is_sure, layers_received(b)) == ({1, 2, 5}, True, LAYERS)
     spoil(folder / "weights")
     assert not b.library.share(model.digest).is_sure
-    await b.library.settle_doubts(model.digest)
+    assert not await b.library.settle_doubts(model.digest)
     assert b.library.share(model.digest) == replace(share, layers={1, 5})
 
     stuck = asyncio.create_task(b.obtain(model, range(2)))
