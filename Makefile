@@ -12,12 +12,14 @@ export MODEL CARD_ARCHITECTURES SIGNING_KEY
 BOOTSTRAP := .bootstrap/ready
 BUILD := PYTHONPATH=build .bootstrap/bin/python -m baton_build
 BIN := .venv/bin
-# The acceptance tests that build something themselves.
+# The acceptance tests that have a target of their own.
 SABOTAGE := tests/acceptance/test_sabotage.py
 REPRODUCIBLE := tests/acceptance/test_reproducible.py
 WHEEL := tests/acceptance/test_pip.py
+WALK := tests/acceptance/test_walk.py
+SIZE := tests/acceptance/test_size.py
 
-.PHONY: help run test env tools lint proto lock package acceptance sabotage reproducible wheel clients bench soak
+.PHONY: help run test env tools lint proto lock package acceptance walk size sabotage reproducible wheel clients bench soak
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -52,7 +54,13 @@ package: $(BOOTSTRAP) ## Build the package into dist/, if it passes the gates (F
 	@$(BUILD) package $(FLAVOUR) --card-architectures="$$CARD_ARCHITECTURES" --signing-key="$$SIGNING_KEY"
 
 acceptance: env ## Try the package in dist/ as an operator would
-	$(BIN)/python -m pytest -v tests/acceptance $(addprefix --ignore=,$(SABOTAGE) $(REPRODUCIBLE) $(WHEEL))
+	$(BIN)/python -m pytest -v tests/acceptance $(addprefix --ignore=,$(SABOTAGE) $(REPRODUCIBLE) $(WHEEL) $(WALK) $(SIZE))
+
+walk: env package ## Follow the manual on three isolated hosts, from the package to a rollback (as root)
+	$(BIN)/python -m pytest $(WALK)
+
+size: env ## Import, convert, copy and serve a 4.9 GB model under memory limits (as root; needs 20 GB of disk)
+	$(BIN)/python -m pytest -v -s $(SIZE)
 
 sabotage: env ## Show that a broken tree gives no package
 	$(BIN)/python -m pytest -v $(SABOTAGE)
