@@ -122,7 +122,8 @@ class Operator:
         return re.findall("/lib/baton/(.*?)-cpu-", programs)
 
     def weights(self):
-        assert (found := weights(self.host.path(self.state)))
+        found = weights(self.host.path(self.state))
+        assert found
         return found
 
     def state_format(self):
