@@ -86,6 +86,13 @@ class Keeper:
 
     async def give_way(self, needed_bytes: int) -> bool:
         """Frees this much for a slice, if that takes no layer's last copy. Whether it freed anything."""
+        try:
+            return await self._give_way(needed_bytes)
+        except BatonError as error:  # the slice is then short of space, and may move: it has not failed
+            self._complain(error)
+            return False
+
+    async def _give_way(self, needed_bytes: int) -> bool:
         picture, copies = await self._look()
         chosen: dict[str, set[int]] = {}
         for least in (spares.COPIES, 1):
@@ -118,12 +125,15 @@ class Keeper:
                 pause_s = await self._round()
                 self._complaint = None
             except (BatonError, OSError) as error:
-                if str(error) != self._complaint:
-                    log.warning("This node's copies of models cannot be looked after for now. %s", error)
-                self._complaint = str(error)
+                self._complain(error)
             except Exception:
                 log.exception("This is a fault in Baton, in looking after the copies of models:")
             await asyncio.sleep(pause_s)
+
+    def _complain(self, error: Exception) -> None:
+        if str(error) != self._complaint:
+            log.warning("This node's copies of models cannot be looked after for now. %s", error)
+        self._complaint = str(error)
 
     async def _round(self) -> float:
         """Returns the seconds until the next."""
