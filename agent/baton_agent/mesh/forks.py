@@ -18,7 +18,7 @@ def amended(roster: Roster, standing: tuple[Deed, ...]) -> Roster:
     relays = {*roster.relays, *(end for node in unlisted if node.role is Role.RELAY for end in node.endpoints)}
     # In the roster's order, so that nodes which agree have equal rosters.
     places = {deed.digest: place for place, deed in enumerate(roster.deeds)}
-    ordered = (standing[0], *sorted(standing[1:], key=lambda deed: places.get(deed.digest, len(places))))
+    ordered = (standing[0], *sorted(standing[1:], key=lambda deed: (places.get(deed.digest, len(places)), deed.digest)))
     return roster.but(nodes=(*listed.values(), *unlisted), deeds=ordered, relays=tuple(sorted(relays)))
 
 

@@ -126,7 +126,10 @@ async def test_a_stale_member_takes_the_newest_copy_and_a_kill_in_mid_promotion_
     await settled(b, c)
     assert await b.column("pid") == pids
 
+    await c.invite()
     await c.order(orders.REVOKE, Order("a"))
+    *_, ticket = mesh(b).heritage.authority.tickets.values()
+    assert ticket.asker == mesh(b).roster.revoked[-1].asker == mesh(c).node.id
 
     async def is_gone():
         return "a" not in await c.nodes()

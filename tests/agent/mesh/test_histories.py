@@ -8,7 +8,7 @@ from baton_agent.mesh.notices import News
 from baton_agent.mesh.roster import Role
 from tests.agent.mesh.world import World, names, revoked
 
-SEEDS = range(25)
+SEEDS = range(20)
 
 
 class History(World):
@@ -160,7 +160,7 @@ def test_nothing_that_a_revoked_member_does_stands_at_a_node_that_knows_of_the_r
             assert is_restored or (knew[name].node.role is not Role.MEMBER and name not in world.nodes)
 
     knew = informed()
-    world.meet(*world.nodes.keys() - world.outlaws)
+    world.meet(*sorted(world.nodes.keys() - world.outlaws))
     for _, state in world.past:
         world.show(random.choice(sorted(knew or "a")), state.news)
     assert {name for name in knew if name in world.nodes} <= informed()

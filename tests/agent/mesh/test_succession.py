@@ -8,7 +8,7 @@ import pytest
 
 from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
-from baton_agent.mesh import authority, credentials, deeds
+from baton_agent.mesh import authority, credentials, deeds, transport
 from baton_agent.mesh.keys import Key
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.notices import News, Renewal, Revoked
@@ -195,7 +195,8 @@ async def agree(coordinator, *others):
 
 
 @in_cluster
-async def test_members_compute_nodes_and_relays_follow_and_so_does_a_restored_coordinator(cluster):
+async def test_members_compute_nodes_and_relays_follow_and_so_does_a_restored_coordinator(cluster, monkeypatch):
+    monkeypatch.setattr(transport, "DIAL_S", 2.5)  # so that none is given up halfway, which holds the relay's port
     a, b = await cluster.pair()
     x = await cluster.add(a, "x", Role.COMPUTE)
     open_invite, signature = await a.invite(), a.sign(b"name")
