@@ -92,7 +92,7 @@ def test_three_hosts_behind_nat_serve_what_fits_none_alone_and_finish_an_answer_
 
         shown = asker.run("status").stdout
         for name in ("home", victim.name):
-            round_trip_ms = re.search(rf"^{name} +alive +\w+ +relayed +([0-9.]+) ms", shown, re.MULTILINE)[1]
+            round_trip_ms = re.search(rf"^{name} +alive +\w+ +\S+ +relayed +([0-9.]+) ms", shown, re.MULTILINE)[1]
             assert float(round_trip_ms) >= 4 * 70  # it crosses two lines twice
         assert re.search("Relay relay at .* is connected", shown)
 
