@@ -125,7 +125,7 @@ def _adopt(root: Path, place: Path, *, takes_over: bool) -> None:
     with contextlib.ExitStack() as stack:
         if (other := Path(mark.state)).resolve() != root and (other / "node.lock").exists():
             stack.enter_context(formats.stopped(StateFolder(other), "Its store is to be taken over"))
-        _commit(root, place, mark.id if is_own else secrets.token_hex(16), former=None)
+        _commit(root, place, mark.id if is_own else secrets.token_hex(16), former=root)
 
 
 def _in_use(place: Path, mark: volume.Mark) -> BatonError:
@@ -146,7 +146,7 @@ def _carry(root: Path, place: Path, progress: Progress) -> None:
         try:
             with writing_to(place):
                 _copy_all(root, place / ARRIVING, progress)
-            _commit(root, place, store_id, former=None if former == root else former)
+            _commit(root, place, store_id, former)
         except BaseException:
             if not ((record := volume.read_record(root)) and record.id == store_id) and volume.place_of(root) == former:
                 shutil.rmtree(place / ARRIVING, ignore_errors=True)
@@ -154,11 +154,13 @@ def _carry(root: Path, place: Path, progress: Progress) -> None:
             raise
 
 
-def _commit(root: Path, place: Path, store_id: str, former: Path | None) -> None:
+def _commit(root: Path, place: Path, store_id: str, former: Path) -> None:
+    """What the store left in the state folder is then deleted, and so is what it left in `former`."""
     if place != root:
         with writing_to(place):
             volume.write_mark(place, root, store_id)
-    volume.write_record(root, Record(None if place == root else str(place), store_id, True, former and str(former)))
+    new_place, former_place = (None if each == root else str(each) for each in (place, former))
+    volume.write_record(root, Record(new_place, store_id, is_moving=True, former_place=former_place))
     volume.finish_move(root)
 
 
@@ -243,7 +245,8 @@ def _copy_file(source: Path, target: Path, meter: Meter) -> None:
 
 def _extents(path: Path) -> list[tuple[int, int]]:
     """The parts of a file that are no holes."""
-    extents, end = [], 0
+    extents: list[tuple[int, int]] = []
+    end = 0
     with path.open("rb", buffering=0) as file:
         while True:
             try:
