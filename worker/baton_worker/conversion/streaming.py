@@ -65,7 +65,7 @@ def _only_rearranges(tensor: Any, widened: Any) -> bool:
     operation = tensor._func
     # A lazy tensor's method is a lambda, which closes over the method's name.
     name = inspect.getclosurevars(operation).nonlocals.get("name") if inspect.isfunction(operation) else None
-    first, *others = (*tensor._args, *tensor._kwargs.values())
+    first, others = tensor._args[0], [*tensor._args[1:], *tensor._kwargs.values()]
     return (name or operation.__name__) in _REARRANGING and _are_plain(others) and _only_rearranges(first, widened)
 
 
