@@ -45,11 +45,11 @@ class MemoryGroup:
 
     @contextlib.contextmanager
     def sampled(self):
-        """Gives a list that gains `private_bytes` fifty times a second."""
+        """Gives a list that gains `private_bytes` twenty times a second."""
         samples, done = [self.private_bytes()], threading.Event()
 
         def sample():
-            while not done.wait(0.02):
+            while not done.wait(0.05):
                 samples.append(self.private_bytes())
 
         (thread := threading.Thread(target=sample)).start()

@@ -10,11 +10,10 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
 import gguf
 import numpy as np
-import psutil
 import pytest
 from tokenizers import Tokenizer
 
@@ -25,9 +24,12 @@ from tests.cgroups import memory_group
 from tests.harness import wait_for
 from tests.network.agents import NO_ROOM, Machine, joined
 
+pytestmark = pytest.mark.timeout(1800)
+
 GIB = 2**30
 # Of each node that runs a slice: what it is told that its workers may use, and what the kernel lets it all have.
-MEMORY, NODE_BYTES = "3.9GB", 4_100_000_000
+# A GGUF's last slice is planned with room for its head twice, since some processors repack it.
+MEMORY = {"large": ("3.9GB", 4_100_000_000), "large-f16": ("4.75GB", 4_900_000_000)}
 DISK_BYTES = 20_000_000_000
 PROMPT = [1, 504, 70_000, large_model.VOCABULARY - 1]
 # In nats. llama.cpp rounds each product's input to the weights' 16 bits.
@@ -46,7 +48,7 @@ class Story:
     @contextlib.contextmanager
     def step(self, title, *groups):
         """Files that others have cached would cost these groups nothing, so they are dropped from memory first."""
-        for path in self._files():
+        for path in files_in(self.folder):
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began_s = time.monotonic()
@@ -57,10 +59,10 @@ class Story:
         assert not any(group.kills() for group in groups)
 
     def report(self, title, took_s, samples):
-        disk_bytes = sum(512 * path.stat().st_blocks for path in self._files())
+        used_bytes = disk_bytes(self.folder)
         peaks = ", ".join(format_bytes(max(each)) for each in samples) or "-"
-        print(f"\n{title}: {took_s:.0f} s. Private memory at its peak: {peaks}. Disk: {format_bytes(disk_bytes)}.")
-        assert disk_bytes < DISK_BYTES
+        print(f"\n{title}: {took_s:.0f} s. Private memory at its peak: {peaks}. Disk: {format_bytes(used_bytes)}.")
+        assert used_bytes < DISK_BYTES
 
     def within_a_gibibyte(self, title, *command):
         with memory_group(GIB) as group, self.step(title, group):
@@ -73,8 +75,17 @@ class Story:
             if path != self.folder / "a/models":
                 delete(path)
 
-    def _files(self):
-        return [path for path in self.folder.rglob("*") if path.is_file()]
+
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def disk_bytes(folder):
+    total = 0
+    for path in files_in(folder):
+        with contextlib.suppress(FileNotFoundError):  # a running node's draft
+            total += 512 * path.stat().st_blocks
+    return total
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +127,7 @@ def test_it_is_imported(story):
     with story.step("Write the model"):
         source = large_model.write(story.folder / "source")
     sizes = [path.stat().st_size for path in source.glob("*.safetensors")]
-    assert len(sizes) > 2 and sum(sizes) > 4 * GIB and sum(sizes) > NODE_BYTES and max(sizes) > 2 * 10**9
+    assert len(sizes) > 2 and sum(sizes) > 4 * GIB and max(sizes) > 2 * 10**9
     story.within_a_gibibyte("Import", "import", source, "--name", "large")
     shutil.rmtree(source)
 
@@ -153,32 +164,28 @@ def test_it_is_sliced_copied_and_served_as_a_gguf(story, oracle):
 
 def serve(story, name, expected):
     """Node a has the store and 1 GiB. The others have too little for the model, and only 1 GiB while they copy."""
+    memory, node_bytes = MEMORY[name]
+    assert node_bytes < sum(path.stat().st_size for path in (story.folder / "a/models" / name / "files").iterdir())
     with contextlib.ExitStack() as stack:
-        limits = {"a": GIB} | dict.fromkeys("bcd", NODE_BYTES)
+        limits = {"a": GIB} | dict.fromkeys("bcd", node_bytes)
         groups = {node: stack.enter_context(memory_group(limit)) for node, limit in limits.items()}
         machines = [story.machine(node, group) for node, group in groups.items()]
         stack.callback(story.disband)
-        cluster = stack.enter_context(joined(machines, "--memory", MEMORY, founder=NO_ROOM))
+        cluster = stack.enter_context(joined(machines, "--memory", memory, founder=NO_ROOM))
         a, options = cluster["a"], ("--context", 128, "--parallel", 4, "--no-speculation")
         assert "does not fit" in a.refusal("plan", name, "--slices", 1, *options)
 
         with story.step(f"Deploy {name} (a, b, c, d)", *groups.values()), ThreadPoolExecutor() as threads:
             deploy = threads.submit(a.run, "deploy", name, *options)
-            copies = [threads.submit(copy_within_a_gibibyte, story, cluster[n], groups[n], deploy) for n in "bcd"]
+            watch = partial(copy_within_a_gibibyte, story, deploy, node_bytes)
+            copied = list(threads.map(watch, machines[1:], list(groups.values())[1:]))
             deploy.result()
         slices = a.deployment()["slices"]
         print(*(f"{part['node']} has layers {part['layers']}." for part in slices))
-        assert len(slices) > 1 and sum(bool(copy.result()) for copy in copies) >= 2
+        assert len(slices) > 1 and sum(size_bytes > 2 * GIB for size_bytes in copied) >= 2, copied
 
-        with story.step(f"Answer from {name} (a, b, c, d)", *groups.values()), cluster["d"].client() as client:
-            reply = client.completions.create(model=name, prompt=PROMPT, max_tokens=1, temperature=0, logprobs=5)
-        spell = Tokenizer.from_str(large_model.tokenizer()).decode
-        likeliest = {spell([int(token)]): expected[token] for token in np.argsort(-expected)[:20]}
-        (found,) = reply.choices[0].logprobs.top_logprobs
-        assert len(found) == 5 and reply.choices[0].text == next(iter(likeliest))
-        error = max(abs(logprob - likeliest[token]) for token, logprob in found.items())
-        print(f"Its five likeliest tokens are within {error:.5f} nats of the oracle's.")
-        assert error < TOLERANCE[name]
+        with story.step(f"Answer from {name} (a, b, c, d)", *groups.values()):
+            check_answer(cluster["d"], name, expected)
 
         with memory_group(2 * GIB) as group, story.step(f"Verify {name}", group):
             report = story.machine("a", group).json("verify", name, "--prompt-tokens", 80)
@@ -187,24 +194,29 @@ def serve(story, name, expected):
         assert not any(group.kills() for group in groups.values())
 
 
-def copy_within_a_gibibyte(story, machine, group, deploy):
-    """From when the plan has counted the node's memory until its worker starts. Gives how often it met that limit."""
+def check_answer(machine, name, expected):
+    with machine.client() as client:
+        reply = client.completions.create(model=name, prompt=PROMPT, max_tokens=1, temperature=0, logprobs=5)
+    spell = Tokenizer.from_str(large_model.tokenizer()).decode
+    likeliest = {spell([int(token)]): expected[token] for token in np.argsort(-expected)[:20]}
+    (found,) = reply.choices[0].logprobs.top_logprobs
+    assert len(found) == 5 and reply.choices[0].text == next(iter(likeliest))
+    error = max(abs(logprob - likeliest[token]) for token, logprob in found.items())
+    print(f"\nIts five likeliest tokens are within {error:.5f} nats of the oracle's.")
+    assert error < TOLERANCE[name]
 
-    def has_worker():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return any("serve" in child.cmdline() for child in psutil.Process(machine.process.pid).children())
-        return False
 
-    wait_for(lambda: deploy.done() or any(Path(machine.state, "copies").glob("*/files")), timeout_s=600)
+def copy_within_a_gibibyte(story, deploy, node_bytes, machine, group):
+    """From when the plan has counted the node's memory until its worker starts. Gives the bytes copied meanwhile."""
+    wait_for(lambda: deploy.done() or any(machine.state.glob("copies/*/files")), timeout_s=600)
     if deploy.done():
         return 0
     group.limit(GIB)
-    began_s = time.monotonic()
+    began_s, before_bytes = time.monotonic(), disk_bytes(machine.state)
     with group.sampled() as samples:
         try:
-            wait_for(lambda: deploy.done() or has_worker(), timeout_s=1200)
-            times_full = group.times_full()
+            wait_for(lambda: deploy.done() or any(machine.state.glob("workers/*")), timeout_s=1200)
         finally:
-            group.limit(NODE_BYTES)
+            group.limit(node_bytes)
     story.report(f"Copy to {machine.name}", time.monotonic() - began_s, [samples])
-    return times_full
+    return disk_bytes(machine.state) - before_bytes
