@@ -15,7 +15,7 @@ import typer
 
 from baton_agent.cli.client import QUICK_S, checked, connect
 from baton_agent.cli.extract import text_of
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import printable, say
 from baton_agent.documents.naming import framed
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
@@ -87,7 +87,7 @@ def _converse(client: httpx.Client, request: dict[str, Any], opening: Messages, 
     # Loading it gives `input` line editing, and lifts the terminal's limit of 4,095 bytes a line.
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")
-    print("Ctrl-D ends the conversation, Ctrl-C stops an answer, and /new starts afresh.", file=sys.stderr)
+    say("Ctrl-D ends the conversation, Ctrl-C stops an answer, and /new starts afresh.")
     history = opening
     for line in _typed_lines():
         if line.strip() == "/new":
@@ -98,9 +98,9 @@ def _converse(client: httpx.Client, request: dict[str, Any], opening: Messages, 
             asked = [*history, _message("user", documents + line if history is opening else line)]
             history = [*asked, _message("assistant", _answer(client, request, asked))]
         except KeyboardInterrupt:
-            print("[stopped]", file=sys.stderr)
+            say("[stopped]")
         except BatonError as error:
-            print(printable(f"Error: {error}"), file=sys.stderr)
+            say(f"Error: {error}")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -139,7 +139,7 @@ def _answer(client: httpx.Client, request: dict[str, Any], messages: Messages) -
                 print(flush=True)
     if reason == "length":
         limit = "--max-tokens or the context" if "max_tokens" in request else "the end of the context"
-        print(f"[The answer was cut short by {limit}.]", file=sys.stderr)
+        say(f"[The answer was cut short by {limit}.]")
     return text
 
 

@@ -67,8 +67,13 @@ def checked(response: httpx.Response) -> httpx.Response:
 
 def status(state: StateFolder) -> dict[str, Any]:
     """What `baton status --json` prints. Raises `NoNode`."""
+    return ask(state, "status")
+
+
+def ask(state: StateFolder, route: str, timeout_s: float | None = QUICK_S) -> dict[str, Any]:
+    """The node's report. Raises `NoNode`."""
     with connect(state) as client:
-        return dict(checked(client.get("/control/status", timeout=QUICK_S)).json())
+        return dict(checked(client.get(f"/control/{route}", timeout=timeout_s)).json())
 
 
 def order(state: StateFolder, route: str, body: dict[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """`baton invite`, `baton revoke`, `baton promote` and `baton authority`."""
 
 import enum
-import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -34,7 +33,7 @@ def invite(
     order = {"role": role or Role.MEMBER, "relay": relay and printable(relay), "lifetime_s": 3600 * hours}
     line = client.order(StateFolder.locate(), "invite", order)
     command = "relay" if relay else "serve"
-    print(f"On the new machine, within {hours:g} hours, run `baton {command} --join` with this line:", file=sys.stderr)
+    say(f"On the new machine, within {hours:g} hours, run `baton {command} --join` with this line:")
     print(line)
 
 
@@ -43,7 +42,7 @@ def revoke(node: Annotated[str, typer.Argument(metavar="NODE", help="A name from
     role = client.order(StateFolder.locate(), "revoke", {"name": printable(node)})
     print(printable(f"{node} is revoked."))
     if role == Role.MEMBER:
-        print("It knew the API key. Run `baton key replace`, and check `baton key list`.", file=sys.stderr)
+        say("It knew the API key. Run `baton key replace`, and check `baton key list`.")
         say("It knew the HTTPS authority's key too, which is replaced. Give clients the new `baton authority`.")
 
 
@@ -51,8 +50,7 @@ def promote(yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")
     """Make this member the coordinator, in place of one that is lost. If that returns, it goes on as a member."""
     state = StateFolder.locate()
     if not yes:
-        with client.connect(state) as node:
-            prospect = client.checked(node.get("/control/promote")).json()
+        prospect = client.ask(state, "promote", timeout_s=None)
         say("\n".join(_consequences(prospect)))
         if not is_confirmed(f"Make {prospect['node']} the coordinator?"):
             raise BatonError("Nothing was changed. To promote without being asked, add --yes.")

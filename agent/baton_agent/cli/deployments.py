@@ -1,13 +1,12 @@
 """`baton deploy` and `baton undeploy`."""
 
 import json
-import sys
 from typing import Any
 
 from baton_agent.cli import client
 from baton_agent.cli.options import Cache, Context, Draft, Name, Parallel, Replicas, Slices, Speculation
 from baton_agent.cli.rollout import showing_rollout
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import printable, say
 from baton_agent.node.folder import StateFolder
 
 
@@ -44,7 +43,7 @@ def deploy(
             for line in client.checked(response).iter_lines():
                 show(event := json.loads(line))
     except KeyboardInterrupt:
-        print(printable(f"The deploy carries on. `baton undeploy {name}` stops it."), file=sys.stderr)
+        say(f"The deploy carries on. `baton undeploy {name}` stops it.")
         raise
     print(f"{event['ready']} is ready.")
 
@@ -55,7 +54,7 @@ def undeploy(name: Name) -> None:
     order = as_order(name)
     try:
         if base := client.order(state, "undeploy", order):
-            print(f"Its base, {base}, is still deployed. `baton undeploy {base}` stops that too.", file=sys.stderr)
+            say(f"Its base, {base}, is still deployed. `baton undeploy {base}` stops that too.")
     except client.NoNode:
         from baton_agent.coordinator import offline
 
@@ -64,7 +63,7 @@ def undeploy(name: Name) -> None:
         with state.claim():
             offline.undeploy(state, order["name"])
         if not offline.is_alone(state):
-            print("The other nodes may go on serving it until this one runs again.", file=sys.stderr)
+            say("The other nodes may go on serving it until this one runs again.")
     print(f"{order['name']} is undeployed.")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import printable, say
 from baton_agent.documents.extraction import extract_text
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
@@ -31,5 +31,5 @@ def text_of(path: Path) -> str:
     if outcome.fault:
         raise BatonError(f"{path} {outcome.cause}")
     for gap in outcome.gaps:
-        print(printable(f"Warning: {path}: {gap}"), file=sys.stderr)
+        say(f"Warning: {path}: {gap}")
     return outcome.text

@@ -1,14 +1,13 @@
 """`baton key`, and its commands for named keys."""
 
 import json
-import sys
 from typing import Annotated, Any
 
 import typer
 
 from baton_agent.cli import client
 from baton_agent.cli.options import AsJson
-from baton_agent.cli.terminal import columns, printable
+from baton_agent.cli.terminal import columns, printable, say
 from baton_agent.errors import COMPUTE_ONLY, BatonError
 from baton_agent.keys.limits import DEFAULT_IN_FLIGHT, MAX_IN_FLIGHT
 from baton_agent.mesh import credentials
@@ -45,7 +44,7 @@ def create(
     change = client.order(
         StateFolder.locate(), "keys/create", {"name": printable(name), "max_in_flight": max_in_flight}
     )
-    _say(f"This is the key named {name}. Copy it now: Baton keeps only its hash.")
+    say(f"This is the key named {name}. Copy it now: Baton keeps only its hash.")
     print(change["key"])
     _name_those_behind(change, "may refuse the key")
 
@@ -53,15 +52,14 @@ def create(
 @key.command("list")
 def list_(as_json: AsJson = False) -> None:
     """List the named keys, without the keys themselves."""
-    with client.connect(StateFolder.locate()) as node:
-        report = client.checked(node.get("/control/keys", timeout=client.QUICK_S)).json()
+    report = client.ask(StateFolder.locate(), "keys")
     if as_json:
         print(json.dumps(report, indent=2))
     elif report["keys"]:
         rows = [[each["name"], each["id"], each["created_at"], str(each["max_in_flight"])] for each in report["keys"]]
         print(printable("\n".join(columns([["NAME", "ID", "CREATED", "MAX IN FLIGHT"], *rows]))))
     else:
-        _say("There are no named keys. `baton key create NAME` makes one.")
+        say("There are no named keys. `baton key create NAME` makes one.")
 
 
 @key.command()
@@ -76,17 +74,13 @@ def revoke(name: Annotated[str, typer.Argument(metavar="NAME", help="A name from
 def replace() -> None:
     """Revoke the cluster's own key, and print a new one. Named keys are not affected."""
     change = client.order(StateFolder.locate(), "keys/replace", {})
-    _say("The cluster's former key is revoked. This is the new one:")
+    say("The cluster's former key is revoked. This is the new one:")
     print(change["key"])
     _name_those_behind(change, "may still accept the former key")
 
 
 def _name_those_behind(change: dict[str, Any], consequence: str) -> None:
     for node, why in change["behind"].items():
-        _say(f"Node {node} {consequence} for now: {why}.")
+        say(f"Node {node} {consequence} for now: {why}.")
     if change["behind"]:
-        _say("A member catches up by itself, as soon as it can reach another that knows.")
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+        say("A member catches up by itself, as soon as it can reach another that knows.")

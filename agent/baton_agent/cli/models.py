@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from baton_agent.cli import client
-from baton_agent.cli.options import Name
+from baton_agent.cli.options import AsJson, Name
 from baton_agent.cli.progress import showing_progress
 from baton_agent.cli.terminal import columns, printable, say
 from baton_agent.errors import BatonError
@@ -173,24 +173,22 @@ def _list(written: list[Path]) -> None:
 
 def announce(model: StoredModel) -> None:
     kind = f"an adapter of {model.base.name}" if model.base else model.manifest.architecture
-    facts = printable(f"{kind}, {format_bytes(model.size_bytes)}")
-    print(f"{model.name} ({facts}) is in the store.", file=sys.stderr)
+    say(f"{model.name} ({kind}, {format_bytes(model.size_bytes)}) is in the store.")
     if model.base:
         if not find_base(Store(model.path.parents[1]), model.base, quietly):
             say(f"This host does not store that {model.base.name}. Some node must, for the adapter to be deployed.")
     elif model.manifest.embeds:
-        print("It is an embedding model, so it answers /v1/embeddings and writes no text.", file=sys.stderr)
+        say("It is an embedding model, so it answers /v1/embeddings and writes no text.")
     elif not model.manifest.has_chat_template:
-        print("It has no chat template, so it answers /v1/completions but not chat.", file=sys.stderr)
+        say("It has no chat template, so it answers /v1/completions but not chat.")
     print(model.name)
 
 
-def models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def models(as_json: AsJson = False) -> None:
     """List the models in every member's store, or in this host's if no node is running."""
     state = StateFolder.locate()
     try:
-        with client.connect(state) as node:
-            report = client.checked(node.get("/control/models")).json()
+        report = client.ask(state, "models", timeout_s=None)
         entries, away = report["models"], report["unasked"]
     except client.NoNode:
         from baton_agent.coordinator.offline import is_deployed
@@ -202,9 +200,9 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
     elif entries:
         print(_table(entries))
     elif not away:
-        print("The store is empty. Add a model with `baton import PATH` or `baton pull REPO`.", file=sys.stderr)
+        say("The store is empty. Add a model with `baton import PATH` or `baton pull REPO`.")
     if away:
-        print(f"{', '.join(away)} could not be asked, so any models stored there are not listed.", file=sys.stderr)
+        say(f"{', '.join(away)} could not be asked, so any models stored there are not listed.")
 
 
 def _table(entries: list[dict[str, Any]]) -> str:
@@ -227,7 +225,7 @@ def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A name from
     name = printable(store.find(name) or name)
     try:
         if away := client.order(state, "remove", {"name": name}):
-            print(f"{', '.join(away)} could not be asked, and may still hold it.", file=sys.stderr)
+            say(f"{', '.join(away)} could not be asked, and may still hold it.")
     except client.NoNode:
         from baton_agent.coordinator.offline import refuse_if_in_use
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import printable, say
 from baton_agent.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _lines(amount: Callable[[int, int], str]) -> "Progress":
         nonlocal shown, shown_at
         if label != shown or time.monotonic() - shown_at >= LINE_INTERVAL_S:
             shown, shown_at = label, time.monotonic()
-            print(printable(f"{label}: {amount(done, total)}" if total else label), file=sys.stderr, flush=True)
+            say(f"{label}: {amount(done, total)}" if total else label)
 
     return progress
 

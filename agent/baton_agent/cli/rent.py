@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from baton_agent.cli.options import AsJson
 from baton_agent.cli.terminal import columns, printable, say
 from baton_agent.diagnostics.standalone.access import Access
 from baton_agent.errors import BatonError
@@ -48,7 +49,6 @@ Hours = Annotated[
 ]
 Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="As `offers` shows it, such as 'RTX 4090'.")]
 Disk = Annotated[str, typer.Option(metavar="60GB", help="Each machine's. It holds Baton, and its slices' weights.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @rent.command()
@@ -61,7 +61,7 @@ def offers(
         Path | None, typer.Option(metavar="FILE", help="Default: what the cuda package runs on.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 20,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the machines that `up` would choose from, the cheapest first."""
     fleet = _fleet()
@@ -128,7 +128,7 @@ def up(
 @rent.command("list")
 def list_(
     everything: Annotated[bool, typer.Option("--all", help="With those that ended over a day ago.")] = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the rented machines, with their state and their cost so far."""
     fleet = _fleet()

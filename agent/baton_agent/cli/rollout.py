@@ -1,13 +1,12 @@
 """Shows a deploy as it goes, for `baton deploy` and `baton serve`."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from baton_agent.cache_type import CacheType
 from baton_agent.cli.progress import showing_progress
-from baton_agent.cli.terminal import printable
+from baton_agent.cli.terminal import say
 from baton_agent.errors import BatonError
 from baton_agent.sizes import format_bytes
 
@@ -42,7 +41,7 @@ def showing_rollout(name: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
                     case {"waiting": _}:
                         progress(f"Waiting to load {name}", 0, 0)
                     case {"plan": plan}:
-                        print(printable("\n".join([summary(plan), *plan["notes"]])), file=sys.stderr)
+                        say("\n".join([summary(plan), *plan["notes"]]))
                     case {"copied": done_bytes, "of": total_bytes}:
                         progress(f"Copying {name}, {format_bytes(total_bytes)}", done_bytes, total_bytes)
                     case {"loaded": fraction}:

@@ -208,8 +208,7 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
     """List the fine-tuning jobs, newest first, or act on one."""
     if context.invoked_subcommand:
         return
-    with client.connect(StateFolder.locate()) as node:
-        report = client.checked(node.get("/control/jobs", timeout=client.QUICK_S)).json()
+    report = client.ask(StateFolder.locate(), "jobs")
     if as_json:
         print(json.dumps(report, indent=2))
     elif report["jobs"]:
