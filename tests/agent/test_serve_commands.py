@@ -44,6 +44,10 @@ def test_commands_that_need_a_node_say_how_to_start_one(node):
     assert node.refusal("status") == node.refusal("deploy", "alpha") == expected
 
 
+def test_a_tilde_that_names_no_user_is_part_of_a_files_name(node):
+    assert node.refusal("restore", "~no-such-user.tar") == "Error: ~no-such-user.tar: No such file or directory.\n"
+
+
 def test_plan_shows_each_slice_without_a_node(node):
     arguments = ("plan", "alpha", "--slices", 2, "--context", 160, "--parallel", 2)
     assert [line.split() for line in node.run(*arguments).stdout.splitlines()[1:4]] == [

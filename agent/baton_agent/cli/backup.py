@@ -11,6 +11,7 @@ from baton_agent.cli.terminal import printable, say
 from baton_agent.mesh.authority import moment
 from baton_agent.mesh.roster import Role
 from baton_agent.node.folder import StateFolder
+from baton_agent.paths import expanded
 from baton_agent.state import backup as backups
 
 
@@ -19,7 +20,7 @@ def backup(
     models: Annotated[bool, typer.Option("--models", help="Include the stored models.")] = False,
 ) -> None:
     """Write this node's keys, cluster and deployments to a file. The node may be running."""
-    state, path = StateFolder.locate(), output.expanduser().resolve()
+    state, path = StateFolder.locate(), expanded(output).resolve()
     backups.refuse_to_overwrite(state, path)
     with replacing(path, "back up") as file, showing_progress() as progress:
         header = backups.back_up(state, file, progress, with_models=models)
@@ -36,7 +37,7 @@ def restore(
     """Make the state folder the node that a backup was taken of. That node must not be running anywhere."""
     state = StateFolder.locate()
     with showing_progress() as progress:
-        restored = backups.restore(state, file.expanduser(), progress, replaces=replace)
+        restored = backups.restore(state, expanded(file), progress, replaces=replace)
     node = restored.node
     kind = "coordinator" if node.authority else node.node.role
     say(f"Restored the {kind} {node.node.name} in {state.root}, as it was at {moment(restored.header.made_s)}.")

@@ -18,6 +18,7 @@ from baton_agent.cli.terminal import printable, say
 from baton_agent.diagnostics.report import archive, making, summary
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
+from baton_agent.paths import expanded
 
 _AGO = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *([smhdw])", re.IGNORECASE)
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -76,7 +77,7 @@ def parse_since(text: str, now_s: float) -> float:
 
 def _writable(output: Path) -> Path:
     """Replaces only what looks like an earlier bundle, or is empty."""
-    path = output.expanduser().resolve()
+    path = expanded(output).resolve()
     if path.is_dir():
         raise BatonError(f"{output} is a folder. Give -o a file's name, such as {output / 'bundle.tar.gz'}.")
     if path.exists() and not (path.is_file() and archive.may_replace(path)):

@@ -18,6 +18,7 @@ from baton_agent.installation.install import install_package
 from baton_agent.installation.package import read_package
 from baton_agent.installation.prefix import Prefix, release_name
 from baton_agent.node.folder import StateFolder
+from baton_agent.paths import expanded
 from baton_agent.release import release_folder
 from baton_agent.service import account, layout, setup
 from baton_agent.state import contents, formats
@@ -178,8 +179,7 @@ def _default_prefix(service: bool) -> Path:
 
 
 def _folder(prefix: str) -> Path:
-    """A shell leaves the tilde in `--prefix=~/baton` alone."""
-    return Path(os.path.expanduser(prefix)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
+    return expanded(prefix).absolute()
 
 
 def _say_what_to_restart(place: Prefix) -> None:

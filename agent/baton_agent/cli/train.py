@@ -21,6 +21,7 @@ from baton_agent.cli.terminal import columns, printable, say
 from baton_agent.errors import BatonError
 from baton_agent.models import names
 from baton_agent.node.folder import StateFolder
+from baton_agent.paths import expanded
 from baton_agent.sizes import format_bytes
 from baton_agent.training.limits import MAX_BATCH_EXAMPLES, MAX_EPOCHS, MAX_RANK, MAX_SEED, MAX_VALIDATION_SHARE
 from baton_contract.examples import DEFAULT_MAX_TOKENS, MAX_DATA_BYTES
@@ -122,7 +123,7 @@ def _submit(state: StateFolder, order: View, paths: dict[str, Path]) -> View:
 @contextlib.contextmanager
 def _opened(state: StateFolder, path: Path) -> Iterator[IO[bytes]]:
     """A pipe is read first, since its size must be known."""
-    with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (Path's own raises for an unknown user)
+    with expanded(path).open("rb") as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             yield file
             return

@@ -25,6 +25,7 @@ from baton_agent.models.record import (
     write_record,
 )
 from baton_agent.models.store import FILES, Store, StoredModel
+from baton_agent.paths import expanded
 from baton_agent.release import build_name
 from baton_contract.worker_pb2 import Manifest
 
@@ -34,7 +35,7 @@ TRAINED = "trained"
 
 def absolute(path: Path) -> Path:
     """Links stay unresolved: in a Hugging Face cache, a file's neighbours are those of the link."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    return Path(os.path.abspath(expanded(path)))  # noqa: PTH100
 
 
 def import_model(

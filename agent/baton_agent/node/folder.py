@@ -13,6 +13,7 @@ from typing import Self
 import platformdirs
 
 from baton_agent.errors import BatonError
+from baton_agent.paths import expanded
 from baton_agent.service import account, layout
 from baton_agent.state import formats, volume
 
@@ -27,7 +28,7 @@ class StateFolder:
     def default_root() -> Path:
         """The folder that BATON_STATE names, or the service's for root and for its user, or else the platform's."""
         if named := os.environ.get("BATON_STATE"):
-            return Path(named).expanduser().absolute()
+            return expanded(named).absolute()
         if layout.is_set_up() and (os.geteuid() == 0 or account.is_service()):
             return layout.STATE
         return platformdirs.user_state_path("baton")
