@@ -11,6 +11,7 @@ from baton_agent.coordinator.rings import top_speed
 from baton_agent.coordinator.timing import UNKNOWN_ROUND_TRIP_S, hop_ms, hops_ms, round_trip_s
 from baton_agent.node.resources import Card
 from baton_agent.sizes import format_bytes
+from baton_agent.wording import in_series
 from baton_contract.worker_pb2 import Manifest
 
 MOST_NAMES = 8
@@ -94,6 +95,4 @@ def free_on_cards(cards: Iterable[Card]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    if len(names) > MOST_NAMES:
-        names = [*names[: MOST_NAMES - 1], f"{len(names) - MOST_NAMES + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return in_series(names, MOST_NAMES)

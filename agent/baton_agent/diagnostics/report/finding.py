@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
+from baton_agent.wording import in_series
+
 # No clock reads more than this. The durations in events are a node's own word, and may be anything.
 LATEST_S = 2e11
 
@@ -74,11 +76,7 @@ def duration(seconds: float) -> str:
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
-    """As in "a, b and c"."""
-    distinct = sorted(set(names))
-    if len(distinct) > most:
-        distinct[most - 1 :] = [f"{len(distinct) - most + 1} more"]
-    return " and ".join(filter(None, (", ".join(distinct[:-1]), *distinct[-1:])))
+    return in_series(sorted(set(names)), most)
 
 
 def relay_named(name: str) -> str:
