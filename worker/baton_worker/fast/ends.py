@@ -21,7 +21,7 @@ class Embedding:
 
     def __init__(self, header: Header, progress: Progress) -> None:
         tensor = header.tensors[EMBEDDING]
-        self._width, token_count = tensor.shape
+        _, token_count = tensor.shape
         self._scale = token_scale(header)
         self._to_float = None if tensor.kind == F32 else native.ggml_get_type_traits(tensor.kind).contents.to_float
         table = np.empty(tensor.size_bytes, np.uint8)
