@@ -1,18 +1,11 @@
 import subprocess
 import sys
-import time
 
+from tests.harness import wait_for
 from tests.network.harness import WAN, Network
 from tests.network.mesh_node import Remote
 
 RELAY = [sys.executable, "-c", "import typer, baton_agent.cli.relay as command; typer.run(command.relay)"]
-
-
-def eventually(condition):
-    deadline_s = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.1)
 
 
 def start_relay(host, folder, *arguments):
@@ -47,12 +40,12 @@ def test_a_cut_direct_path_gives_way_to_the_relay_and_returns_when_healed(tmp_pa
         first = Remote(left, tmp_path / "left")
         start_relay(public, tmp_path / "relay", "--join", first.invite(f"{public.address}:7500"))
         second = Remote(right, tmp_path / "right", first.invite())
-        eventually(lambda: second.path("left") == "direct")
+        wait_for(lambda: second.path("left") == "direct", 60, every_s=0.1)
         network.cut(left, right)
         assert second.echoes("left", 1_000_000)
         assert second.path("left") == "relayed"
         network.heal(left, right)
-        eventually(lambda: second.path("left") == "direct")
+        wait_for(lambda: second.path("left") == "direct", 60, every_s=0.1)
 
 
 def test_a_node_whose_address_changes_is_advertised_at_the_new_one(tmp_path):
@@ -63,5 +56,5 @@ def test_a_node_whose_address_changes_is_advertised_at_the_new_one(tmp_path):
         assert second.echoes("left", 1)
         right.shell("ip address flush dev eth0", "ip address add 192.168.2.9/24 dev eth0")
         right.shell("ip route replace default via 192.168.2.1")
-        eventually(lambda: first.endpoints("right") == ["192.168.2.9:7447"])
+        wait_for(lambda: first.endpoints("right") == ["192.168.2.9:7447"], 60, every_s=0.1)
         assert first.echoes("right", 1)
