@@ -14,6 +14,7 @@ NEHALEM = {1: 0x0098E3BD, 0x80000001: 1}
 
 def test_the_processor_that_runs_these_tests_passes(tmp_path):
     check_host(tmp_path / "not/yet")
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_processor_below_the_minimum_is_told_what_it_lacks():
