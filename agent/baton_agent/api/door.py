@@ -12,8 +12,7 @@ def with_door(api: ASGIApp, drain: Drain) -> ASGIApp:
             drain.note_health_check()
             answer = JSONResponse({"status": "stopping"}, 503) if drain.has_begun else api
             return await answer(scope, receive, send)
-        # A request is unfinished while its body arrives and its documents are read, too.
-        with drain.router.holding_up_a_stop():
+        with drain.router.taking_a_request():
             return await api(scope, receive, send)
 
     return app

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from baton_agent.api.routing import Prefixes, Replica, Traffic
@@ -35,6 +36,8 @@ _SLOW_BYTES_PER_S = 10e6
 _RETRY_S = 0.2
 # A request leaves a replica that has a suspect node once it has heard nothing for this long. The verdict takes longer.
 _SUSPECT_SILENCE_S = 1.0
+# Whether the HTTP request that this task works for arrived before the node began to drain.
+_CAME_IN_TIME = ContextVar("came_in_time", default=False)
 
 
 @dataclass(eq=False)
@@ -69,6 +72,16 @@ class Router:
             yield
         finally:
             self.in_flight -= 1
+
+    @contextlib.contextmanager
+    def taking_a_request(self) -> Iterator[None]:
+        """From its first bytes. One that came in time is answered, though it finds its model only once it is read."""
+        token = _CAME_IN_TIME.set(not self.draining)
+        try:
+            with self.holding_up_a_stop():
+                yield
+        finally:
+            _CAME_IN_TIME.reset(token)
 
     def stop(self) -> None:
         """Fails the requests that it has."""
@@ -119,7 +132,7 @@ class Route:
         self._only = only
         self._router = router
         # A request that was taken in time may go on to its further choices and prompts.
-        self._is_late = router.draining
+        self._is_late = router.draining and not _CAME_IN_TIME.get()
         # The model's content and the adapter that first accepted a request. A route serves one HTTP request.
         self._weights: tuple[str, str] | None = None
 
