@@ -19,6 +19,7 @@ from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.notices import News
 from baton_agent.mesh.roster import Record, Role
 from baton_agent.mesh.settings import Settings
+from baton_agent.mesh.transport import until_free
 from baton_agent.node.folder import StateFolder
 from baton_agent.state import formats
 
@@ -53,6 +54,8 @@ async def catch_up(state: StateFolder, settings: Settings) -> None:
         heard = await _ask_members(state, settings)
         _take_names(state, heard)
         _take_office(state, (each.copy_held for each in heard if each.copy_held), kept_s)
+        if held.listener:  # or else the node would take another port, or refuse to start
+            await until_free(held.listener.address)
     formats.note_caught_up(state.root)
     credentials.note_caught_up(state.mesh)
 

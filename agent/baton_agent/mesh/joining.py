@@ -14,18 +14,17 @@ from baton_agent.durable import replace_file
 from baton_agent.errors import BatonError
 from baton_agent.mesh import authority, credentials, notices
 from baton_agent.mesh import settings as local
-from baton_agent.mesh.addresses import WILDCARD, Address, bindable
+from baton_agent.mesh.addresses import WILDCARD, Address
 from baton_agent.mesh.credentials import Credentials
 from baton_agent.mesh.invites import Invite
 from baton_agent.mesh.keys import KEY_BYTES, Key, node_id
 from baton_agent.mesh.notices import Grant, Join, Renewal, Verdict
 from baton_agent.mesh.roster import Role, Roster
 from baton_agent.mesh.settings import Settings
-from baton_agent.mesh.transport import Pass, Stranger, Transport, Unanswered, Unresolved
+from baton_agent.mesh.transport import Pass, Stranger, Transport, Unanswered, Unresolved, until_free
 
 VERDICT_S = 20.0
 _REPEAT_S = 0.25
-_PORT_HELD_S = 35.0
 _PENDING_KEY = "joining.key"
 
 
@@ -129,7 +128,7 @@ async def _join(
     petition = _Petition(key, invite, request, journal, settings.relays)
     grant = await petition.run(doors, listener.address if invite.relay else None)
     if invite.relay:
-        await _until_free(listener.address)
+        await until_free(listener.address)
     state = Credentials(
         seed=key.seed,
         link_authority=invite.authority,
@@ -140,15 +139,6 @@ async def _join(
         advertise=advertise,
     )
     return state.but(claim=request.claim.but(name=state.node.name))
-
-
-async def _until_free(address: Address) -> None:
-    """A closed session holds its port for 30 s if a member gave a dial up halfway, as one does on a slow path."""
-    for _ in range(int(_PORT_HELD_S / _REPEAT_S)):
-        with contextlib.suppress(BatonError):
-            bindable(address)
-            return
-        await asyncio.sleep(_REPEAT_S)
 
 
 def _pending_key(folder: Path) -> Key:

@@ -18,7 +18,7 @@ import zenoh
 
 from baton_agent.errors import BatonError
 from baton_agent.mesh import certificates, sounding
-from baton_agent.mesh.addresses import Address
+from baton_agent.mesh.addresses import Address, bindable
 from baton_agent.mesh.keys import Key
 
 LANES = (
@@ -37,6 +37,8 @@ DIAL_S = 4.0
 """One attempt of a session that keeps dialling. Closing the session waits for it, so it is longer only if need be."""
 DIAL_ROUND_TRIPS = 6
 """A dial takes three or four, if nothing is lost."""
+_PORT_HELD_S = 35.0
+_PORT_CHECK_S = 0.25
 _MOST_WAITING_PACKETS = 4096
 _RECEIVE_BUFFER_BYTES = 4 << 20
 # With Zenoh's default threads, one dead node can stall the traffic between the others.
@@ -148,6 +150,15 @@ def _close(session: zenoh.Session) -> None:
     # Zenoh reports a dead link that would not take its goodbye; the session is closed all the same.
     with contextlib.suppress(zenoh.ZError):
         session.close()  # type: ignore[no-untyped-call]
+
+
+async def until_free(address: Address) -> None:
+    """A closed session holds its port for 30 s if a member's dial was left half done."""
+    for _ in range(int(_PORT_HELD_S / _PORT_CHECK_S)):
+        with contextlib.suppress(BatonError):
+            bindable(address)
+            return
+        await asyncio.sleep(_PORT_CHECK_S)
 
 
 def _widen_receive_buffers(_: zenoh.LinkEvent) -> None:
