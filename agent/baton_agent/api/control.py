@@ -37,7 +37,7 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
 
     @app.get("/control/status")
     async def report() -> View:
-        return {"url": url, "stopping": agent.drain.has_begun} | await status.status(cluster)
+        return {"url": url} | await status.status(cluster)
 
     @app.get("/control/models")
     async def models() -> View:

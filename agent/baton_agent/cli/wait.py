@@ -8,8 +8,9 @@ import typer
 
 from baton_agent.cli import client
 from baton_agent.cli.terminal import printable, say
-from baton_agent.errors import BatonError
+from baton_agent.errors import COMPUTE_ONLY, BatonError
 from baton_agent.node.folder import StateFolder
+from baton_agent.state.formats import InUse
 
 _EVERY_S = 0.5
 # A node that is starting needs some seconds. One that is absent for this long is not coming.
@@ -24,30 +25,43 @@ def wait(
     ] = None,
 ) -> None:
     """Return once this node is up and every replica of every model answers, so that another node can be stopped."""
-    state, told = StateFolder.locate(), list[str]()
-    began_s = heard_s = time.monotonic()
+    began_s, told = time.monotonic(), ""
+    for look in _looks():
+        if not isinstance(look, str) and not any(obstacles(look)):
+            print(printable("\n".join(["Every replica answers.", *exposures(look)])))
+            return
+        awaited = look if isinstance(look, str) else " ".join(obstacles(look))
+        if timeout is not None and time.monotonic() >= began_s + timeout:
+            raise BatonError(f"The cluster is not ready after {timeout:g} s. {awaited}")
+        if awaited != told:
+            say(f"Waiting. {(told := awaited)}")
+        time.sleep(_EVERY_S)
+
+
+def _looks() -> Iterator[Status | str]:
+    """This node's status, again and again, or why it gives none yet."""
+    state = None
+    while state is None:
+        try:
+            state = StateFolder.locate()
+        except InUse:  # it may be finishing its answers, and the new release must then migrate its state
+            yield "The node of the earlier release has yet to stop."
+    heard_s = time.monotonic()
     while True:
         try:
-            report = client.status(state)
-        except BatonError as absence:
-            if time.monotonic() > heard_s + _START_S:
-                raise
-            awaited = [str(absence)]
-        else:
+            yield client.status(state)
             heard_s = time.monotonic()
-            if not (awaited := ["This node is stopping."] if report["stopping"] else list(obstacles(report))):
-                break
-        if timeout is not None and time.monotonic() >= began_s + timeout:
-            raise BatonError(f"The cluster is not ready after {timeout:g} s. {' '.join(awaited)}")
-        if awaited != told:
-            say(f"Waiting. {' '.join(told := awaited)}")
-        time.sleep(_EVERY_S)
-    print(printable("\n".join(["Every replica answers.", *exposures(report)])))
+        except BatonError as absence:
+            if str(absence) == COMPUTE_ONLY or time.monotonic() > heard_s + _START_S:
+                raise
+            yield str(absence)
 
 
 def obstacles(report: Status) -> Iterator[str]:
     """What is still to be waited for. It raises for what no waiting will mend."""
     for node in report["nodes"]:
+        if node["stopping"]:  # its replicas answer for now, and are about to go
+            yield f"Node {node['name']} is stopping."
         if node["coordinator"] and node["state"] != "alive":
             yield f"The coordinator, {node['name']}, is listed as {node['state']}."
     for each in report["deployments"]:

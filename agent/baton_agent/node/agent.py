@@ -54,7 +54,7 @@ class Agent:
         self._entries = Entries(cluster, self._slices)
         self.ring = Ring(cluster, self._slices)
         self.drain = Drain(self.router, self._entries, self.ring, self._slices)
-        Reporter(cluster, self._slices, self._entries, state)
+        Reporter(cluster, self._slices, self._entries, self.ring, state)
         Meter(cluster, self._slices, self._entries, self.router.delivered_tokens)
         self.doctor = Doctor(cluster, state, policy.program)
         Gauge(state).serve(mesh)

@@ -18,6 +18,7 @@ from baton_agent.node.folder import StateFolder
 from baton_agent.node.keeping import disk_usage
 from baton_agent.node.pipeline import Phase
 from baton_agent.node.resources import Resources
+from baton_agent.node.ring import Ring
 from baton_agent.node.runtime import has_cuda_torch
 from baton_agent.node.slices import LocalSlice, Slices
 from baton_contract import RELEASE
@@ -61,6 +62,7 @@ class NodeReport:
     links: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # by peer: the path, and a round trip's s
     epochs: dict[str, int] = field(default_factory=dict)  # of the pipelines that are ready
     version: str = ""
+    is_stopping: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,11 @@ async def wait_until_released(placements: list[Placement], cluster: Cluster) -> 
 
 
 class Reporter:
-    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries, state: StateFolder) -> None:
+    def __init__(self, cluster: Cluster, slices: Slices, entries: Entries, ring: Ring, state: StateFolder) -> None:
         self._cluster = cluster
         self._slices = slices
         self._entries = entries
+        self._ring = ring
         self._state = state
         # On a host with cards this first takes seconds, which no survey could wait for.
         self._obstacles = find_obstacles(state)
@@ -128,7 +131,8 @@ class Reporter:
         peers = (node for node in cluster.present() if node != cluster.id)
         links = {peer: (cluster.mesh.path(peer).value, cluster.membership.member(peer).round_trip_s) for peer in peers}
         epochs = {key: each.epoch.number for key, each in self._entries.pipelines.items() if each.epoch}
-        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters, links, epochs, RELEASE)
+        is_stopping = self._ring.is_stopping
+        return NodeReport(CONTRACT_VERSION, slices, pipelines, problems, counters, links, epochs, RELEASE, is_stopping)
 
     def _describe(self, part: LocalSlice) -> SliceReport:
         report = SliceReport(

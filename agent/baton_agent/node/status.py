@@ -76,6 +76,7 @@ def _node(cluster: Cluster, node: Node, reports: Mapping[str, NodeReport]) -> vi
     return {
         "name": node.name,
         "state": member.state.value,
+        "stopping": report is not None and report.is_stopping,
         "role": node.role.value,
         "coordinator": node.id == cluster.coordinator,
         "path": cluster.mesh.path(node.id).value if is_linked else None,

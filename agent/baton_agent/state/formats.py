@@ -30,6 +30,10 @@ FORMAT = len(MIGRATIONS) + 1
 _RETURNED = "returned.json"
 
 
+class InUse(BatonError):
+    """The state cannot be changed until its node has stopped."""
+
+
 @dataclass(frozen=True)
 class Reversion:
     kept_at: str
@@ -105,7 +109,7 @@ def stopped(state: "StateFolder", why: str) -> Iterator[None]:
         try:
             stack.enter_context(state.claim())
         except BatonError:
-            raise BatonError(f"A node is running in {state.root}. {why}. Stop the node, and try again.") from None
+            raise InUse(f"A node is running in {state.root}. {why}. Stop the node, and try again.") from None
         try:
             yield
         except OSError as error:

@@ -1,8 +1,10 @@
 """What a rolling upgrade asks of real agents, with scripted workers."""
 
 import asyncio
+import contextlib
 import importlib.resources
 import re
+import socket
 
 import httpx
 import pytest
@@ -12,11 +14,13 @@ from baton_agent.api import server
 from baton_agent.cli.wait import exposures, obstacles, wait
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
+from baton_agent.mesh.transport import Transport
 from baton_agent.models import store
 from baton_agent.models.catalogue import EVERY_SLICE
 from baton_agent.models.fetching import Fetch
 from baton_agent.models.record import read_record
 from baton_agent.node import drain, entries, pipeline, ring, status
+from baton_agent.node.folder import StateFolder
 from baton_agent.state import formats
 from baton_agent.state.stamp import Stamp
 from tests.agent.coordinator.rig import ALL, HALF, MB, NOTHING, counted, eventually, midway
@@ -52,7 +56,7 @@ async def test_a_node_that_is_stopping_warns_its_balancer_and_finishes_its_own_a
             stopping = asyncio.create_task(a.agent.drain.run())
             answer = await web.get("/health")
             assert (answer.status_code, answer.json(), await a.answer()) == (503, {"status": "stopping"}, "0")
-            with pytest.raises(BatonError, match="This node is stopping"):
+            with pytest.raises(BatonError, match="Node a is stopping"):
                 await asyncio.to_thread(wait, timeout=0)
             stopping.cancel()
 
@@ -71,6 +75,34 @@ async def test_a_node_that_is_stopping_warns_its_balancer_and_finishes_its_own_a
             await stopping
 
 
+async def test_a_request_whose_body_was_still_arriving_when_the_node_began_to_stop_is_answered(rig):
+    await rig.deploy()
+    router, is_sent = rig.agent.router, asyncio.Event()
+
+    async def body():
+        yield b'{"model": "alpha", "prompt": '
+        await is_sent.wait()
+        yield b'"count 2"}'
+
+    async def has_arrived():
+        return router.in_flight
+
+    with server.listen("127.0.0.1:0") as listener:
+        headers = {"Authorization": f"Bearer {rig.agent.key}", "Content-Type": "application/json"}
+        async with (
+            server.serving(rig.agent, rig.state, listener, None),
+            httpx.AsyncClient(base_url=server.url_of(listener), headers=headers, trust_env=False, timeout=60) as web,
+        ):
+            early = asyncio.create_task(web.post("/v1/completions", content=body()))
+            await eventually(has_arrived)
+            stopping = asyncio.create_task(rig.agent.drain.run())
+            late = await web.post("/v1/completions", json={"model": "alpha", "prompt": "count 2"})
+            assert (late.status_code, late.json()["error"]["message"]) == (503, "The node is stopping.")
+            is_sent.set()
+            assert (await early).raise_for_status().json()["choices"][0]["text"] == counted(2)
+            await stopping
+
+
 def test_systemd_waits_for_longer_than_a_node_does_for_its_answers():
     unit = importlib.resources.files(service).joinpath("baton.service").read_text()
     assert int(re.findall(r"TimeoutStopSec=(\d+)", unit)[0]) >= drain.LONGEST_S + 60
@@ -83,6 +115,7 @@ async def test_a_replica_takes_no_new_request_once_any_of_its_nodes_is_stopping(
     (split,) = (each for each in a.agent.router.listings.placements().values() if len(each.plan.nodes) == 2)
     entry, last = (next(rig for rig in rigs if rig.agent.cluster.id == node) for node in split.plan.nodes)
     await last.agent.drain.run()
+    assert list(obstacles(await status.status(entry.agent.cluster))) == [f"Node {last.name} is stopping."]
 
     async def is_turned_away():
         try:
@@ -136,6 +169,16 @@ def test_waiting_ends_with_the_cause_when_a_replica_has_failed_for_good():
         list(obstacles({"nodes": [], "deployments": [model | {"pipelines": pipelines}]}))
 
 
+def test_waiting_outlasts_the_earlier_releases_node_whose_state_must_be_migrated(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_STATE", str(tmp_path))
+    state = StateFolder.locate()
+    monkeypatch.setattr(formats, "FORMAT", formats.FORMAT + 1)
+    with state.claim(), pytest.raises(BatonError, match="The node of the earlier release has yet to stop"):
+        wait(timeout=0)
+    with pytest.raises(BatonError, match="No node is running"):
+        wait(timeout=0)
+
+
 async def test_a_build_that_cuts_a_model_anew_strands_no_deployment_and_fetches_nothing(cluster, monkeypatch):
     a, b = await cluster(HALF, HALF)
     await a.deploy()
@@ -184,6 +227,18 @@ async def test_a_coordinator_that_is_rolled_back_undoes_no_deploy_and_no_undeplo
 
     formats.revert(a.state, formats.FORMAT)
     assert list(DesiredState(a.state).all()) == ["alpha"]
-    await a.boot(ALL)
+    address, close = a.agent.cluster.mesh.node.endpoints[0], Transport.close
+
+    async def close_and_keep_the_port_a_while(transport):
+        await close(transport)
+        holder = socket.socket(type=socket.SOCK_DGRAM)
+        with contextlib.suppress(OSError):  # the session has not let it go either
+            holder.bind((address.host, address.port))
+        asyncio.get_running_loop().call_later(0.5, holder.close)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Transport, "close", close_and_keep_the_port_a_while)
+        await a.boot(ALL)
+    assert a.agent.cluster.mesh.node.endpoints == (address,)
     assert (list(DesiredState(a.state).all()), a.agent.router.listings.all()) == (["beta"], placed)
     assert (await a.answer(name="beta"), formats.behind_since_s(a.state.root)) == ("0", None)
