@@ -44,7 +44,7 @@ def chat(
     # Before root becomes the service's user, who may not be able to read them.
     documents = "".join(f"{framed(path.name, text_of(path))}\n" for path in files or ())
     settings = {"stream": True, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
-    request = {key: value for key, value in settings.items() if value is not None}
+    request: dict[str, Any] = {key: value for key, value in settings.items() if value is not None}
     opening = [] if system is None else [_message("system", system)]
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped()
