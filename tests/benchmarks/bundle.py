@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from baton_agent.diagnostics import events
-from baton_agent.diagnostics.events import Record
+from baton_agent.diagnostics.envelope import Record
 from baton_agent.diagnostics.store import Store
 from baton_agent.node.folder import StateFolder
 from tests.agent.diagnostics.records import add_records

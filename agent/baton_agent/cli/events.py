@@ -15,7 +15,8 @@ import typer
 
 from baton_agent.cli.terminal import printable, say
 from baton_agent.diagnostics import reading
-from baton_agent.diagnostics.events import KINDS, Enrolled, Heartbeat, Logged, Record, Snapshot
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import KINDS, Enrolled, Heartbeat, Logged, Snapshot
 from baton_agent.diagnostics.query import Query
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder

@@ -14,7 +14,8 @@ from baton_agent.cli.events import (
     heading,
     show,
 )
-from baton_agent.diagnostics.events import Logged, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import Logged
 from baton_agent.diagnostics.query import Query
 
 

@@ -1,22 +1,14 @@
-"""The catalogue of events, and the envelope in which one is stored and sent.
+"""The catalogue of events.
 
 No field may hold a prompt, an answer, a document, a key or an invite. Other nodes are given by id, as `peer`, and a
 `Snapshot` or an `Enrolled` has their names. Layers are half-open. A new field needs a default, or a new format.
 """
 
-import functools
-import json
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, ClassVar, Literal, dataclass_transform
-
-from pydantic import TypeAdapter
-from pydantic_core import from_json
 
 KINDS: dict[str, type["Event"]] = {}
 STANDALONE = "collector"  # stands for `baton collector` where a node's id would
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=vars)
 
 type Route = Literal["direct", "relayed", "none"]
 
@@ -28,50 +20,6 @@ class Event:
     def __init_subclass__(cls, kind: str) -> None:
         cls.kind = kind
         KINDS[kind] = dataclass(frozen=True)(cls)
-
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    """An event in its envelope. `process` and `sequence` identify it."""
-
-    run: str  # as the operator gave it, or else the id of the cluster's first node
-    node: str  # the id, which a node has before it joins
-    name: str
-    process: str  # random, for one life of one agent
-    sequence: int  # from 1, within the process. A gap means that events were dropped
-    wall_s: float  # by that node's clock
-    monotonic_s: float
-    event: Event
-
-    def line(self) -> bytes:
-        envelope = {"kind": self.event.kind} | {name: getattr(self, name) for name in self.__slots__}
-        return _ENCODER.encode(envelope).encode(errors="replace") + b"\n"  # a path may hold a lone surrogate
-
-    @staticmethod
-    def parse(line: bytes) -> "Record":
-        """Raises ValueError for anything but a whole record. Fields that another release has added are left out."""
-        try:
-            fields = from_json(line, allow_inf_nan=False)
-            fields["event"] = _event(fields["kind"], fields["event"])
-            return Record(*_FIELDS(fields))
-        except (KeyError, TypeError) as error:
-            raise ValueError("not a record") from error
-
-
-_FIELDS = itemgetter(*Record.__match_args__)
-
-
-def _event(kind: str, fields: object) -> Event:
-    try:
-        event: Event = _adapter(kind).validate_python(fields)
-    except (KeyError, ValueError):
-        event = _adapter(Unknown.kind).validate_python({"sent_as": kind, "fields": fields})
-    return event
-
-
-@functools.cache
-def _adapter(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(KINDS[kind])
 
 
 # A node's life

@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from baton_agent.diagnostics.events import Event, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import Event
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
-from baton_agent.diagnostics.events import DiskChanged, Dropped, Record, WorkerExited
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import DiskChanged, Dropped, WorkerExited
 from baton_agent.diagnostics.journal import Journal
 from baton_agent.diagnostics.query import Marks, Query, advance
 from baton_agent.diagnostics.shelf import Limits, Shelf

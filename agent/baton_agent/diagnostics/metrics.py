@@ -20,7 +20,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from baton_agent.coordinator.listings import Listing, Listings
-from baton_agent.diagnostics.events import Record, RequestFinished, RequestRecovered
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import RequestFinished, RequestRecovered
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import Call
 from baton_agent.node.entries import Entries

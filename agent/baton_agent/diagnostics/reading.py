@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from baton_agent.cli import client
-from baton_agent.diagnostics.events import Record
+from baton_agent.diagnostics.envelope import Record
 from baton_agent.diagnostics.pages import PAGE, QUESTION, Page, Question, paginate, written_by
 from baton_agent.diagnostics.query import Marks, Query
 from baton_agent.diagnostics.shelf import Shelf, parsed

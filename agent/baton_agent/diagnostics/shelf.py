@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from baton_agent.diagnostics.events import Record
+from baton_agent.diagnostics.envelope import Record
 from baton_agent.diagnostics.query import Marks, Query, advance, covers, place
 from baton_agent.errors import BatonError
 

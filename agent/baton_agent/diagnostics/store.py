@@ -11,7 +11,7 @@ from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from baton_agent.diagnostics.events import Record
+from baton_agent.diagnostics.envelope import Record
 from baton_agent.diagnostics.pages import Page, paginate
 from baton_agent.diagnostics.query import Marks, Query
 from baton_agent.diagnostics.shelf import Limits, Shelf, parsed

@@ -13,7 +13,8 @@ import psutil
 
 from baton_agent.coordinator.listings import read_listings
 from baton_agent.diagnostics import echo, events
-from baton_agent.diagnostics.events import LinkView, MemberView, MemoryView, NameView, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import LinkView, MemberView, MemoryView, NameView
 from baton_agent.diagnostics.keeper import free_disk_bytes
 from baton_agent.membership.carryover import CARRIED
 from baton_agent.membership.driver import Cluster

@@ -2,7 +2,8 @@
 
 from itertools import batched
 
-from baton_agent.diagnostics.events import Logged, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import Logged
 from baton_agent.diagnostics.query import Query
 from baton_agent.diagnostics.shelf import Shelf, parsed
 from baton_agent.diagnostics.store import OWN_LIMITS

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from baton_agent.diagnostics.events import STANDALONE, Heartbeat, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import STANDALONE, Heartbeat
 from baton_agent.diagnostics.report.finding import LATEST_S
 
 # Two samples that differ by less than this, beyond their own errors, are of the same offset.

@@ -10,7 +10,8 @@ from operator import attrgetter
 from typing import Any, Self
 
 from baton_agent.diagnostics import events
-from baton_agent.diagnostics.events import Event, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import Event
 from baton_agent.diagnostics.report.finding import LATEST_S
 from baton_agent.diagnostics.report.tables import Tables
 from baton_agent.diagnostics.report.timeline import Entry

@@ -14,7 +14,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 
 from baton_agent.diagnostics import events, gathering
-from baton_agent.diagnostics.events import Record
+from baton_agent.diagnostics.envelope import Record
 from baton_agent.diagnostics.pages import Question
 from baton_agent.diagnostics.query import Marks, Query
 from baton_agent.diagnostics.report import timeline

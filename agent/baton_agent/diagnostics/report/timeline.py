@@ -9,7 +9,8 @@ from operator import itemgetter
 
 from pydantic import TypeAdapter
 
-from baton_agent.diagnostics.events import KINDS, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import KINDS
 from baton_agent.diagnostics.report.clocks import Clocks
 
 type Entry = tuple[float, Record, bytes]  # the corrected time, the record, and its line

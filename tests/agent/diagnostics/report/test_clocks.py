@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from baton_agent.diagnostics.events import STANDALONE, Heartbeat, Record
+from baton_agent.diagnostics.envelope import Record
+from baton_agent.diagnostics.events import STANDALONE, Heartbeat
 from baton_agent.diagnostics.report.clocks import Clocks
 
 
