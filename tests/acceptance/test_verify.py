@@ -1,5 +1,6 @@
 """`baton verify NAME` on a trained model across two nodes: right, and then with real damage to one node's slice."""
 
+import contextlib
 import json
 import os
 import re
@@ -33,9 +34,18 @@ def tensor_bounds(path):
     return {name: [start + offset for offset in entry["data_offsets"]] for name, entry in header.items()}
 
 
+@contextlib.contextmanager
+def failing(path):
+    """As on a failing disk, what is written leaves the file's time alone."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        yield file
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def swap_in_place(path, one, other):
     bounds = tensor_bounds(path)
-    with path.open("r+b") as file:
+    with failing(path) as file:
         for name in filter(lambda name: f".layers.{one}." in name, bounds):
             places = bounds[name], bounds[re.sub(r"\d+", str(other), name, count=1)]
             contents = [os.pread(file.fileno(), end - start, start) for start, end in places]
@@ -43,7 +53,7 @@ def swap_in_place(path, one, other):
                 os.pwrite(file.fileno(), content, start)
 
 
-def test_safetensors_pass_until_the_copy_that_another_node_has_mapped_is_damaged(tmp_path):
+def test_safetensors_pass_until_the_file_that_another_node_has_mapped_is_damaged(tmp_path):
     with on_loopback(tmp_path, ["hub", "far"], founder=NO_ROOM) as machines:
         hub = machines["hub"]
         hub.run("import", download(SMOL), "--name", "smol")
@@ -51,14 +61,18 @@ def test_safetensors_pass_until_the_copy_that_another_node_has_mapped_is_damaged
         assert verdict(hub) == [True] * 4
         assert "Run `baton verify smol` on hub" in machines["far"].refusal("verify", "smol")
 
-        [copy] = StateFolder(machines["far"].state).copies.glob("*/files/model.safetensors")
-        swap_in_place(copy, 20, 21)
+        # A node notices any write to a copy, and mends it. In a store, one that keeps the file's time goes unseen.
+        hub.run("undeploy", "smol")
+        machines["far"].run("import", download(SMOL), "--name", "smol")
+        hub.run("deploy", "smol", "--slices", 2, "--context", 512)
+        [mapped] = StateFolder(machines["far"].state).models.glob("smol/files/model.safetensors")
+        swap_in_place(mapped, 20, 21)
         assert verdict(hub) == [False] * 4
-        swap_in_place(copy, 20, 21)
+        swap_in_place(mapped, 20, 21)
 
         # One page of 270 MB reads as zeros.
-        with copy.open("r+b") as file:
-            os.pwrite(file.fileno(), bytes(4096), tensor_bounds(copy)["model.layers.20.mlp.down_proj.weight"][0])
+        with failing(mapped) as file:
+            os.pwrite(file.fileno(), bytes(4096), tensor_bounds(mapped)["model.layers.20.mlp.down_proj.weight"][0])
         assert verdict(hub) == [False] * 4
 
 

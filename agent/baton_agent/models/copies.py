@@ -10,6 +10,7 @@ A file that no longer looks as it was left, after a crash or a stranger's write,
 """
 
 import contextlib
+import errno
 import hashlib
 import mmap
 import os
@@ -71,6 +72,12 @@ class Copy:
     def held(self) -> set[int]:
         return self.survey()[0]
 
+    def unsound(self) -> set[int]:
+        return set(range(len(self.contents.pieces))) - self.held()
+
+    def check(self, number: int) -> None:
+        self.read(number)
+
     def read(self, number: int) -> mmap.mmap | None:
         """A held piece. One that was in doubt is now either trusted or given up."""
         piece = self.contents.pieces[number]
@@ -127,10 +134,16 @@ class Copy:
         with self._changing():
             for extent in _extents(self.contents, numbers):
                 self._notice(extent.file)
+                going = numbers.intersection(self.contents.numbers[extent.file])
                 if self._stamps[extent.file]:
                     with self._opened(extent.file) as descriptor:
-                        free_range(descriptor, extent.start, extent.end)
-                self._give_up(numbers.intersection(self.contents.numbers[extent.file]))
+                        try:
+                            free_range(descriptor, extent.start, extent.end)
+                        except OSError as error:
+                            if error.errno != errno.EOPNOTSUPP:  # a part of the range may be zeros by now
+                                self._give_up(going)
+                            raise
+                self._give_up(going)
         self.publish()
 
     def label(self) -> bytes | None:

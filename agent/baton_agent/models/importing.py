@@ -14,6 +14,7 @@ from baton_agent.errors import BatonError
 from baton_agent.models import names
 from baton_agent.models.bases import base_hinted, base_named, find_base
 from baton_agent.models.catalogue import Catalogue, Hasher, count_layers, divide
+from baton_agent.models.editions import keep_editions
 from baton_agent.models.files import Meter, Progress, copy, quietly, require_space, scan, stamp, writing_to
 from baton_agent.models.record import (
     Base,
@@ -145,6 +146,7 @@ class Arrival:
         )
         with writing_to(self.store.folder):
             if held:
+                keep_editions(self.folder, held.catalogue, record.catalogue)
                 self._repair(record, staged)
             else:
                 self._publish(record)

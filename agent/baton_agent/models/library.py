@@ -2,28 +2,29 @@
 
 import asyncio
 import contextlib
-import mmap
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from baton_agent.errors import BatonError
 from baton_agent.mesh.streams import Priority, Stream
 from baton_agent.models import transfer
-from baton_agent.models.catalogue import Contents, Holding, unobtainable
-from baton_agent.models.copies import Copies
-from baton_agent.models.editions import editions
+from baton_agent.models.catalogue import Holding, layers_in_words, unobtainable
+from baton_agent.models.copies import Copies, Copy
 from baton_agent.models.fetching import Fetch, Peers
-from baton_agent.models.files import read_range, stamp
-from baton_agent.models.record import RECORD, read_record
-from baton_agent.models.store import FILES, Store
+from baton_agent.models.files import stamp
+from baton_agent.models.record import RECORD
+from baton_agent.models.store import Store
+from baton_agent.models.stored import Stored
 from baton_agent.models.transfer import SERVICE
 from baton_agent.training.scratch import in_thread
 from baton_agent.waiting import Changes, race
 
 __all__ = ["SERVICE", "Holding", "Library", "Share", "unobtainable"]
+
+log = logging.getLogger(__name__)
 
 RETRY_S = 0.5
 # A shorter copy says more of the time that a stream takes to start than of the link.
@@ -41,37 +42,9 @@ class Share:
     is_sure: bool  # No file has been touched since it was last hashed.
 
     @property
-    def is_whole(self) -> bool:
-        return len(self.layers) == len(self.layer_bytes)
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """A model of the store as a source. Its pieces go out unhashed, since whoever receives them checks each."""
-
-    name: str
-    files: Path
-    contents: Contents
-    mtimes_ns: dict[str, int]
-
-    @classmethod
-    def at(cls, folder: Path) -> list[Self]:
-        """One for each digest that the model has had."""
-        record = read_record(folder)
-        mtimes_ns = {file: facts.mtime_ns for file, facts in record.files.items()}
-        catalogues = {record.catalogue.serialise(), *editions(folder)}
-        return [cls(folder.name, folder / FILES, Contents(each), mtimes_ns) for each in catalogues]
-
-    def is_sure(self) -> bool:
-        return all(stamp(self.files / file)[1:2] == (mtime_ns,) for file, mtime_ns in self.mtimes_ns.items())
-
-    def held(self) -> set[int]:
-        whole = [file for file, size in self.contents.sizes.items() if stamp(self.files / file)[:1] == (size,)]
-        return {number for file in whole for number in self.contents.numbers[file]}
-
-    def read(self, number: int) -> mmap.mmap | None:
-        piece = self.contents.pieces[number]
-        return read_range(self.files / piece.file, piece.start, piece.end)
+    def is_intact(self) -> bool:
+        """Whether a store has all of it, so that it could be copied again."""
+        return self.is_stored and self.is_sure and len(self.layers) == len(self.layer_bytes)
 
 
 class Library:
@@ -97,11 +70,7 @@ class Library:
         self._leaving: dict[str, frozenset[int]] = {}
         self._freeing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # By name and the stamp of its record. Commands change the store at any time.
-        self._shelf: dict[tuple[str, tuple[int, ...]], list[_Stored]] = {}
-
-    @property
-    def is_fetching(self) -> bool:
-        return bool(self._fetches)
+        self._shelf: dict[tuple[str, tuple[int, ...]], list[Stored]] = {}
 
     async def serve(self, stream: Stream) -> None:
         """The handler for SERVICE."""
@@ -147,16 +116,26 @@ class Library:
         with contextlib.closing(fetch):
             return await race(stand_aside(), attempt())
 
-    async def settle_doubts(self, digest: str) -> bool:
-        """Hashes the pieces of a copy that a crash, or a stranger's write, has put in doubt. Whether all were right."""
-        if (copy := await asyncio.to_thread(self.copies.find, digest)) is None:
-            return True
-        if doubted := (await asyncio.to_thread(copy.survey))[1]:
-            for number in sorted(doubted):
-                await asyncio.to_thread(copy.read, number)
-                await self.pace.passed(copy.contents.pieces[number].size_bytes, is_spare=True)
-            return doubted <= await asyncio.to_thread(copy.publish)
-        return True
+    async def settle_doubts(self, digest: str) -> None:
+        """Hashes the pieces that a crash, or a stranger's write, has put in doubt. It stands aside for `obtain`."""
+        if (source := await asyncio.to_thread(self._source, digest)) is None:
+            return
+        if not (doubted := (await asyncio.to_thread(source.survey))[1]):
+            return
+        for number in sorted(doubted):
+            if any(each.digest == digest for each in self._fetches):
+                return
+            await asyncio.to_thread(source.check, number)
+        if wrong := doubted - await asyncio.to_thread(source.held):
+            layers = layers_in_words(source.contents.lacking(wrong))
+            log.warning("The weights in %s have changed on disk, and no longer count for %s.", source.files, layers)
+        if isinstance(source, Copy):
+            await asyncio.to_thread(source.publish)
+
+    def unsound_layers(self, digest: str) -> set[int]:
+        """Those that no worker may go on running. Blocks, but reads no weights."""
+        source = self._source(digest)
+        return source.contents.lacking(source.unsound()) if source else set()
 
     @contextlib.contextmanager
     def leaving(self, digest: str, layers: frozenset[int]) -> Iterator[None]:
@@ -186,18 +165,14 @@ class Library:
     def share(self, digest: str) -> Share | None:
         """Blocks, but reads no weights."""
         leaving = self._leaving.get(digest, frozenset())  # They may be freed, and forgotten, while this looks.
-        if stored := self._stored(digest):
-            contents, held, is_sure = stored.contents, stored.held(), stored.is_sure()
-        elif copy := self.copies.find(digest):
-            held, doubted = copy.survey()
-            contents, is_sure = copy.contents, not doubted
-        else:
+        if (source := self._source(digest)) is None:
             return None
+        contents, is_stored, (held, doubted) = source.contents, isinstance(source, Stored), source.survey()
         holding = contents.holding(held)
         layers = frozenset(range(contents.layer_count) if holding.whole else holding.layers)
-        if not stored:
+        if not is_stored:
             layers -= leaving | self._leaving.get(digest, frozenset())
-        return Share(layers, *contents.division, is_stored=bool(stored), is_sure=is_sure)
+        return Share(layers, *contents.division, is_stored=is_stored, is_sure=not doubted)
 
     def waiting_for(self, digest: str, layers: range) -> str | None:
         """Why a call of `obtain` is making no progress, if it is not."""
@@ -229,16 +204,16 @@ class Library:
         again = await asyncio.to_thread(self._stored, digest)
         return model.path if again and again.name == model.name else None
 
-    def _source(self, digest: str) -> transfer.Source | None:
+    def _source(self, digest: str) -> Stored | Copy | None:
         return self._stored(digest) or self.copies.find(digest)
 
-    def _stored(self, digest: str) -> _Stored | None:
+    def _stored(self, digest: str) -> Stored | None:
         shelf = {}
         for name in self._store.names():
             folder = self._store.folder / name
             key = (name, stamp(folder / RECORD))
             with contextlib.suppress(BatonError, OSError):
-                shelf[key] = self._shelf.get(key) or _Stored.at(folder)
+                shelf[key] = self._shelf.get(key) or Stored.at(folder)
         self._shelf = shelf
         # The same files may have been imported under two names, and one of them damaged since.
         matches = [stored for each in shelf.values() for stored in each if stored.contents.digest == digest]

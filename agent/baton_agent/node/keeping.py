@@ -24,7 +24,7 @@ from baton_agent.membership.effects import State
 from baton_agent.mesh.roster import Role
 from baton_agent.models.catalogue import runs_of
 from baton_agent.models.copies import Copy
-from baton_agent.models.library import Library
+from baton_agent.models.library import Library, Share
 from baton_agent.models.store import Store
 from baton_agent.models.summary import summarise
 from baton_agent.node.folder import StateFolder
@@ -70,7 +70,6 @@ class Keeper:
         self._missed_s: dict[str, float] = {}
         self._seen_s: dict[str, float] = {}
         self._unused_s: dict[tuple[str, frozenset[int]], float] = {}
-        self._damaged: set[str] = set()
         self._problem: str | None = None
         self._rest_s, self._rests_until_s = 0.0, 0.0  # after a failure it offers no room, so another member steps in
         self._complaint: str | None = None
@@ -148,19 +147,10 @@ class Keeper:
             return SOON_S
         if await self._add_spares(picture):
             return 0.0
-        if not self._library.is_fetching:  # a slice hashes its own, and must have the disk to itself
-            await self._settle_doubts(picture, copies)
         is_short = any(
             each.cause in ("copying", "waiting", "failing") for key in picture.uses for each in picture.shortfalls(key)
         )
         return min(await self._delete_unused(picture, copies), SOON_S if is_short or not is_labelled else AT_REST_S)
-
-    async def _settle_doubts(self, picture: Picture, copies: Mapping[str, Copy]) -> None:
-        self._damaged &= {digest for digest in picture.uses if picture.runs_on_damage(digest, picture.node)}
-        for digest in picture.uses.keys() & copies.keys():
-            if not await self._library.settle_doubts(digest):
-                self._damaged.add(digest)
-                log.warning("A part of %s has changed on disk, and no longer counts as a copy.", copies[digest].files)
 
     async def _add_spares(self, picture: Picture) -> bool:
         """Makes one batch, if there is one to make."""
@@ -275,13 +265,13 @@ class Keeper:
             tuple(node for node in members if node in stocks),
             {node: now_s - since_s for node, since_s in self._missed_s.items()},
             {digest: now_s - since_s for digest, since_s in self._seen_s.items()},
-            {node for node, each in cluster.membership.members().items() if each.state is State.LEFT},
+            {node for node, each in cluster.membership.members().items() if each.state is State.DEAD},
             awaiting.bytes_per_s(self._library.bytes_per_s),
         )
         return picture, copies
 
     async def _stock(self, question: Mapping[str, Origin | None]) -> Stock:
-        library, outlook, damaged = self._library, self._outlook(), frozenset(self._damaged)
+        library, outlook = self._library, self._outlook()
         wanted = {*uses(self._listings.all(), self._desires())}
         wanted |= {each.cargo.digest for each in self._listings.placements().values()}
         is_resting = time.monotonic() < self._rests_until_s
@@ -290,7 +280,8 @@ class Keeper:
             shares = {digest: share for digest in question if (share := library.share(digest))}
             copies = {digest: copy for digest, copy in library.copies.all().items() if digest in question}
             entries = summarise(Store(self._state.models)) if any(question.values()) else []
-            intact = (key for key, each in shares.items() if each.is_stored and each.is_sure and each.is_whole)
+            entries = [each for each in entries if not each["problem"] and _is_intact(library.share(each["digest"]))]
+            intact = (key for key, share in shares.items() if _is_intact(share))
             replaced = (key for key, origin in question.items() if origin and _is_replaced(key, origin, entries))
             free_bytes, margin_bytes = disk_usage(self._state)
             return Stock(
@@ -300,7 +291,6 @@ class Keeper:
                 frozenset(question.keys() & {*wanted, *(each.digest for each in models_of_jobs(self._state))}),
                 frozenset(digest for digest, copy in copies.items() if copy.label()),
                 frozenset({*intact, *replaced}),
-                damaged,
                 library.pace.is_copying_for_a_slice,
                 self._problem if is_resting else None,
             )
@@ -337,13 +327,17 @@ def _origin_of(copy: Copy) -> Origin | None:
     return Origin(label.name, label.content, label.created) if label else None
 
 
+def _is_intact(share: Share | None) -> bool:
+    return share is not None and share.is_intact
+
+
 def _is_replaced(digest: str, origin: Origin, entries: Sequence[View]) -> bool:
     """Whether a store has the same files cut into other pieces, or a later model of the same name."""
     return any(
         each["content"] == origin.content
         or (each["name"].lower() == origin.name.lower() and each["created"] >= origin.created)
         for each in entries
-        if not each["problem"] and each["digest"] != digest
+        if each["digest"] != digest
     )
 
 

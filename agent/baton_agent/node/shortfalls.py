@@ -47,10 +47,9 @@ def _why(picture: Picture, digest: str, shortfall: Shortfall, names: Callable[[s
             return f"There is too little disk space for another on {nodes}."
         case "failing":
             node, stock = names(shortfall.nodes[0]), picture.stocks[shortfall.nodes[0]]
-            if picture.runs_on_damage(digest, shortfall.nodes[0]):
-                return f"The copy that {node} runs has changed on disk. Restart that node, and it fetches them again."
-            problem = stock.problem or "its stored model is damaged. Import it there again"
-            return f"{node} could not make another: {problem.rstrip('.')}."
+            if stock.problem and shortfall.nodes[0] not in picture.spreads[digest].fixed:
+                return f"{node} could not make another: {stock.problem.rstrip('.')}."
+            return f"The model in the store of {node} is damaged. Import it there again."
         case "alone":
             return "No other member is up." if picture.missing else "A second needs another member: see `baton invite`."
         case "lost":

@@ -16,7 +16,7 @@ from baton_agent.models import library
 from baton_agent.models.catalogue import ADAPTER_LAYERS, layers_in_words
 from baton_agent.models.files import SPARE_DISK_BYTES
 from baton_agent.models.store import Store
-from baton_agent.node import memory, resources
+from baton_agent.node import damage, memory, resources
 from baton_agent.node.adapting import AdapterFiles, Adapters
 from baton_agent.node.assignment import Assignment, assignment
 from baton_agent.node.folder import StateFolder
@@ -86,7 +86,9 @@ class Slices:
 
     async def run(self) -> None:
         try:
-            await race(self._keep_following(), self.keeper.run())
+            await race(
+                self._keep_following(), self.keeper.run(), damage.watch(self.library, self._listings, self._workers)
+            )
         finally:
             self._stopped = True
             await self.settled()
@@ -111,8 +113,11 @@ class Slices:
         """What copies may still take."""
         return max(0, disk_usage(self._state)[0] - SPARE_DISK_BYTES)
 
+    def _workers(self) -> list[tuple[SliceTask, Worker]]:
+        return [(part.task, worker) for part in self._all if (worker := part.worker)]
+
     def _is_computing(self) -> bool:
-        return any(part.worker.last_pulse.sequences or part.worker.last_pulse.busy for part in self._all if part.worker)
+        return any(worker.last_pulse.sequences or worker.last_pulse.busy for _, worker in self._workers())
 
     async def _keep_following(self) -> None:
         async for _ in self._cluster.changes.watch():

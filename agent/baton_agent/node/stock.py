@@ -42,7 +42,6 @@ class Stock:
     wanted: frozenset[str] = frozenset()  # by a deployment or a job, as far as it knows
     labelled: frozenset[str] = frozenset()
     supplied: frozenset[str] = frozenset()  # its store has these intact, or has a later model under their name
-    damaged: frozenset[str] = frozenset()  # its copies of these have lost pieces
     is_copying: bool = False  # to or from it, for a slice
     problem: str | None = None  # why its last spare could not be made
 
@@ -127,7 +126,7 @@ class Picture:
     members: tuple[str, ...]  # those that answered. Only their word counts, and only their copies
     missing: Mapping[str, float]  # the other members, and for how many seconds each has given no answer
     known_s: Mapping[str, float]  # by digest, for how long this node has known it to be deployed
-    left: Set[str]  # the nodes that stopped cleanly
+    dead: Set[str]  # the nodes that went without a word. Any other that is missing is stopped, starting or busy
     bytes_per_s: float
 
     @cached_property
@@ -143,11 +142,6 @@ class Picture:
     def is_agreed(self) -> bool:
         return len({self.stocks[node].outlook for node in (self.node, *self.members)}) == 1
 
-    def runs_on_damage(self, digest: str, node: str) -> bool:
-        """Then it counts only for what it holds. Its files stay as they are, for `baton verify` to find."""
-        stock, running = self.stocks[node], self.uses[digest].running.get(node, set())
-        return digest in stock.damaged and digest in stock.shares and not running <= stock.shares[digest].layers
-
     def to_fetch(self, digest: str) -> dict[str, set[int]]:
         """By member, the spares that it has yet to make."""
         held = self.spreads[digest].held
@@ -160,7 +154,7 @@ class Picture:
         sizes = (spread.cost_bytes(new, spread.held.get(node, set())) for node, new in self.to_fetch(digest).items())
         after_death_s = max(AFTER_DEATH_S, awaiting.wait_s(max(sizes, default=0) / self.bytes_per_s))
         remaining_s = {
-            node: (awaiting.REBOOT_S if node in self.left else after_death_s) - missing_s
+            node: (after_death_s if node in self.dead else awaiting.REBOOT_S) - missing_s
             for node, missing_s in self.missing.items()
             if missing_s <= self.known_s[digest]  # one that went before the deploy has nothing of it
         }
@@ -171,7 +165,7 @@ class Picture:
         everything, stocks = set(range(layer_count)), [self.stocks[node] for node in self.members]
         own = self.stocks[self.node].shares.get(digest)
         if own and own.is_stored:
-            return everything if own.is_sure and own.is_whole else set()
+            return everything if own.is_intact else set()
         if spread := self.spreads.get(digest):
             sure = [node for node in self.members if (share := self.stocks[node].shares.get(digest)) and share.is_sure]
             return spares.backed_up(spread, self.node, sure, copies)
@@ -216,6 +210,6 @@ class Picture:
         use, held = self.uses[digest], {node: share.layers for node, share in shares.items()}
         running = {node: use.running.get(node, set()) for node in self.stocks}
         running |= {node: running[node] | held[node] for node in use.drafting & held.keys()}
-        fixed = {node for node, share in shares.items() if share.is_stored or self.runs_on_damage(digest, node)}
+        fixed = {node for node, share in shares.items() if share.is_stored}
         running |= {node: running[node] & held[node] for node in fixed}
         return Spread(digest, sizes.common_bytes, sizes.layer_bytes, held, running, fixed)

@@ -10,8 +10,9 @@ from baton_agent.cli.status import _details
 from baton_agent.coordinator import awaiting, disks, orders
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
+from baton_agent.errors import BatonError
 from baton_agent.models.store import Store
-from baton_agent.node import keeping, status
+from baton_agent.node import damage, keeping, status, stock
 from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually, midway
 from tests.agent.coordinator.test_adapters import attach, store_adapter
 from tests.agent.models.fakes import layer_bounds, store_model
@@ -195,6 +196,15 @@ async def test_a_node_is_waited_for_while_requests_pause_if_its_layers_would_tak
     assert await answer == counted(20)
     assert (await a.column("node"), layers(idle, digest), len(spare)) == (nodes, spare, 3)
 
+    def not_yet(_):
+        raise BatonError("It has only just started.")
+
+    with monkeypatch.context() as starting:  # it is listed as alive before it says what it holds
+        starting.setattr(stock, "AFTER_DEATH_S", 0)
+        starting.setattr(used.agent._slices.library, "share", not_yet)
+        await rounds(idle)
+    assert layers(idle, digest) == spare
+
     await used.stop()
     await eventually(waiting)
     await a.order(orders.REVOKE, Order(used.name))
@@ -202,17 +212,24 @@ async def test_a_node_is_waited_for_while_requests_pause_if_its_layers_would_tak
     assert (sorted(await a.column("node")), (await a.status())["waits_until"]) == (["a", idle.name], None)
 
 
-async def test_a_running_slices_damaged_layer_is_no_copy_until_its_node_restarts(cluster):
+async def test_a_worker_whose_weights_change_on_disk_is_ended_and_they_are_fetched_again(cluster, monkeypatch):
+    monkeypatch.setattr(damage, "EVERY_S", 0.05)
     a, b = await cluster(NOTHING, ALL)
     await a.deploy()
-    await until_short(b)
     (path,) = b.state.copies.glob("*/files/weights")
+    right, answer = path.read_bytes(), await midway(a)
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), b"spoilt", layer_bounds(2, 1000)[0])
-    (short,) = await until_short(a, "failing")
-    assert short["reason"].startswith(
-        "There is only one copy of layer 2 of alpha, on a. The copy that b runs has changed"
+    await until(lambda: path.read_bytes() == right)
+    assert await answer == counted(40)
+    (cause,) = await a.column("last_exit")
+    assert "the weights of layer 2 have changed on disk" in cause
+
+    stored = Store(a.state.models).get("alpha").path / "weights"
+    with stored.open("r+b") as file:
+        os.pwrite(file.fileno(), b"spoilt", layer_bounds(4, 1000)[0])
+    (short,) = await until_short(b, "failing")
+    assert short["reason"] == (
+        "There is only one copy of layer 4 of alpha, on b. The model in the store of a is damaged. "
+        "Import it there again."
     )
-    await b.boot(ALL)
-    await until_short(a)
-    assert b"spoilt" not in path.read_bytes()

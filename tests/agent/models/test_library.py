@@ -1,6 +1,7 @@
 """Copies between real nodes on loopback."""
 
 import asyncio
+import errno
 import json
 import mmap
 import os
@@ -11,16 +12,17 @@ from dataclasses import replace
 import pytest
 
 from baton_agent.errors import BatonError
-from baton_agent.models import fetching, library, transfer
+from baton_agent.models import copies, fetching, library, transfer
 from baton_agent.models.catalogue import PIECE_BYTES
 from baton_agent.models.importing import import_model
 from baton_agent.models.library import SERVICE, Holding
+from baton_agent.models.sparse import free_range
 from baton_agent.models.transfer import Request
 from baton_contract import HOLES_FILE
-from baton_contract.worker_pb2 import Part
+from baton_contract.worker_pb2 import Manifest, Part
 from tests.agent.mesh.cluster import in_cluster, until
 from tests.agent.models.conftest import contents
-from tests.agent.models.fakes import HEADER_BYTES, LAYERS, MB, layer_bounds, store_model
+from tests.agent.models.fakes import HEADER_BYTES, LAYERS, MB, Told, layer_bounds, store_model
 from tests.agent.models.shelves import another_process, shelves
 
 LAYER_BYTES = 100_000
@@ -283,7 +285,7 @@ async def test_a_copy_resumes_after_kill_9_without_fetching_again_what_was_held(
         ledger = root / "copies" / model.digest / "ledger.json"
         return ledger.exists() and json.loads(ledger.read_text())["held"] == [[0, 4]]
 
-    a.mesh.serve(SERVICE, lambda stream: transfer.answer(stream, lambda _: Slow(), lambda *_: None))
+    a.mesh.serve(SERVICE, lambda stream: transfer.answer(stream, lambda _: Slow(), lambda *_: None, a.library.pace))
     invite = await a.mesh.invite()
     process = await another_process(root, invite, model.digest, LAYERS)
     try:
@@ -364,7 +366,7 @@ async def test_freed_layers_become_holes_that_are_declared_and_fetched_again_and
     assert (share.layers, share.is_sure, layers_received(b)) == ({1, 2, 5}, True, LAYERS)
     spoil(folder / "weights")
     assert not b.library.share(model.digest).is_sure
-    assert not await b.library.settle_doubts(model.digest)
+    await b.library.settle_doubts(model.digest)
     assert b.library.share(model.digest) == replace(share, layers={1, 5})
 
     stuck = asyncio.create_task(b.obtain(model, range(2)))
@@ -373,6 +375,51 @@ async def test_freed_layers_become_holes_that_are_declared_and_fetched_again_and
     assert b.library.share(model.digest).layers == {1}
     stuck.cancel()
     assert weights(await b.obtain(model, ALL, a)) == weights(model.path)
+
+
+@in_cluster
+async def test_layers_whose_freeing_failed_halfway_are_fetched_again(cluster, monkeypatch):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    await b.obtain(model, ALL, a)
+
+    def fail_halfway(descriptor, start, end):
+        free_range(descriptor, start, (start + end) // 2)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(copies, "free_range", fail_halfway)
+    with pytest.raises(BatonError, match="is full"):
+        await b.library.free(model.digest, lambda: {3})
+    assert weights(await b.obtain(model, ALL, a)) == weights(model.path)
+
+
+@in_cluster
+async def test_a_stored_file_that_was_touched_counts_only_for_the_layers_that_are_still_right(cluster):
+    (a,) = await shelves(cluster, "a")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+
+    async def touched(time_s):
+        os.utime(model.path / "weights", (time_s, time_s))
+        assert not a.library.share(model.digest).is_intact
+        await a.library.settle_doubts(model.digest)
+        share = a.library.share(model.digest)
+        return share.is_intact, share.layers, a.library.unsound_layers(model.digest)
+
+    assert await touched(1) == (True, {*ALL}, set())
+    spoil(model.path / "weights")
+    assert await touched(2) == (False, {*ALL} - {2}, {2})
+    (model.path / "weights").unlink()  # which does not disturb a worker
+    assert (a.library.share(model.digest).layers, a.library.unsound_layers(model.digest)) == (set(), set())
+
+
+@in_cluster
+async def test_a_model_that_another_build_imports_again_still_answers_to_its_old_digest(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    uncut = Manifest(format=model.manifest.format, files=["weights"], cpu=model.manifest.cpu)
+    again = import_model(Told(a.state.models, uncut), shutil.copytree(model.path, a.state.root / "again"), "alpha")
+    assert again.digest != model.digest and a.library.share(model.digest).is_intact
+    assert weights(await b.obtain(model, range(2), a)) == expected(model, range(2))
 
 
 @in_cluster

@@ -1,0 +1,66 @@
+"""A model of the store as pieces, the way that `Copy` has a copy. Everything here blocks."""
+
+import mmap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from baton_agent.models.catalogue import Contents
+from baton_agent.models.editions import editions
+from baton_agent.models.files import read_range, stamp
+from baton_agent.models.record import read_record
+from baton_agent.models.store import FILES
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    files: Path
+    contents: Contents
+    mtimes_ns: dict[str, int]
+    # By piece: how its file looked when it was hashed, and whether it was right.
+    _checked: dict[int, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, folder: Path) -> list[Self]:
+        """One for each digest that the model has had."""
+        record = read_record(folder)
+        mtimes_ns = {file: facts.mtime_ns for file, facts in record.files.items()}
+        catalogues = {record.catalogue.serialise(), *editions(folder)}
+        return [cls(folder.name, folder / FILES, Contents(each), mtimes_ns) for each in catalogues]
+
+    def survey(self) -> tuple[set[int], set[int]]:
+        """The pieces that are held, and those among them that are in doubt. It reads no file."""
+        verdicts = self._verdicts()
+        held = {number for number, is_right in verdicts.items() if is_right is not False}
+        return held, {number for number in held if verdicts[number] is None}
+
+    def held(self) -> set[int]:
+        return self.survey()[0]
+
+    def unsound(self) -> set[int]:
+        """Not those of a file that has gone, since a worker keeps what it has opened, and a store is not mended."""
+        return {number for number, is_right in self._verdicts().items() if is_right is False}
+
+    def check(self, number: int) -> None:
+        piece = self.contents.pieces[number]
+        found, content = stamp(self.files / piece.file), self.read(number)
+        self._checked[number] = (found, content is not None and piece.matches(content))
+
+    def read(self, number: int) -> mmap.mmap | None:
+        """Unhashed, since whoever receives a piece checks it."""
+        piece = self.contents.pieces[number]
+        return read_range(self.files / piece.file, piece.start, piece.end)
+
+    def _verdicts(self) -> dict[int, bool | None]:
+        """Whether each piece is right, of the files that have their size. None if that is not known."""
+        verdicts: dict[int, bool | None] = {}
+        for file, numbers in self.contents.numbers.items():
+            found = stamp(self.files / file)
+            if found[:2] == (self.contents.sizes[file], self.mtimes_ns[file]):
+                verdicts |= dict.fromkeys(numbers, True)
+            elif found[:1] == (self.contents.sizes[file],):
+                for number in numbers:
+                    looked, is_right = self._checked.get(number, ((), False))
+                    verdicts[number] = is_right if looked == found else None
+        return verdicts
