@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import json
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -117,16 +118,15 @@ def finish_move(root: Path) -> None:
         link, arrived = root / name, place / ARRIVING / name
         is_former = not (link.is_symlink() and link.readlink() == place / name) if record.place else arrived.exists()
         if is_former and os.path.lexists(link):
-            link.rename(root / f"{_LEAVING}{name}")
+            link.rename(root / f"{_LEAVING}{secrets.token_hex(8)}")  # an earlier move may have left one behind
         if arrived.exists():
             arrived.rename(place / name)
     if record.place:
         _link(root, place)
     sync(place)
     sync(root)
-    with contextlib.suppress(
-        OSError, StoreMissing
-    ):  # the old disk may be failing, and that may be why the store has left it
+    # The old disk may be failing, and that may be why the store has left it.
+    with contextlib.suppress(OSError, StoreMissing):
         for path in (place / ARRIVING, *root.glob(f"{_LEAVING}*")):
             delete(path)
         if record.former_place:

@@ -106,6 +106,18 @@ def test_a_move_that_is_killed_at_any_point_loses_nothing_and_can_be_finished(fu
     assert seen == {start, goal}
 
 
+def test_what_one_move_could_not_delete_does_not_stop_the_next(full, tmp_path):
+    (busy := full.uploads / "busy").mkdir()
+    before = held(full.root)
+    subprocess.run(["mount", "-t", "tmpfs", "none", busy], check=True)
+    try:
+        for place in (tmp_path / "first", tmp_path / "second"):
+            moving.move(full, place, quietly)
+            assert held(place) == before
+    finally:
+        subprocess.run(["umount", *full.root.glob(".*/busy")], check=True)
+
+
 def test_a_volume_that_is_too_small_or_fills_up_leaves_all_as_it_was(full, disk, leave):
     (full.uploads / f"{'c' * 28}.data").write_bytes(bytes(2 * MB))
     before = held(full.root)
