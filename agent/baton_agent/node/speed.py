@@ -1,4 +1,8 @@
-"""How fast this host reads memory, which is what bounds decoding."""
+"""How fast this host moves memory, which is what bounds decoding. Placement ranks hosts by it.
+
+Every node needs this figure, so it takes no job and little memory. It counts writes too, and so predicts no speed:
+`gauge` measures for that, when a plan asks.
+"""
 
 import ctypes
 import functools

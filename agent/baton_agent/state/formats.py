@@ -120,7 +120,7 @@ def stopped(state: "StateFolder", why: str) -> Iterator[None]:
 
 
 def set_aside(root: Path, occasion: str) -> Path:
-    """Copies the small files to a folder that Baton never uses again, nor deletes short of a purge."""
+    """Copies the small files to a folder that Baton never uses again. Housekeeping deletes the oldest rollbacks'."""
     name = f"before-{occasion}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     folder = root / SET_ASIDE / f"{name}-{len(list(root.glob(f'{SET_ASIDE}/before-*'))) + 1}"
     _keep(root, folder)
