@@ -31,7 +31,7 @@ from baton_contract.worker_pb2 import GenerateRequest
 
 
 def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> FastAPI:
-    app, router, cluster = FastAPI(openapi_url=None), agent.router, agent.cluster
+    app, cluster = FastAPI(openapi_url=None), agent.cluster
     for failure in (BatonError, OSError):
         app.add_exception_handler(failure, _refusal)
 
@@ -77,19 +77,6 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     async def withdraw(order: Order) -> bool:
         return await orders.send(cluster, orders.WITHDRAW, order)
 
-    @app.get("/control/cargo")
-    async def cargo(name: str) -> View:
-        """Which files a deployment was made from."""
-        listing = _listings(router, name)[0]
-        if listing.adapter:
-            return {"content": listing.adapter.content}
-        cargo = listing.placements[0].cargo
-        return {"content": cargo.content, "format": cargo.format}
-
-    @app.post("/control/generate")
-    async def generate(name: str, request: Request, replica: int | None = None) -> Response:
-        return _as_lines(_events(router, name, replica, GenerateRequest.FromString(await request.body())))
-
     @app.get("/control/figures")
     async def figures() -> View:
         return await metrics.cluster_figures(cluster)
@@ -101,6 +88,7 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     app.get("/control/promote")(agent.promotion.consider)
     app.post("/control/promote")(agent.promotion.promote)
     app.include_router(_key_routes(keys))
+    app.include_router(_verification_routes(agent.router))
     app.include_router(journal_routes(cluster))
     app.include_router(report_routes(cluster, agent.state))
     app.include_router(training_routes(Desk(cluster)))
@@ -134,6 +122,26 @@ def _key_routes(keys: Keys) -> APIRouter:
 def _describe_key(key: Key) -> View:
     created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(key.created_ns // 10**9))
     return {"name": key.name, "id": key.id, "created_at": created_at, "max_in_flight": key.max_in_flight}
+
+
+def _verification_routes(router: Router) -> APIRouter:
+    """For `baton verify NAME`."""
+    routes = APIRouter(prefix="/control")
+
+    @routes.get("/cargo")
+    async def cargo(name: str) -> View:
+        """Which files a deployment was made from."""
+        listing = _listings(router, name)[0]
+        if listing.adapter:
+            return {"content": listing.adapter.content}
+        cargo = listing.placements[0].cargo
+        return {"content": cargo.content, "format": cargo.format}
+
+    @routes.post("/generate")
+    async def generate(name: str, request: Request, replica: int | None = None) -> Response:
+        return _as_lines(_events(router, name, replica, GenerateRequest.FromString(await request.body())))
+
+    return routes
 
 
 def _listings(router: Router, name: str) -> list[Listing]:
