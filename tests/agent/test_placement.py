@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from baton_agent.coordinator import placement
-from baton_agent.coordinator.estimate import Usage
+from baton_agent.coordinator.estimate import Capacity, Span, Usage, estimate_slice
 from baton_agent.coordinator.placement import DoesNotFit, Host, Wishes, remaining
 from baton_agent.errors import BatonError
 from baton_agent.node.resources import Card, Resources
@@ -58,6 +58,19 @@ def test_every_term_is_counted_where_it_belongs():
     assert whole.host == Usage(2600 * MB, 4 * 8000 * 224, scratch + 539 * MB)
     assert first.host == Usage(1800 * MB, 2 * 8000 * 224, scratch + 530 * MB)
     assert last.host == Usage(1800 * MB, 2 * 8000 * 224, scratch + 409 * MB)
+
+
+def test_only_a_last_slice_with_little_else_needs_room_to_load_its_head_twice():
+    manifest = model(4, gguf=True, head_loading_bytes=2 * GB)
+    short, long = (estimate_slice(manifest, Capacity(16, 1, 16), "", [Span(None, range(n, 4))]) for n in (3, 1))
+    assert short.estimated_bytes == 2 * GB + 400 * MB
+    assert long.host == Usage(2200 * MB, 3 * 8000 * 16, 501 * MB)
+
+
+def test_only_a_processor_with_amx_is_charged_its_larger_weights_and_a_copy_of_a_tied_head():
+    manifest = model(4, gguf=True, tied_bytes=GB, amx_bytes=[40 * MB] * 4)
+    plain, amx = (place(manifest, replace(host(64), has_amx=each), Wishes(1, 100, 2)).host for each in (False, True))
+    assert amx == plain + Usage(weights_bytes=GB + 160 * MB)
 
 
 def test_a_card_holds_weights_and_cache_and_the_host_holds_the_runtime():

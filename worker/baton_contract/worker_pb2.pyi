@@ -261,20 +261,24 @@ class Work(_message.Message):
         KIND_FIELD_NUMBER: _builtins.int
         VALUES_FIELD_NUMBER: _builtins.int
         SIZE_BYTES_FIELD_NUMBER: _builtins.int
+        OF_EXPERTS_FIELD_NUMBER: _builtins.int
         kind: _builtins.int
         """A ggml_type. 0 in safetensors, where all arithmetic is float32."""
         values: _builtins.int
         size_bytes: _builtins.int
+        of_experts: _builtins.bool
+        """Only in a GGUF, whose experts have kernels of their own."""
         def __init__(
             self,
             *,
             kind: _builtins.int = ...,
             values: _builtins.int = ...,
             size_bytes: _builtins.int = ...,
+            of_experts: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "size_bytes", b"size_bytes", "values", b"values"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "of_experts", b"of_experts", "size_bytes", b"size_bytes", "values", b"values"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -282,12 +286,17 @@ class Work(_message.Message):
     ATTENTION_VALUES_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     INTERPRETED_FIELD_NUMBER: _builtins.int
+    ATTENTION_HEADS_FIELD_NUMBER: _builtins.int
+    WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
     attention_values: _builtins.int
     """Multiplied for each earlier token."""
     experts: _builtins.int
     """That a token is sent to."""
     interpreted: _builtins.bool
     """Python runs it, module by module."""
+    attention_heads: _builtins.int
+    window_tokens: _builtins.int
+    """The most earlier tokens that it attends to. 0 is all."""
     @_builtins.property
     def products(self) -> _containers.RepeatedCompositeFieldContainer[Global___Work.Product]: ...
     def __init__(
@@ -297,10 +306,12 @@ class Work(_message.Message):
         attention_values: _builtins.int = ...,
         experts: _builtins.int = ...,
         interpreted: _builtins.bool = ...,
+        attention_heads: _builtins.int = ...,
+        window_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_values", b"attention_values", "experts", b"experts", "interpreted", b"interpreted", "products", b"products"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_heads", b"attention_heads", "attention_values", b"attention_values", "experts", b"experts", "interpreted", b"interpreted", "products", b"products", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,6 +478,8 @@ class Footprint(_message.Message):
     EMBEDDING_BYTES_FIELD_NUMBER: _builtins.int
     HEAD_BYTES_FIELD_NUMBER: _builtins.int
     TIED_BYTES_FIELD_NUMBER: _builtins.int
+    AMX_BYTES_FIELD_NUMBER: _builtins.int
+    HEAD_LOADING_BYTES_FIELD_NUMBER: _builtins.int
     SCRATCH_BYTES_FIELD_NUMBER: _builtins.int
     SCRATCH_BYTES_PER_CONTEXT_TOKEN_FIELD_NUMBER: _builtins.int
     SCRATCH_BYTES_PER_CACHE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -481,6 +494,8 @@ class Footprint(_message.Message):
     """Last slice, with the final norm."""
     tied_bytes: _builtins.int
     """Counted in both of the above, but held once by a slice that is both first and last."""
+    head_loading_bytes: _builtins.int
+    """A last slice that is not first holds this much on the CPU while it loads its head, and nothing else yet."""
     scratch_bytes: _builtins.int
     """Overhead on the device, for every slice, at the largest step."""
     scratch_bytes_per_context_token: _builtins.int
@@ -505,6 +520,10 @@ class Footprint(_message.Message):
 
     @_builtins.property
     def cache_bytes_per_token(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def amx_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What a processor with AMX adds to each layer of a GGUF, and with the last to its head. There no head is tied."""
+
     def __init__(
         self,
         *,
@@ -513,6 +532,8 @@ class Footprint(_message.Message):
         embedding_bytes: _builtins.int = ...,
         head_bytes: _builtins.int = ...,
         tied_bytes: _builtins.int = ...,
+        amx_bytes: _abc.Iterable[_builtins.int] | None = ...,
+        head_loading_bytes: _builtins.int = ...,
         scratch_bytes: _builtins.int = ...,
         scratch_bytes_per_context_token: _builtins.int = ...,
         scratch_bytes_per_cache_token: _builtins.int = ...,
@@ -524,7 +545,7 @@ class Footprint(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes_per_token", b"cache_bytes_per_token", "embedding_bytes", b"embedding_bytes", "grammar_bytes", b"grammar_bytes", "head_bytes", b"head_bytes", "layer_bytes", b"layer_bytes", "logits_bytes_per_sequence", b"logits_bytes_per_sequence", "runtime_bytes", b"runtime_bytes", "scratch_bytes", b"scratch_bytes", "scratch_bytes_per_cache_token", b"scratch_bytes_per_cache_token", "scratch_bytes_per_context_token", b"scratch_bytes_per_context_token", "template_bytes", b"template_bytes", "tied_bytes", b"tied_bytes", "tokenizer_bytes", b"tokenizer_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amx_bytes", b"amx_bytes", "cache_bytes_per_token", b"cache_bytes_per_token", "embedding_bytes", b"embedding_bytes", "grammar_bytes", b"grammar_bytes", "head_bytes", b"head_bytes", "head_loading_bytes", b"head_loading_bytes", "layer_bytes", b"layer_bytes", "logits_bytes_per_sequence", b"logits_bytes_per_sequence", "runtime_bytes", b"runtime_bytes", "scratch_bytes", b"scratch_bytes", "scratch_bytes_per_cache_token", b"scratch_bytes_per_cache_token", "scratch_bytes_per_context_token", b"scratch_bytes_per_context_token", "template_bytes", b"template_bytes", "tied_bytes", b"tied_bytes", "tokenizer_bytes", b"tokenizer_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,6 +89,8 @@ class Desire(Record):
 def _add(footprint: Footprint, draft: Footprint, parallel: int) -> None:
     footprint.embedding_bytes += sum(draft.layer_bytes) + draft.embedding_bytes + draft.head_bytes - draft.tied_bytes
     footprint.embedding_bytes += draft.scratch_bytes + draft.logits_bytes_per_sequence * parallel
+    if footprint.amx_bytes:
+        footprint.amx_bytes[0] += sum(draft.amx_bytes) + draft.tied_bytes
     # The cache holds at least a context.
     scratch_bytes = draft.scratch_bytes_per_cache_token + draft.scratch_bytes_per_context_token
     footprint.cache_bytes_per_token[0] += sum(draft.cache_bytes_per_token) + scratch_bytes

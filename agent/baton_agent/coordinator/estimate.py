@@ -91,7 +91,9 @@ def with_quantised_cache(manifest: Manifest) -> Manifest:
     return changed
 
 
-def estimate_slice(manifest: Manifest, capacity: Capacity, node: str, spans: Sequence[Span]) -> SlicePlan:
+def estimate_slice(
+    manifest: Manifest, capacity: Capacity, node: str, spans: Sequence[Span], *, has_amx: bool = False
+) -> SlicePlan:
     """One worker that runs `spans`, which are consecutive, with any span on the CPU first."""
     first_layer, end_layer = spans[0].layers.start, spans[-1].layers.stop
     on_cards = [(span.card, span.layers) for span in spans if span.card]
@@ -100,7 +102,7 @@ def estimate_slice(manifest: Manifest, capacity: Capacity, node: str, spans: Seq
     last_bytes = footprint.grammar_bytes if end_layer == layer_count(manifest) else 0
     host = Usage(overhead_bytes=footprint.runtime_bytes + first_bytes + last_bytes)
     if spans[0].card is None:
-        host += device_usage(manifest, capacity, spans[0].layers, on_card=False)
+        host += device_usage(manifest, capacity, spans[0].layers, on_card=False, has_amx=has_amx)
     elif manifest.format == FORMAT_GGUF:
         # llama.cpp builds a step's inputs and masks on the host, wherever the layers are.
         host += Usage(overhead_bytes=_scratch_bytes(manifest.cpu, capacity))
@@ -117,18 +119,25 @@ def estimate_slice(manifest: Manifest, capacity: Capacity, node: str, spans: Seq
     )
 
 
-def device_usage(manifest: Manifest, capacity: Capacity, layers: range, *, on_card: bool, workers: int = 1) -> Usage:
+def device_usage(
+    manifest: Manifest, capacity: Capacity, layers: range, *, on_card: bool, workers: int = 1, has_amx: bool = False
+) -> Usage:
     """What `layers` need on the device that computes them, when `workers` slices share them out."""
     footprint = manifest.cuda if on_card else manifest.cpu
     embeds = layers.start == 0
     has_head = layers.stop == layer_count(manifest)
     weights_bytes = sum(footprint.layer_bytes[layers.start : layers.stop])
     weights_bytes += embeds * footprint.embedding_bytes + has_head * footprint.head_bytes
-    if embeds and has_head and workers == 1:
+    if has_amx and footprint.amx_bytes:
+        weights_bytes += sum(footprint.amx_bytes[layers.start : layers.stop])
+    elif embeds and has_head and workers == 1:
         weights_bytes -= footprint.tied_bytes
     cache_bytes = sum(footprint.cache_bytes_per_token[layers.start : layers.stop]) * capacity.cache_tokens
     logits_bytes = has_head * footprint.logits_bytes_per_sequence * capacity.parallel
-    return Usage(weights_bytes, cache_bytes, workers * _scratch_bytes(footprint, capacity) + logits_bytes)
+    overhead_bytes = workers * _scratch_bytes(footprint, capacity) + logits_bytes
+    if has_head and not embeds:
+        overhead_bytes = max(overhead_bytes, footprint.head_loading_bytes - weights_bytes - cache_bytes)
+    return Usage(weights_bytes, cache_bytes, overhead_bytes)
 
 
 def _scratch_bytes(footprint: Footprint, capacity: Capacity) -> int:

@@ -59,7 +59,8 @@ def layouts(
             for piece in _balanced_cut(manifest, share, [1] * device.workers)
         ]
         workers = [spans] if one_worker else [[span] for span in spans]
-        yield tuple(estimate_slice(manifest, capacity, host.id, worker) for worker in workers)
+        has_amx = host.resources.has_amx
+        yield tuple(estimate_slice(manifest, capacity, host.id, worker, has_amx=has_amx) for worker in workers)
 
 
 def usable_cards(manifest: Manifest, host: Host) -> tuple[Card, ...]:

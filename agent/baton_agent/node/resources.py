@@ -1,5 +1,6 @@
 """What this host can give to workers: memory, cores and CUDA cards."""
 
+import functools
 import logging
 import math
 import os
@@ -34,6 +35,7 @@ class Resources:
     cores: int
     cards: tuple[Card, ...] = ()
     bytes_per_s: float = 10e9  # Memory bandwidth, with all of `cores` at work.
+    has_amx: bool = False  # Then llama.cpp holds some weights in a larger form.
 
 
 def measure() -> Resources:
@@ -41,7 +43,12 @@ def measure() -> Resources:
     root = Path("/")
     cards, _ = own_cards()
     cores = usable_cores(root, os.sched_getaffinity(0))
-    return Resources(free_memory_bytes(root), cores, cards, speed.memory_bytes_per_s(cores))
+    return Resources(free_memory_bytes(root), cores, cards, speed.memory_bytes_per_s(cores), has_amx())
+
+
+@functools.cache
+def has_amx() -> bool:
+    return "amx_int8" in _read(Path("/proc/cpuinfo")).split()
 
 
 def free_memory_bytes(root: Path) -> int:

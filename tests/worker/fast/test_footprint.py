@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from baton_agent.coordinator.estimate import Capacity, Span, estimate_slice
+from baton_agent.node.resources import has_amx
 from baton_contract.worker_pb2 import QuantisedCache
 from baton_worker.fast.files import read_model
 from baton_worker.fast.footprint import cpu_footprint, cuda_footprint
@@ -27,7 +28,8 @@ def test_a_full_cache_stays_within_the_estimate_and_torch_stays_out(layers):
     cache_tokens, parallel = 528, 6
     manifest = inspect(smol_gguf())
     manifest.cpu.template_bytes = manifest.cpu.grammar_bytes = 0  # `peak` runs a slice, with no engine
-    estimate = estimate_slice(manifest, Capacity(256, parallel, cache_tokens), "", [Span(None, layers)]).estimated_bytes
+    capacity = Capacity(256, parallel, cache_tokens)
+    estimate = estimate_slice(manifest, capacity, "", [Span(None, layers)], has_amx=has_amx()).estimated_bytes
     arguments = map(str, [smol_gguf(), layers.start, layers.stop, cache_tokens, parallel])
     command = [sys.executable, "-m", "tests.worker.fast.peak", *arguments]
     report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
@@ -75,3 +77,19 @@ def test_a_tied_head_is_free_on_the_cpu_and_a_copy_on_a_card_or_in_a_slice(tmp_p
     assert cpu.tied_bytes > embedding_bytes
     assert whole_head_bytes > norm_bytes
     assert (cuda.embedding_bytes, cuda.head_bytes) == (0, embedding_bytes + whole_head_bytes)
+
+
+def test_a_head_is_counted_once_and_twice_only_while_it_loads(tmp_path):
+    cpu = inspect(write_model(tmp_path / "tiny.gguf")).cpu
+    head_bytes = 4 * len(TOKENS) * WIDTH
+    assert cpu.tied_bytes < head_bytes / 10
+    assert cpu.head_loading_bytes == 2 * head_bytes
+
+
+def test_amx_adds_four_bytes_to_each_block_of_q8_0_and_nothing_on_a_card():
+    manifest, tensors = inspect(smol_gguf()), read_model(smol_gguf()).tensors
+    head_bytes = tensors["token_embd.weight"].size_bytes
+    *layers, last = manifest.cpu.amx_bytes
+    assert layers == pytest.approx([size * 4 / 34 for size in manifest.cpu.layer_bytes[:-1]], rel=0.01)
+    assert last - layers[0] == head_bytes * 4 / 34
+    assert not manifest.cuda.amx_bytes

@@ -1,5 +1,6 @@
 """Bounds a model's memory, from llama.cpp's own account of what it would allocate."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ import llama_cpp
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, Footprint, QuantisedCache
 from baton_worker.engine.backend import ModelError
 from baton_worker.engine.footprint import TEMPLATE_BYTES, grammar_bytes
-from baton_worker.fast.files import Header, layer_of
+from baton_worker.fast.files import Header, Tensor, layer_of
 from baton_worker.fast.library import log, native
 from baton_worker.fast.model import POOL_GRAIN_TOKENS, Context, Model
 from baton_worker.fast.slicing import EMBEDDING, HEAD, embedding_stand_in, why_not_sliceable
+from baton_worker.fast.work import OF_EXPERTS
 
 _MIB = 2**20
 # The interpreter, numpy, gRPC, llama.cpp's libraries, and what malloc keeps after the load.
@@ -31,6 +33,13 @@ _HIDDEN_COPIES = 12
 # llama.cpp rounds a step up to a multiple of the sequences, which can nearly double its compute buffer, and leaves
 # out of its account the copy in which it quantises a product's input.
 _COMPUTE_FACTOR = 3
+# What AMX's layout adds to each block of these types, in any weights but experts' (ggml-cpu/amx/mmq.cpp).
+_AMX_BLOCK_BYTES = {
+    llama_cpp.GGML_TYPE_Q8_0: 4,
+    llama_cpp.GGML_TYPE_Q4_K: 4,
+    llama_cpp.GGML_TYPE_Q5_K: 4,
+    llama_cpp.GGML_TYPE_IQ4_XS: 2,
+}
 # CUDA's libraries and pinned buffers on the host, and its context and cuBLAS workspace on each card.
 _CUDA_HOST_BYTES = 1024 * _MIB
 _CUDA_CARD_BYTES = 768 * _MIB
@@ -103,8 +112,9 @@ def cpu_footprint(outline: Model, *, quantised_cache: bool = False) -> Footprint
         template_bytes=TEMPLATE_BYTES,
         grammar_bytes=grammar_bytes(outline.token_count),
     )
+    _allow_for_any_cpu(footprint, outline.header, spare_logits_bytes)
     if not why_not_sliceable(outline.header):
-        _allow_for_slices(footprint, outline, spare_logits_bytes)
+        _allow_for_slices(footprint, outline)
     return footprint
 
 
@@ -116,18 +126,36 @@ def tokenizer_bytes(header: Header) -> int:
     return _TOKENIZER_FACTOR * header.size_bytes
 
 
-def _allow_for_slices(footprint: Footprint, outline: Model, spare_logits_bytes: int) -> None:
-    """A weight that is repacked passes through a buffer of its own size. The largest go first, so in a whole model
-    that buffer is gone before the rest of the weights have arrived, but a slice may have little else.
-    """
+def _allow_for_any_cpu(footprint: Footprint, header: Header, spare_logits_bytes: int) -> None:
+    """llama.cpp's account is for this processor, and the model may run on another, whole or in slices."""
+    head = header.tensors.get(HEAD) or header.tensors[EMBEDDING]
+    width, token_count = head.shape[:2]
+    # With the final norm, and a bias.
+    own_head_bytes = head.size_bytes + 4 * (width + token_count) + spare_logits_bytes
+    whole_bytes = footprint.head_bytes
+    if not why_not_sliceable(header):
+        whole_bytes = min(whole_bytes, own_head_bytes)  # any more is what AMX added to the layers here
+        footprint.head_bytes = own_head_bytes + embedding_stand_in(header).size_bytes
+    footprint.head_bytes = max(footprint.head_bytes, own_head_bytes)
+    footprint.tied_bytes = footprint.head_bytes - whole_bytes
+    # A weight that is repacked passes through a buffer of its own size, and with AMX even a 16-bit one does. Those are
+    # loaded before any other, the largest first.
+    footprint.head_loading_bytes = 2 * head.size_bytes + _amx_bytes(head)
+    footprint.amx_bytes.extend([0] * len(footprint.layer_bytes))
+    footprint.amx_bytes[-1] += _amx_bytes(head)
+    for name, tensor in header.tensors.items():
+        if (layer := layer_of(name)) is not None and layer < len(footprint.layer_bytes):
+            footprint.amx_bytes[layer] += _amx_bytes(tensor) * (not name.endswith(OF_EXPERTS))
+
+
+def _amx_bytes(tensor: Tensor) -> int:
+    added_bytes = _AMX_BLOCK_BYTES.get(tensor.kind, 0)
+    return added_bytes * math.prod(tensor.shape) // int(native.ggml_blck_size(tensor.kind))
+
+
+def _allow_for_slices(footprint: Footprint, outline: Model) -> None:
+    """In a whole model, a weight's buffer is gone before the rest have arrived, but a slice may have little else."""
     tensor_bytes = _tensor_bytes(outline)
-    head_bytes = tensor_bytes.get(HEAD, tensor_bytes[EMBEDDING])
-    beside_bytes = embedding_stand_in(outline.header).size_bytes + spare_logits_bytes
-    last_slice_bytes = head_bytes + max(beside_bytes, head_bytes - footprint.layer_bytes[-1])
-    # The final norm, and a bias.
-    last_slice_bytes += 4 * (outline.width + outline.token_count)
-    footprint.tied_bytes = max(0, last_slice_bytes - footprint.head_bytes)
-    footprint.head_bytes += footprint.tied_bytes
     largest_bytes = max(size for name, size in tensor_bytes.items() if layer_of(name) is not None)
     hidden_bytes = _HIDDEN_COPIES * 4 * MAX_STEP_TOKENS * outline.width
     footprint.scratch_bytes = max(footprint.scratch_bytes + hidden_bytes, largest_bytes)
@@ -141,7 +169,8 @@ def cuda_footprint(outline: Model, cpu: Footprint) -> Footprint:
     cuda.CopyFrom(cpu)
     # The embedding, or what stands in for it, stays on the host, so a tied head is a copy of it.
     cuda.head_bytes -= cpu.tied_bytes
-    cuda.embedding_bytes = cuda.tied_bytes = 0
+    cuda.embedding_bytes = cuda.tied_bytes = cuda.head_loading_bytes = 0
+    cuda.ClearField("amx_bytes")
     if HEAD not in tensor_bytes:
         cuda.head_bytes += tensor_bytes.get(EMBEDDING, 0)
     # A long step borrows the card for the CPU's layers too, one at a time.

@@ -110,7 +110,7 @@ def slice_file(header: Header, layers: range) -> VirtualFile:
         # Granite scales whatever it is fed.
         numbers.pop("embedding_scale", None)
     if header.architecture == "gemma3":
-        numbers[_PATTERN] = _sliding_layers(header)[layers.start : layers.stop]
+        numbers[_PATTERN] = sliding_layers(header)[layers.start : layers.stop]
         if not numbers[_PATTERN].any():
             # llama.cpp ends the process for a window that no layer has.
             numbers.pop("attention.sliding_window", None)
@@ -142,7 +142,7 @@ def _own_numbers(header: Header) -> dict[str, Numbers]:
     return {key.removeprefix(prefix): value for key, value in header.numbers.items() if key.startswith(prefix)}
 
 
-def _sliding_layers(header: Header) -> Numbers:
+def sliding_layers(header: Header) -> Numbers:
     """Which of Gemma's layers have a window, and with it another base for their rotation."""
     pattern = _own_numbers(header).get(_PATTERN, np.array(_GEMMA_PERIOD))
     if pattern.ndim:

@@ -1,7 +1,6 @@
 """What a token costs in each layer of a GGUF model, and in its head."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 
 import llama_cpp
@@ -9,9 +8,9 @@ import llama_cpp
 from baton_contract.worker_pb2 import Work
 from baton_worker.fast.files import Tensor, layer_of
 from baton_worker.fast.model import Model
-from baton_worker.fast.slicing import EMBEDDING, HEAD
+from baton_worker.fast.slicing import EMBEDDING, HEAD, sliding_layers
 
-_OF_EXPERTS = "_exps.weight"
+OF_EXPERTS = "_exps.weight"
 
 
 def of_layers(outline: Model) -> list[Work]:
@@ -26,23 +25,28 @@ def of_layers(outline: Model) -> list[Work]:
     for name, tensor in header.tensors.items():
         if (layer := layer_of(name)) is not None and layer < len(layers):
             layers[layer][name] = tensor
-    return [_work(tensors, 0 if used is None else int(used.max()), attention_values) for tensors in layers]
+    works = [_work(tensors, 0 if used is None else int(used.max())) for tensors in layers]
+    # llama.cpp does not say which layers slide, and Gemma 3's rule is the only one known here.
+    slides = sliding_layers(header) if prefix == "gemma3" else [False] * len(works)
+    for work, is_sliding in zip(works, slides, strict=False):
+        work.attention_heads, work.attention_values = heads, attention_values
+        work.window_tokens = llama_cpp.llama_model_n_swa(outline.handle) if is_sliding else 0
+    return works
 
 
 def of_head(outline: Model) -> Work:
     tensors = outline.header.tensors
-    return _work({HEAD: tensors.get(HEAD) or tensors[EMBEDDING]}, 0, 0)
+    return _work({HEAD: tensors.get(HEAD) or tensors[EMBEDDING]}, 0)
 
 
-def _work(tensors: Mapping[str, Tensor], experts: int, attention_values: int) -> Work:
-    values, sizes = Counter[int](), Counter[int]()
+def _work(tensors: Mapping[str, Tensor], experts: int) -> Work:
+    products: dict[tuple[int, bool], Work.Product] = {}
     for name, tensor in tensors.items():
         if math.prod(tensor.shape[1:]) > 1:
-            used, held = (experts, tensor.shape[-1]) if name.endswith(_OF_EXPERTS) else (1, 1)
-            values[tensor.kind] += math.prod(tensor.shape) * used // held
-            sizes[tensor.kind] += tensor.size_bytes * used // held
-    return Work(
-        products=[Work.Product(kind=kind, values=values[kind], size_bytes=sizes[kind]) for kind in sorted(values)],
-        attention_values=attention_values,
-        experts=experts if any(name.endswith(_OF_EXPERTS) for name in tensors) else 0,
-    )
+            kind, of_experts = key = tensor.kind, name.endswith(OF_EXPERTS)
+            used, held = (experts, tensor.shape[-1]) if of_experts else (1, 1)
+            product = products.setdefault(key, Work.Product(kind=kind, of_experts=of_experts))
+            product.values += math.prod(tensor.shape) * used // held
+            product.size_bytes += tensor.size_bytes * used // held
+    has_experts = any(product.of_experts for product in products.values())
+    return Work(products=[products[key] for key in sorted(products)], experts=experts * has_experts)

@@ -14,13 +14,15 @@ from baton_worker.reference.skeleton import Place, Skeleton
 
 def of_layers(model: Skeleton) -> list[Work]:
     config, works = model.settings.config, []
-    for layer, places in zip(model.layers, model.layer_places, strict=True):
+    for layer, places, window in zip(model.layers, model.layer_places, model.settings.windows, strict=True):
         heads, groups = heads_of(layer, config), [each for each in layer.modules() if isinstance(each, Experts)]
         used = config.num_experts_per_tok if groups else 0
         shares = {module: used / experts.count for experts in groups for module in experts.modules()}
         work = Work(
             products=[_product(places, shares)],
             attention_values=heads.queries * (heads.key_width + heads.value_width),
+            attention_heads=heads.queries,
+            window_tokens=window,
             experts=used,
             interpreted=not _can_be_fused(layer),
         )
