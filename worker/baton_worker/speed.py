@@ -11,11 +11,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from llvmlite import binding
 
 from baton_contract.jobs import Progress
-from baton_contract.speed import Kernel, Speeds, Trial
+from baton_contract.speed import BATCH_TOKENS, Kernel, Speeds, Subject, Trial
+from baton_contract.worker_pb2 import MAX_STEP_TOKENS
 
 _MEMORY_ROUNDS = 12
 # A round in which the threads ran for this share of the time had the cores to itself.
@@ -23,13 +25,19 @@ _QUIET_SHARE = 0.85
 # Enough independent sums to hide a multiply-add's latency on two ports, and few enough to stay in registers.
 _SUMS = 12
 _TURNS = 2_000_000
+# About what an expert gets of a full step.
+_EXPERT_TOKENS = 16
+# llama.cpp attends for each of a few tokens as it does for one, which alone is too quick to time.
+_FEW_TOKENS, _EARLIER_TOKENS = 8, 2 * MAX_STEP_TOKENS
 
 
 def run(arguments: list[str], request: bytes, progress: Progress) -> bytes:
-    trial = Trial(**json.loads(request))
+    fields = json.loads(request)
+    trial = Trial(**fields | {"subject": Subject(**fields["subject"])})
     bytes_per_s, was_busy = _read_memory(trial.threads, trial.buffer_bytes)
-    kernels = {kind: _time_kernel(kind, trial.buffer_bytes) for kind in trial.kinds}
-    speeds = Speeds(trial.threads, bytes_per_s, _multiply_adds_per_s(), kernels, was_busy)
+    speeds = Speeds(trial.threads, bytes_per_s, _multiply_adds_per_s(), {}, was_busy)
+    if trial.subject.kinds:
+        speeds = _with_llama_cpp(speeds, trial.subject, trial.buffer_bytes)
     return json.dumps(dataclasses.asdict(speeds)).encode()
 
 
@@ -107,12 +115,33 @@ def _multiply_adds_per_s() -> float:
         return _TURNS * _SUMS * lanes / _least_s(lambda: spin((ctypes.c_float * lanes)()), rounds=5)
 
 
-def _time_kernel(kind: int, buffer_bytes: int) -> Kernel:
-    from baton_worker.fast.sample import BATCH_TOKENS, Sample
+def _with_llama_cpp(speeds: Speeds, subject: Subject, buffer_bytes: int) -> Speeds:
+    from baton_worker.fast.sample import Sample
 
-    def values_per_s(size_bytes: int, tokens: int, rounds: int) -> float:
-        sample = Sample(kind, size_bytes)
+    def values_per_s(sample: Sample, tokens: int, rounds: int) -> float:
         return tokens * sample.values / _least_s(lambda: sample.step(tokens), rounds)
 
-    # A batch is bound by arithmetic, so one layer tells as much as many.
-    return Kernel(values_per_s(buffer_bytes, 1, rounds=5), values_per_s(0, BATCH_TOKENS, rounds=3))
+    def kernel(kind: int) -> Kernel:
+        lone_values_per_s = values_per_s(Sample.of_weights(kind, buffer_bytes), 1, rounds=5)
+        # A batch is bound by arithmetic, so one layer tells as much as many.
+        return Kernel(lone_values_per_s, values_per_s(Sample.of_weights(kind, 0), BATCH_TOKENS, rounds=3))
+
+    def attention() -> Kernel:
+        sample = Sample.of_attention(subject.head_width, quantised_cache=subject.quantised_cache)
+        for start in range(0, _EARLIER_TOKENS, MAX_STEP_TOKENS):
+            sample.step(MAX_STEP_TOKENS, start)
+        # Whatever a step costs with no earlier tokens is not theirs.
+        late_s, early_s = (
+            {count: _least_s(partial(sample.step, count, earlier), rounds=5) for count in (_FEW_TOKENS, BATCH_TOKENS)}
+            for earlier in (_EARLIER_TOKENS, 0)
+        )
+        return Kernel(*(n * _EARLIER_TOKENS * sample.values / max(late_s[n] - early_s[n], 1e-6) for n in late_s))
+
+    return dataclasses.replace(
+        speeds,
+        kernels={kind: kernel(kind) for kind in subject.kinds},
+        expert_values_per_s={
+            kind: values_per_s(Sample.of_experts(kind), _EXPERT_TOKENS, rounds=3) for kind in subject.expert_kinds
+        },
+        attention=attention() if subject.head_width else None,
+    )

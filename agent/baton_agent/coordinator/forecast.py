@@ -7,17 +7,19 @@ that each node measured. The constants are what Baton itself adds, and are the s
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field, replace
 from itertools import pairwise
 
+from baton_agent.cache_type import CacheType
 from baton_agent.coordinator.estimate import SlicePlan, layer_count
 from baton_agent.coordinator.plan import Host, Plan
 from baton_agent.coordinator.timing import UNKNOWN_ROUND_TRIP_S, round_trip_s
 from baton_agent.node.resources import UNKNOWN_CARD_BYTES_PER_S
-from baton_contract.speed import Kernel, Speeds
+from baton_contract.chunks import STEP_ALONE_S, chunk_tokens
+from baton_contract.speed import BATCH_TOKENS, Kernel, Speeds, Subject
 from baton_contract.worker_pb2 import FORMAT_GGUF, MAX_STEP_TOKENS, Manifest, Work
 
-# Of a host's peaks, what the reference backend's kernels reach, and what attention does on either backend.
+# Of a host's peaks, what reading weights reaches, and what the reference backend's products and attention do.
 _MEMORY_SHARE = 0.9
 _ARITHMETIC_SHARE = 0.85
 _ATTENTION_SHARE = 0.5
@@ -30,12 +32,15 @@ _STEP_S = 1e-3
 _HOP_S = 1.5e-3
 # A template, the tokenizer and the API.
 _REQUEST_S = 15e-3
-# The scheduler cuts a prompt into chunks of about this size when several slices can work at once.
-_SPREAD_CHUNK_TOKENS = 64
+# Attention is timed on heads of whole q8_0 blocks, and none wider than llama.cpp's models have.
+_HEAD_GRAIN, _WIDEST_HEAD = 32, 512
 
 # Guesses. A card says only its memory's bandwidth, so its arithmetic is taken to be in the usual proportion to that.
 _CARD_MEMORY_SHARE = {True: 0.65, False: 0.17}  # by whether it is a GGUF: torch widens each block before using it
 _CARD_VALUES_PER_BYTE = {True: 35, False: 12}
+# For a step of this many tokens, llama.cpp sends each of the CPU's layers over the bus to the first card.
+_BORROWING_TOKENS = 32
+_BUS_BYTES_PER_S = 12e9
 
 
 @dataclass(frozen=True)
@@ -51,26 +56,45 @@ class _Device:
 
     bytes_per_s: float
     values_per_s: float
-    attention_values_per_s: float
-    kernels: Mapping[int, Kernel]  # where a type of weights has rates of its own
+    attention: Kernel
+    # Where a type of weights has rates of its own, by whether they are experts'.
+    kernels: Mapping[tuple[int, bool], Kernel] = field(default_factory=dict)
     interprets: bool = False
 
-    def time_s(self, work: Work, tokens: int) -> float:
+    def products_s(self, work: Work, tokens: int) -> float:
         total_s = _INTERPRETED_LAYER_S * (work.interpreted or self.interprets) * (1 + work.experts / 4)
         for product in work.products:
-            kernel = self.kernels.get(product.kind) or Kernel(self.values_per_s, self.values_per_s)
+            kernel = self.kernels.get((product.kind, product.of_experts), Kernel(self.values_per_s, self.values_per_s))
             lone_s = max(product.size_bytes / self.bytes_per_s, product.values / kernel.lone_values_per_s)
             total_s += max(lone_s, tokens * product.values / kernel.batch_values_per_s)
         return total_s
 
+    def layer_s(self, manifest: Manifest, layer: int, tokens: int, positions: range) -> float:
+        """For the average step of those that run these positions."""
+        work, footprint = manifest.layer_work[layer], manifest.cpu
+        # Between them, a step's tokens may be sent to every expert.
+        read_bytes = min(footprint.layer_bytes[layer], tokens * sum(each.size_bytes for each in work.products))
+        weights_s = max(read_bytes / self.bytes_per_s, self.products_s(work, tokens))
+        rate = self.attention.batch_values_per_s if tokens >= BATCH_TOKENS else self.attention.lone_values_per_s
+        pair_s = max(footprint.cache_bytes_per_token[layer] / self.bytes_per_s, tokens * work.attention_values / rate)
+        return _LAYER_S + _EXPERT_S * work.experts + weights_s + _seen_tokens(positions, work.window_tokens) * pair_s
 
-def kinds_to_time(manifest: Manifest) -> list[int]:
-    """The types of a GGUF's weights, less any that is too rare to matter."""
+
+def subject_to_time(manifest: Manifest, cache: CacheType | None) -> Subject:
+    """Less any type of weights that is too rare to matter."""
+    if manifest.format != FORMAT_GGUF:
+        return Subject()
+    products = [product for work in (*manifest.layer_work, manifest.head_work) for product in work.products]
     values = defaultdict[int, int](int)
-    for work in (*manifest.layer_work, manifest.head_work) if manifest.format == FORMAT_GGUF else ():
-        for product in work.products:
-            values[product.kind] += product.values
-    return sorted(kind for kind, count in values.items() if count >= 0.02 * sum(values.values()))
+    for product in products:
+        values[product.kind] += product.values
+    kinds = sorted(kind for kind, count in values.items() if count >= 0.02 * sum(values.values()))
+    expert_kinds = sorted({product.kind for product in products if product.of_experts} & {*kinds})
+    widths = (
+        work.attention_values // (2 * work.attention_heads) for work in manifest.layer_work if work.attention_heads
+    )
+    width = min(_WIDEST_HEAD, _HEAD_GRAIN * math.ceil(max(widths, default=0) / _HEAD_GRAIN))
+    return Subject(kinds, expert_kinds, width, cache == CacheType.Q8_0)
 
 
 def predict(
@@ -79,19 +103,35 @@ def predict(
     ring = [hosts[part.node] for part in plan.slices]
     links_s = sum(_hop_s(*link) for link in pairwise([*ring, ring[0]])) if len(ring) > 1 else 0
 
-    def lanes_s(tokens: int, earlier_tokens: float) -> list[float]:
+    def lanes_s(tokens: int, positions: range) -> list[float]:
         """A step's time on each set of devices that can work while the others do."""
         times_s = defaultdict[object, float](float)
         for part in plan.slices:
-            spans = _spans(manifest, part, hosts[part.node], speeds[part.node])
-            times_s[part.node, part.cards] += sum(_span_s(manifest, *span, tokens, earlier_tokens) for span in spans)
+            for device, layers in _spans(manifest, part, hosts[part.node], speeds[part.node], tokens):
+                times_s[part.node, part.cards] += sum(device.layer_s(manifest, n, tokens, positions) for n in layers)
+                # The embedding costs nothing, since a token reads one row, and the head sees only the last token.
+                if layers.stop == layer_count(manifest):
+                    times_s[part.node, part.cards] += device.products_s(manifest.head_work, 1)
         return list(times_s.values())
 
-    chunks = math.ceil(prompt_tokens / (_SPREAD_CHUNK_TOKENS if plan.lanes > 1 else MAX_STEP_TOKENS))
-    chunk_s = lanes_s(math.ceil(prompt_tokens / chunks), prompt_tokens / 2)
-    # The first chunk passes through every lane, and the others follow at the pace of the slowest.
-    first_token_s = _REQUEST_S + sum(chunk_s) + (chunks - 1) * max(chunk_s) + links_s
-    return Forecast(prompt_tokens, first_token_s, 1 / (_STEP_S + sum(lanes_s(1, prompt_tokens)) + links_s))
+    # The scheduler sizes each chunk by the time of the one before, which soon settles.
+    prompt, tokens = range(prompt_tokens), MAX_STEP_TOKENS
+    for _ in range(3):
+        round_s = plan.lanes * max(lanes_s(tokens, prompt)) + links_s
+        tokens = min(prompt_tokens, chunk_tokens(prompt_tokens, tokens * STEP_ALONE_S / round_s, plan.lanes))
+    chunk_s = lanes_s(tokens, prompt)
+    # The first chunk passes through every lane, and the others follow at the pace of the slowest, or of the whole ring,
+    # since no more steps are in flight than there are lanes.
+    pace_s = max(*chunk_s, (sum(chunk_s) + links_s) / plan.lanes)
+    first_token_s = _REQUEST_S + sum(chunk_s) + links_s + (prompt_tokens / tokens - 1) * pace_s
+    token_s = _STEP_S + sum(lanes_s(1, range(prompt_tokens, prompt_tokens + 1))) + links_s
+    return Forecast(prompt_tokens, first_token_s, 1 / token_s)
+
+
+def _seen_tokens(positions: range, window_tokens: int) -> float:
+    """How many earlier tokens one at these positions attends to, on average."""
+    edge = min(max(window_tokens or positions.stop, positions.start), positions.stop)
+    return ((edge**2 - positions.start**2) / 2 + (positions.stop - edge) * window_tokens) / len(positions)
 
 
 def _hop_s(one: Host, other: Host) -> float:
@@ -99,33 +139,36 @@ def _hop_s(one: Host, other: Host) -> float:
     return _HOP_S + (UNKNOWN_ROUND_TRIP_S if measured_s is None else measured_s) / 2
 
 
-def _spans(manifest: Manifest, part: SlicePlan, host: Host, speeds: Speeds) -> Iterator[tuple[_Device, range]]:
-    is_gguf, cores, start = manifest.format == FORMAT_GGUF, speeds.threads, part.first_layer + part.cpu_layers
-    if part.cpu_layers:
-        kernels = {
-            kind: Kernel(cores * each.lone_values_per_s, cores * each.batch_values_per_s)
-            for kind, each in speeds.kernels.items()
-            if is_gguf
-        }
-        peak = cores * speeds.float_values_per_s
-        cpu = _Device(
-            _MEMORY_SHARE * speeds.memory_bytes_per_s, _ARITHMETIC_SHARE * peak, _ATTENTION_SHARE * peak, kernels
-        )
-        yield cpu, range(part.first_layer, start)
+def _spans(
+    manifest: Manifest, part: SlicePlan, host: Host, speeds: Speeds, tokens: int
+) -> Iterator[tuple[_Device, range]]:
+    is_gguf, start = manifest.format == FORMAT_GGUF, part.first_layer + part.cpu_layers
     bandwidths = {card.uuid: card.bytes_per_s for card in host.resources.cards}
-    for uuid, count in zip(part.cards, part.card_layers, strict=True):
-        bandwidth = bandwidths.get(uuid, UNKNOWN_CARD_BYTES_PER_S)  # a running plan may have lost its card
-        bytes_per_s, values_per_s = _CARD_MEMORY_SHARE[is_gguf] * bandwidth, _CARD_VALUES_PER_BYTE[is_gguf] * bandwidth
-        card = _Device(bytes_per_s, values_per_s, _ATTENTION_SHARE * values_per_s, {}, interprets=not is_gguf)
+    # A running plan may have lost its card.
+    cards = [_card(bandwidths.get(uuid, UNKNOWN_CARD_BYTES_PER_S), is_gguf=is_gguf) for uuid in part.cards]
+    if part.cpu_layers:
+        borrows = cards and tokens >= _BORROWING_TOKENS
+        yield (
+            replace(cards[0], bytes_per_s=_BUS_BYTES_PER_S) if borrows else _cpu(speeds),
+            range(part.first_layer, start),
+        )
+    for card, count in zip(cards, part.card_layers, strict=True):
         yield card, range(start, start := start + count)
 
 
-def _span_s(manifest: Manifest, device: _Device, layers: range, tokens: int, earlier_tokens: float) -> float:
-    """The embedding costs nothing, since a token reads one row of it, and the head sees only a step's last token."""
-    total_s = device.time_s(manifest.head_work, 1) if layers.stop == layer_count(manifest) else 0.0
-    for layer in layers:
-        work = manifest.layer_work[layer]
-        reading_s = manifest.cpu.cache_bytes_per_token[layer] / device.bytes_per_s
-        attention_s = earlier_tokens * max(reading_s, tokens * work.attention_values / device.attention_values_per_s)
-        total_s += _LAYER_S + _EXPERT_S * work.experts + device.time_s(work, tokens) + attention_s
-    return total_s
+def _cpu(speeds: Speeds) -> _Device:
+    def together(lone_values_per_s: float, batch_values_per_s: float) -> Kernel:
+        return Kernel(speeds.threads * lone_values_per_s, speeds.threads * batch_values_per_s)
+
+    kernels = {(kind, False): together(*astuple(each)) for kind, each in speeds.kernels.items()}
+    for kind, rate in speeds.expert_values_per_s.items():
+        kernels[kind, True] = together(speeds.kernels[kind].lone_values_per_s, rate)
+    peak, attending = speeds.threads * speeds.float_values_per_s, _ATTENTION_SHARE * speeds.float_values_per_s
+    attention = together(*astuple(speeds.attention or Kernel(attending, attending)))
+    return _Device(_MEMORY_SHARE * speeds.memory_bytes_per_s, _ARITHMETIC_SHARE * peak, attention, kernels)
+
+
+def _card(bandwidth: float, *, is_gguf: bool) -> _Device:
+    values_per_s = _CARD_VALUES_PER_BYTE[is_gguf] * bandwidth
+    attention = Kernel(_ATTENTION_SHARE * values_per_s, _ATTENTION_SHARE * values_per_s)
+    return _Device(_CARD_MEMORY_SHARE[is_gguf] * bandwidth, values_per_s, attention, interprets=not is_gguf)

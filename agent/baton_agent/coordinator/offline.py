@@ -91,7 +91,7 @@ def preview(state: StateFolder, question: Question, progress: Progress) -> views
     for node in planned.to_time:
         progress("Timing this host", 0, 0)
         try:
-            speeds[node] = Gauge(state).speeds(planned.kinds)
+            speeds[node] = Gauge(state).speeds(planned.subject)
         except BatonError as error:
             speeds[node] = str(error)
     view = planned.view(speeds)

@@ -23,7 +23,7 @@ from baton_agent.models.foreseeing import Unstored
 from baton_agent.node import gauge
 from baton_agent.node.folder import StateFolder
 from baton_agent.replica_names import number_of
-from baton_contract.speed import Speeds
+from baton_contract.speed import Speeds, Subject
 
 USUAL_PROMPT_TOKENS = 500
 
@@ -55,8 +55,8 @@ class Preview:
         return {node for plan in self.plans.values() for node in plan.nodes if makes_text} & {*self.census.surveys}
 
     @property
-    def kinds(self) -> list[int]:
-        return forecast.kinds_to_time(self.desire.model.manifest)
+    def subject(self) -> Subject:
+        return forecast.subject_to_time(self.desire.model.manifest, self.desire.wishes.cache)
 
     @property
     def plan(self) -> views.View:
@@ -138,10 +138,10 @@ def serve_preview(cluster: Cluster, coordinator: Coordinator, state: StateFolder
         plans = await asyncio.to_thread(census.place_all, desire, beside, (), question.replicas or 1)
         return Preview(question, desire, dict(enumerate(plans, 1)), census)
 
-    async def time(node: str, kinds: list[int]) -> Speeds | str:
+    async def time(node: str, subject: Subject) -> Speeds | str:
         try:
             async with asyncio.timeout(gauge.TIME_LIMIT_S):
-                return await gauge.SPEEDS.ask(cluster.mesh, node, kinds)
+                return await gauge.SPEEDS.ask(cluster.mesh, node, subject)
         except (TimeoutError, StreamError):
             return "It did not answer."
         except BatonError as error:
@@ -150,6 +150,6 @@ def serve_preview(cluster: Cluster, coordinator: Coordinator, state: StateFolder
     async def answer(question: Question) -> views.View:
         preview = await (of_unstored(question, question.unstored) if question.unstored else of_stored(question))
         # One at a time, since several nodes may share a host.
-        return preview.view({node: await time(node, preview.kinds) for node in preview.to_time})
+        return preview.view({node: await time(node, preview.subject) for node in preview.to_time})
 
     PREVIEW.serve(cluster.mesh, answer)

@@ -7,7 +7,7 @@ from baton_agent.models.foreseeing import Unstored
 from baton_agent.models.store import Store
 from baton_agent.node import gauge, resources
 from baton_agent.node.inventory import Model
-from baton_contract.speed import Speeds
+from baton_contract.speed import Speeds, Subject
 from baton_contract.worker_pb2 import Work
 from tests.agent.coordinator.rig import HALF, MB
 
@@ -58,14 +58,16 @@ async def test_a_plan_shows_each_nodes_disk_before_and_after_the_weights_are_the
     assert untimed["notes"].count("No speed is predicted, because a could not be timed. It is too hot.") == 1
 
 
-async def test_figures_from_a_busy_moment_are_not_kept(rig, monkeypatch):
+async def test_figures_are_kept_unless_from_a_busy_moment_or_for_another_subject(rig, monkeypatch):
     answers = [Speeds(2, speed, 1, {}, was_busy=speed == 1) for speed in (1, 2, 3)]
     monkeypatch.setattr(gauge.Gauge, "_measure", lambda *_: answers.pop(0))
     cluster = rig.agent.cluster
-    assert [(await gauge.SPEEDS.ask(cluster.mesh, cluster.id, [])).memory_bytes_per_s for _ in range(3)] == [1, 2, 2]
+    subjects = [*[Subject([8], [], 64)] * 3, Subject([8], [], 64, quantised_cache=True)]
+    found = [await gauge.SPEEDS.ask(cluster.mesh, cluster.id, subject) for subject in subjects]
+    assert [each.memory_bytes_per_s for each in found] == [1, 2, 2, 3]
 
 
 def test_a_host_with_no_memory_to_spare_is_not_timed(monkeypatch):
     monkeypatch.setattr(resources, "free_memory_bytes", lambda _: 10**8)
     with pytest.raises(BatonError, match=r"Timing it takes .* of free memory"):
-        gauge.Gauge(None).speeds([])
+        gauge.Gauge(None).speeds(Subject())

@@ -4,21 +4,15 @@ import itertools
 import math
 from collections.abc import Mapping
 
+from baton_contract.chunks import MIN_CHUNK_TOKENS, STEP_ALONE_S, chunk_tokens
 from baton_contract.worker_pb2 import MAX_GUESSED_TOKENS, MAX_STEP_TOKENS, PAGE_TOKENS, Row, Step
 from baton_worker.engine.pool import Pool, Prefix, Sequence, common_length
 from baton_worker.engine.turns import Waiting
 
-# How long a step should take. Streams that are decoding wait for a whole step; a cancellation waits for two.
+# How long a step should take while streams are decoding, since they wait for the whole of it.
 _STEP_BESIDE_STREAMS_S = 0.5
-_STEP_ALONE_S = 10.0
 # Where streams are slow anyway, a step with a chunk may take this many times as long as theirs.
 _STREAM_SLOWDOWN = 3
-# Below this a step is bound by reading the weights, so a smaller chunk would be no quicker.
-_MIN_CHUNK_TOKENS = 32
-# The ring's other slices are idle while the first chunk goes in and the last comes out, so a prompt is cut into this
-# many chunks for each lane, of at least this size.
-_CHUNKS_FOR_EACH_LANE = 4
-_MIN_SPREAD_CHUNK_TOKENS = 64
 
 # How many tokens the slices lack of each running sequence, oldest first: none while its next token is in flight.
 type _Lacking = dict[Sequence, int]
@@ -100,7 +94,7 @@ class Scheduler:
         tokens = sum(len(row.tokens) for row in step.rows)
         if tokens == len(step.rows) > 0:
             self._stream_step_s = elapsed_s
-        elif tokens >= _MIN_CHUNK_TOKENS and elapsed_s > 0:  # a coarse clock may not have moved
+        elif tokens >= MIN_CHUNK_TOKENS and elapsed_s > 0:  # a coarse clock may not have moved
             self._tokens_per_s = tokens / elapsed_s
 
     def _uncached(self, sequence: Sequence) -> int:
@@ -194,8 +188,5 @@ class Scheduler:
         elif beside_streams:
             affordable = self._tokens_per_s * max(_STEP_BESIDE_STREAMS_S, _STREAM_SLOWDOWN * self._stream_step_s)
         else:
-            affordable = self._tokens_per_s * _STEP_ALONE_S
-        if self._lanes > 1:
-            spread = max(_MIN_SPREAD_CHUNK_TOKENS, prompt_tokens / (_CHUNKS_FOR_EACH_LANE * self._lanes))
-            affordable = min(affordable, spread)
-        return int(max(_MIN_CHUNK_TOKENS, affordable))
+            affordable = self._tokens_per_s * STEP_ALONE_S
+        return chunk_tokens(prompt_tokens, affordable, self._lanes)
