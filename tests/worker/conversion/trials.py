@@ -69,13 +69,10 @@ def trial(
     import torch
 
     from baton_contract.conversion import Order
-    from baton_contract.worker_pb2 import Row
     from baton_worker.conversion import converter, job
     from baton_worker.engine.backend import ModelError
-    from baton_worker.fast.inspection import inspect as inspect_gguf
     from baton_worker.reference.inspection import inspect
     from tests.parity.editing import edit_tensors, save_tekken, with_body
-    from tests.parity.fast_models import load_whole
     from tests.parity.proof import Oracle
     from tests.parity.tiny import CHAT_TEMPLATE, save_model
 
@@ -116,17 +113,27 @@ def trial(
     result |= {"reports": reports, "executed": (source / "executed").exists()}
     if result["needed_bytes"] <= free_bytes:
         (folder / "served").mkdir()
-        loaded = load_whole(
-            target := target.rename(folder / "served/tiny.gguf"),
-            layers=original.config.get_text_config().num_hidden_layers,
-        )
-        result["context_tokens"] = inspect_gguf(target).max_context_tokens
-        prompt = PROMPT[: result["context_tokens"]]
-        logits = loaded.slice.forward([Row(sequence=1, tokens=prompt, outputs=1)], None)[0]
-        expected = expected[len(prompt) - 1]
-        result["error"] = float((logits[: len(expected)] - expected[: len(logits)]).std() / expected.std())
-        result |= {"size_bytes": target.stat().st_size, "stop_ids": sorted(loaded.tokenizer.vocabulary.stop_ids)}
+        layers = original.config.get_text_config().num_hidden_layers
+        result |= measured(target.rename(folder / "served/tiny.gguf"), layers, expected)
     return result
+
+
+def measured(path, layers, expected):
+    """What llama.cpp makes of a converted file. `expected` has transformers' logits after each token of the prompt."""
+    from baton_contract.worker_pb2 import Row
+    from baton_worker.fast.inspection import inspect
+    from tests.parity.fast_models import load_whole
+
+    loaded, context_tokens = load_whole(path, layers=layers), inspect(path).max_context_tokens
+    prompt = PROMPT[:context_tokens]
+    logits = loaded.slice.forward([Row(sequence=1, tokens=prompt, outputs=1)], None)[0]
+    expected = expected[len(prompt) - 1]
+    return {
+        "context_tokens": context_tokens,
+        "error": float((logits[: len(expected)] - expected[: len(logits)]).std() / expected.std()),
+        "size_bytes": path.stat().st_size,
+        "stop_ids": sorted(loaded.tokenizer.vocabulary.stop_ids),
+    }
 
 
 def main():
