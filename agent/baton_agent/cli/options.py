@@ -17,7 +17,12 @@ Cache = Annotated[
 ]
 Replicas = Annotated[
     int | None,
-    typer.Option(min=1, max=MOST_REPLICAS, metavar="N", help="Pipelines under the one name. Default: as now, or 1."),
+    typer.Option(
+        min=1,
+        max=MOST_REPLICAS,
+        metavar="N",
+        help="Pipelines under the one name. By itself, it keeps a deployment's other options. Default: as now, or 1.",
+    ),
 ]
 Draft = Annotated[
     str | None, typer.Option(metavar="NAME", help="A small stored model of the same family, to guess with.")

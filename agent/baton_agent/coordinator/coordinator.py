@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Sequence
 
-from baton_agent.coordinator import adapters, health, replicas
+from baton_agent.coordinator import adapters, health, redeploying, replicas
 from baton_agent.coordinator.census import Census, find_models, stores
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.listings import Adapter, Listing, Listings, Placement, refuse_if_job, with_adapters
@@ -50,7 +50,9 @@ class Coordinator:
 
     async def plan(self, name: str, wishes: Wishes, count: int | None) -> tuple[list[Placement], list[str]]:
         """What `deploy` would run, and notes. It may have the memory of the deployment that it would replace."""
-        desire, unlisted = await self._find(name, wishes), []
+        deployed = self._wishes_of(name)
+        desire, unlisted = await self._find(name, redeploying.meant(wishes, count, deployed)), []
+        dropped = redeploying.notes(desire.wishes, deployed)
         if desire.model.base:
             adapter, desire = await self._find_base(desire, count)
             unlisted.append(adapter)
@@ -64,7 +66,7 @@ class Coordinator:
             await self._require_room(unlisted[0])
         notes = [adapters.note(each, is_deployed=bool(self._desired.replicas(desire.name))) for each in unlisted]
         carried = [*self._listings.adapters(desire.name, desire.model.content), *unlisted]
-        return [with_adapters(each, carried) for each in placements], notes
+        return [with_adapters(each, carried) for each in placements], [*notes, *dropped]
 
     def deploy(self, name: str, wishes: Wishes, count: int | None = None) -> Rollout:
         rollout = Rollout(name, wishes, count)
@@ -142,6 +144,10 @@ class Coordinator:
         replaced = [each for each in kept if each.current not in staying]
         return staying, replaced, [each for each in listed if each not in kept]
 
+    def _wishes_of(self, name: str) -> Wishes | None:
+        """Of a deployed model. An adapter runs with its base's."""
+        return next((each.wishes for each in self._desired.replicas(name) if not each.model.base), None)
+
     async def _find(self, name: str, wishes: Wishes) -> Desire:
         refuse_if_job(name)
         replicas.refuse_if_replica(name)
@@ -188,8 +194,9 @@ class Coordinator:
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
             async with self._turn:
-                desire = await self._find(rollout.name, rollout.wishes)
-                rollout.name = desire.name
+                deployed = self._wishes_of(rollout.name)
+                desire = await self._find(rollout.name, redeploying.meant(rollout.wishes, rollout.replicas, deployed))
+                rollout.name, rollout.notes = desire.name, tuple(redeploying.notes(desire.wishes, deployed))
                 await (self._deploy_adapter if desire.model.base else self._deploy_model)(rollout, desire)
         except (BatonError, OSError) as error:
             self._cluster.journal.record(DeploymentChanged(rollout.name, "abandoned", str(error)))

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
-from baton_agent.coordinator import awaiting, health
+from baton_agent.coordinator import awaiting, health, redeploying
 from baton_agent.coordinator.census import Census, OutOfReach, find_models
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.estimate import layer_count
 from baton_agent.coordinator.listings import Adapter, Cargo, Draft, Listing, Listings, Placement, Trouble, Wait
-from baton_agent.coordinator.plan import DoesNotFit, Plan
+from baton_agent.coordinator.plan import DoesNotFit, Plan, Wishes
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.diagnostics.events import DeploymentChanged
 from baton_agent.errors import BatonError
@@ -148,7 +148,8 @@ class Tending:
             reason = f"{lost} {error} {_outlook(listing)}".lstrip()
             changed = listing.but(trouble=Trouble(reason=reason, temporary=True), wait=None)
         except BatonError as error:
-            again = f"\n`baton deploy {deployment_of(listing.name)}` tries it again."
+            wishes = desire.wishes if (desire := self._desired.get(listing.name)) else Wishes()
+            again = f"\n`{redeploying.command(deployment_of(listing.name), wishes)}` tries it again."
             reason = f"{error}{'' if listing.job else again}"
             changed = listing.but(current=None, trouble=Trouble(reason=reason, temporary=False), wait=None)
         if self._listings.get(listing.name) == listing and _gist(changed) != _gist(listing):

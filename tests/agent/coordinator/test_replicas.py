@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from baton_agent.api.recovery import Router
+from baton_agent.cache_type import CacheType
 from baton_agent.cli.shell import _find_stage
 from baton_agent.cli.status import _details
-from baton_agent.coordinator import awaiting, offline, orders
+from baton_agent.coordinator import awaiting, offline, orders, redeploying
 from baton_agent.coordinator.listings import Listing, Listings
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
@@ -38,6 +39,13 @@ async def test_replicas_whose_stores_spell_the_name_in_other_case_are_one_deploy
     for name in ("Alpha#2", "beta", "alpha"):
         Listings(cluster).put(Listing(name=name))
     assert [model.name for model in Router(cluster).deployed()] == ["alpha", "beta"]
+
+
+def test_advice_to_deploy_again_has_every_option_that_was_given():
+    wishes = Wishes(2, 8192, draft="small", speculation=False, cache=CacheType.Q8_0)
+    options = "--slices 2 --context 8192 --draft small --no-speculation --cache q8_0"
+    assert redeploying.command("alpha", wishes) == f"baton deploy alpha {options}"
+    assert redeploying.command("alpha", Wishes()) == "baton deploy alpha"
 
 
 async def test_replicas_come_and_go_beside_those_that_stay_and_outlive_the_coordinator(rig):
@@ -85,6 +93,14 @@ async def test_new_options_reach_one_replica_at_a_time_where_there_is_no_room_fo
     await rig.deploy(context=128)
     shown = await rig.status()
     assert (min(running), shown["ready_replicas"], shown["context"]) == (1, 2, 128)
+
+    # The number of replicas changes by itself. Any other option brings back the defaults of the rest, and says so.
+    planned = await rig.order(orders.PLAN, Order("ALPHA", Wishes(context=64), 1))
+    assert planned["notes"][-1].startswith("This drops `--parallel 1`, which it was deployed with")
+    before = live_workers()
+    events = [each async for each in orders.follow(rig.agent.cluster, orders.DEPLOY, Order("alpha", Wishes(), 1))]
+    assert events[-1] == {"ready": "alpha"}
+    assert (await rig.status())["context"] == 128 and live_workers() < before
     await rig.undeploy()
     assert not live_workers() and not await rig.statuses()
 
