@@ -56,10 +56,10 @@ package: $(BOOTSTRAP) ## Build the package into dist/, if it passes the gates (F
 acceptance: env ## Try the package in dist/ as an operator would
 	$(BIN)/python -m pytest -v tests/acceptance $(addprefix --ignore=,$(SABOTAGE) $(REPRODUCIBLE) $(WHEEL) $(WALK) $(SIZE))
 
-walk: env package ## Follow the manual on three isolated hosts, from the package to a rollback (as root)
-	$(BIN)/python -m pytest $(WALK)
+walk: env $(if $(TEST_DIST),,package) ## Follow the manual on three isolated hosts, from the package to a rollback (as root)
+	CI=true $(BIN)/python -m pytest $(WALK)
 
-size: env ## Import, convert, copy and serve a 4.9 GB model under memory limits (as root; needs 20 GB of disk)
+size: env $(if $(TEST_DIST)$(TEST_CHECKOUT),,package) ## Import, convert, copy and serve a 4.9 GB model under memory limits (as root; needs 20 GB of disk)
 	$(BIN)/python -m pytest -v -s $(SIZE)
 
 sabotage: env ## Show that a broken tree gives no package

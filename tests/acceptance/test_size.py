@@ -88,6 +88,16 @@ def disk_bytes(folder):
     return total
 
 
+@pytest.fixture(scope="module", autouse=True)
+def limits_work():
+    """Skipped, `make size` would pass with nothing shown."""
+    try:
+        with memory_group(GIB):
+            pass
+    except pytest.skip.Exception as reason:
+        pytest.fail(str(reason))
+
+
 @pytest.fixture(scope="module")
 def story(tmp_path_factory, baton):
     folder = tmp_path_factory.mktemp("size")
