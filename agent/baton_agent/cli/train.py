@@ -23,6 +23,7 @@ from baton_agent.models import names
 from baton_agent.node.folder import StateFolder
 from baton_agent.paths import expanded
 from baton_agent.sizes import format_bytes
+from baton_agent.state import volume
 from baton_agent.training.limits import MAX_BATCH_EXAMPLES, MAX_EPOCHS, MAX_RANK, MAX_SEED, MAX_VALIDATION_SHARE
 from baton_contract.examples import DEFAULT_MAX_TOKENS, MAX_DATA_BYTES
 
@@ -127,7 +128,8 @@ def _opened(state: StateFolder, path: Path) -> Iterator[IO[bytes]]:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             yield file
             return
-        with tempfile.TemporaryFile(dir=state.root) as copy:
+        volume.require(state.root)
+        with tempfile.TemporaryFile(dir=state.store) as copy:
             while copy.tell() <= MAX_DATA_BYTES and (piece := file.read(_PIECE_BYTES)):
                 copy.write(piece)
             copy.seek(0)

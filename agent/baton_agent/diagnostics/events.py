@@ -74,7 +74,7 @@ class Paused(Event, kind="paused"):
 
 
 class DiskChanged(Event, kind="disk_changed"):
-    """The state folder's disk, whenever its condition changes."""
+    """The state folder's disk, or the store's if that is another, whenever its condition changes."""
 
     condition: Literal["fine", "low", "full"]
     path: str

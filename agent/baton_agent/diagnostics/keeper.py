@@ -29,7 +29,7 @@ _RETRY_S = 1.0
 # Nothing is meant to record these. This is for an error that quotes one: an invite, a key or a collector's address.
 _SECRETS = re.compile(rb"baton(?:\d+_[\w-]{16,}|-(?:send|read)-[0-9a-f]{16,}|-[\w-]{43}(?![\w-]))")
 
-type _Condition = Literal["fine", "low", "full"]
+type Condition = Literal["fine", "low", "full"]
 
 
 class Keeper:
@@ -41,7 +41,7 @@ class Keeper:
         self._recent_bytes = 0
         self._last = self._written = self._tried = self._awaited = 0  # sequences
         self._closing = False
-        self._condition: _Condition = "fine"
+        self._condition: Condition = "fine"
         self._complaint = ""
         self._watchers: list[Callable[[], object]] = []
         journal.subscribe(self._keep)
@@ -134,9 +134,7 @@ class Keeper:
         root = (folder := self._shelf.folder).parent
         free_bytes = free_disk_bytes(root)
         is_full = isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        # The margin keeps a disk that hovers at the line from being news again and again.
-        low_bytes = LOW_DISK_BYTES * (1 if self._condition == "fine" else 1.25)
-        condition: _Condition = "full" if is_full or not free_bytes else "low" if free_bytes < low_bytes else "fine"
+        condition = disk_condition(0 if is_full else free_bytes, self._condition)
         if failure and not is_full:
             condition = self._condition
             if (words := str(failure)) != self._complaint:
@@ -146,6 +144,12 @@ class Keeper:
             self._condition = condition
             reason = failure.strerror if isinstance(failure, OSError) else None
             self.journal.record(DiskChanged(condition, str(root), free_bytes, reason or ""))
+
+
+def disk_condition(free_bytes: int, before: Condition) -> Condition:
+    # The margin keeps a disk that hovers at the line from being news again and again.
+    low_bytes = LOW_DISK_BYTES * (1 if before == "fine" else 1.25)
+    return "full" if not free_bytes else "low" if free_bytes < low_bytes else "fine"
 
 
 def free_disk_bytes(folder: Path) -> int:

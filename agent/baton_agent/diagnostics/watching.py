@@ -15,14 +15,17 @@ from baton_agent.coordinator.listings import read_listings
 from baton_agent.diagnostics import echo, events
 from baton_agent.diagnostics.envelope import Record
 from baton_agent.diagnostics.events import LinkView, MemberView, MemoryView, NameView
-from baton_agent.diagnostics.keeper import free_disk_bytes
+from baton_agent.diagnostics.journal import Journal
+from baton_agent.diagnostics.keeper import Condition, disk_condition, free_disk_bytes
+from baton_agent.errors import BatonError
 from baton_agent.membership.carryover import CARRIED
 from baton_agent.membership.driver import Cluster
 from baton_agent.membership.names import Entry
 from baton_agent.mesh.addresses import Address, local_hosts
 from baton_agent.mesh.mesh import Mesh, Route
 from baton_agent.mesh.roster import Node, Role, Roster
-from baton_agent.waiting import Changes
+from baton_agent.state import volume
+from baton_agent.waiting import Changes, race
 
 LOOK_S = 1.0
 SNAPSHOT_S = 30.0
@@ -50,6 +53,9 @@ class Watcher:
         self._look_at_roster()
 
     async def run(self) -> NoReturn:
+        await race(self._watch_cluster(), watch_store(self._root, self._mesh.journal))
+
+    async def _watch_cluster(self) -> NoReturn:
         snapshot_s = looked_s = -math.inf
         async for _ in (self._cluster.changes if self._cluster else Changes()).watch(LOOK_S):
             self._look_at_roster()
@@ -141,6 +147,24 @@ class Watcher:
 
         if node:
             threading.Thread(target=knock, args=(node,), daemon=True).start()
+
+
+async def watch_store(root: Path, journal: Journal) -> NoReturn:
+    """Apart from all else, since that volume may hang. The journal's writer watches the state folder's."""
+
+    def look(before: Condition) -> Condition:
+        volume.require(root)
+        if (place := volume.place_of(root)).stat().st_dev == root.stat().st_dev:
+            return before
+        if (now := disk_condition(free_bytes := free_disk_bytes(place), before)) != before:
+            journal.record(events.DiskChanged(now, str(place), free_bytes))
+        return now
+
+    condition: Condition = "fine"
+    while True:
+        with contextlib.suppress(BatonError, OSError):
+            condition = await asyncio.to_thread(look, condition)
+        await asyncio.sleep(SNAPSHOT_S)
 
 
 def _refuses(address: Address) -> bool:

@@ -14,6 +14,7 @@ from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models.files import SPARE_DISK_BYTES, Meter, Progress, quietly, read_chunks, writing_to
 from baton_agent.node.folder import PRIVATE, StateFolder
+from baton_agent.paths import expanded
 from baton_agent.service import storage
 from baton_agent.sizes import format_bytes
 from baton_agent.state import formats, volume
@@ -26,7 +27,7 @@ _WHY = "Its store is to be moved"
 
 def choose(state: StateFolder, wanted: Path) -> None:
     """For --store and BATON_STORE. A setting that was mistyped or left behind must not set a hundred GB moving."""
-    place, now = _resolved(wanted), volume.place_of(state.root).resolve()
+    place, now = expanded(wanted).resolve(), volume.place_of(state.root).resolve()
     if place == now:
         return
     if size_bytes := held_bytes(state.root):
@@ -44,7 +45,7 @@ def held_bytes(root: Path) -> int:
 
 def move(state: StateFolder, wanted: Path, progress: Progress, *, takes_over: bool = False) -> None:
     """If `wanted` already holds a store, the node takes to that one, and its own must be empty or missing."""
-    root, place = state.root.resolve(), _resolved(wanted)
+    root, place = state.root.resolve(), expanded(wanted).resolve()
     with taking_turns(root):
         if place != volume.place_of(root) or takes_over:
             _refuse_if_unfit(root, place)
@@ -67,10 +68,6 @@ def forget(state: StateFolder) -> None:
             storage.tell_systemd(state.root, state.root)
             return
     raise BatonError(f"The store in {volume.place_of(state.root)} is not missing. `baton store DIR` moves it.")
-
-
-def _resolved(wanted: Path) -> Path:
-    return Path(os.path.expanduser(wanted)).resolve()  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 def _refuse_if_unfit(root: Path, place: Path) -> None:

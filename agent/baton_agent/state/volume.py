@@ -126,10 +126,11 @@ def finish_move(root: Path) -> None:
     sync(place)
     sync(root)
     # The old disk may be failing, and that may be why the store has left it.
-    with contextlib.suppress(OSError, StoreMissing):
-        for path in (place / ARRIVING, *root.glob(f"{_LEAVING}*")):
+    for path in (place / ARRIVING, *root.glob(f"{_LEAVING}*")):
+        with contextlib.suppress(OSError):
             delete(path)
-        if record.former_place:
+    if record.former_place:
+        with contextlib.suppress(OSError, StoreMissing):
             _clear(Path(record.former_place), root)
     if record.place:
         write_record(root, replace(record, is_moving=False, former_place=None))

@@ -1,5 +1,6 @@
 """A store on another volume. The volumes are real file systems, which are really unmounted."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -8,13 +9,17 @@ import subprocess
 import pytest
 
 from baton_agent.diagnostics.checks.host import check_host
+from baton_agent.diagnostics.events import DiskChanged
+from baton_agent.diagnostics.journal import Journal
+from baton_agent.diagnostics.watching import watch_store
 from baton_agent.errors import BatonError
 from baton_agent.models.files import quietly, require_space, writing_to
 from baton_agent.models.store import Store
 from baton_agent.state import backup, contents, formats, moving, volume
 from baton_agent.state.volume import StoreMissing
+from baton_agent.waiting import race
 from tests.agent.models.fakes import store_model
-from tests.harness import Node
+from tests.harness import Node, wait_for
 from tests.killing import killable, small_disk
 
 MB = 10**6
@@ -114,6 +119,7 @@ def test_what_one_move_could_not_delete_does_not_stop_the_next(full, tmp_path):
         for place in (tmp_path / "first", tmp_path / "second"):
             moving.move(full, place, quietly)
             assert held(place) == before
+        assert not held(tmp_path / "first")
     finally:
         subprocess.run(["umount", *full.root.glob(".*/busy")], check=True)
 
@@ -186,6 +192,15 @@ def test_disk_checks_look_at_the_volume(moved, disk, leave):
         require_space(moved.models, 2 * MB)
     (outcome,) = (each for each in check_host("first", moved) if each.check == "disk")
     assert outcome.figures["free_bytes"] < 3 * MB
+
+
+@pytest.mark.anyio
+async def test_the_journal_says_when_the_volume_fills(moved, disk, leave):
+    records = []
+    (journal := Journal()).subscribe(records.append)
+    leave(0)
+    await race(watch_store(moved.root, journal), asyncio.to_thread(wait_for, lambda: records))
+    assert [each.event for each in records] == [DiskChanged("full", str(disk / "store"), 0)]
 
 
 def test_an_unmounted_volume_is_never_taken_for_an_empty_store_or_written_under(moved, disk, locate, tmp_path):

@@ -27,11 +27,11 @@ def _full_disks(evidence: Evidence) -> Iterator[Finding]:
         history, life = evidence.histories[quiet], evidence.lives(quiet)[-1]
         if history.snapshot and not history.snapshot.event.disk_free_bytes and not life.started:
             changes.append(Moment(history.snapshot.time_s, quiet, events.DiskChanged("full", "the state folder", 0)))
-    freed_s: dict[str, float] = {}
+    freed_s: dict[tuple[str, str], float] = {}
     for moment in reversed(changes):
         disk, node = moment.event, evidence.name(moment.node)
         if disk.condition != "full":
-            freed_s[moment.node] = moment.time_s
+            freed_s[moment.node, disk.path] = moment.time_s
             continue
         yield Finding(
             Kind.DISK_FULL,
@@ -40,7 +40,7 @@ def _full_disks(evidence: Evidence) -> Iterator[Finding]:
             f"The disk of node {node} is full.",
             f"Make room on the disk that holds {disk.path} on {node}. `baton models` and `baton remove NAME` show and "
             "delete what Baton stores.",
-            earliest(freed_s.get(moment.node), evidence.superseded_s(moment.node, moment.time_s)),
+            earliest(freed_s.get((moment.node, disk.path)), evidence.superseded_s(moment.node, moment.time_s)),
             evidence=(f"It had {format_bytes(disk.free_bytes)} free. {disk.reason}".strip(),),
             lasting=True,
             involves=frozenset([moment.node]),
