@@ -27,13 +27,12 @@ from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Contents, runs_of
 from baton_agent.models.files import read_range, require_space, stamp, writing_to
 from baton_agent.models.sparse import free_range
-from baton_agent.models.store import FILES
+from baton_agent.models.store import FILES, LABEL
 from baton_contract import HOLES_FILE
 from baton_contract.worker_pb2 import Extent, Part
 
 _CATALOGUE = "catalogue.json"
 _LEDGER = "ledger.json"
-_LABEL = "label.json"
 
 
 class _Ledger(pydantic.BaseModel, frozen=True):
@@ -148,12 +147,12 @@ class Copy:
 
     def label(self) -> bytes | None:
         with contextlib.suppress(OSError):
-            return (self._folder / _LABEL).read_bytes()
+            return (self._folder / LABEL).read_bytes()
         return None
 
     def write_label(self, label: bytes) -> None:
         with self._changing():
-            replace_file(self._folder / _LABEL, label)
+            replace_file(self._folder / LABEL, label)
 
     def save(self) -> None:
         with self._saving:

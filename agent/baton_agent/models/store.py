@@ -13,6 +13,7 @@ A model appears and disappears by one rename. Names keep their letter case, but 
 import asyncio
 import contextlib
 import fcntl
+import json
 import shutil
 import threading
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ from baton_agent.state import volume
 from baton_contract.worker_pb2 import Manifest
 
 FILES = "files"
+LABEL = "label.json"  # of a copy
 _CHANGED = "has changed since it was stored"
 
 
@@ -106,6 +108,8 @@ class Store:
     def remove(self, name: str, progress: Progress = quietly) -> None:
         """Deletes a model, and any unfinished download of it."""
         if not self.has_any_of(name):
+            if self._is_copied(name):
+                raise BatonError(f"This node has only copied layers of {name}. Start it, and then remove the model.")
             name = self._known(name)
         with self.changing(name, progress) as staging:
             if stored := self.find(name):
@@ -206,9 +210,21 @@ class Store:
         faults = "; ".join(f"{file} {fault}" for file, fault in damage.items())
         return f"The model in {self.folder / name} is damaged: {faults}. Import or pull it again to repair it."
 
+    def _is_copied(self, name: str) -> bool:
+        for label in StateFolder(self.folder.parent).copies.glob(f"*/{LABEL}"):
+            with contextlib.suppress(OSError, ValueError):
+                if json.loads(label.read_bytes())["name"].lower() == name.lower():
+                    return True
+        return False
+
     def _known(self, name: str) -> str:
         if stored := self.find(name):
             return stored
+        if self._is_copied(name):
+            raise BatonError(
+                f"This node has only copied layers of {name}, and this needs the whole model in its store. Go to a "
+                "node that stores it. If none does, import it again with `baton import PATH` or `baton pull REPO`."
+            )
         held = f"It has {', '.join(names)}." if (names := self.names()) else "It is empty."
         raise BatonError(
             f"The store has no model named {name!r}. {held} Add one with `baton import PATH` or `baton pull REPO`."

@@ -6,6 +6,7 @@ from typing import Any
 from baton_agent.mesh.calls import Call
 from baton_agent.models.catalogue import layers_in_words, runs_of
 from baton_agent.node.stock import Picture, Shortfall
+from baton_agent.sizes import format_bytes
 
 type View = dict[str, Any]
 
@@ -40,7 +41,9 @@ def _why(picture: Picture, digest: str, shortfall: Shortfall, names: Callable[[s
     nodes = " and ".join(map(names, shortfall.nodes))
     match shortfall.cause:
         case "copying":
-            return f"Another is being made on {nodes}."
+            spread = picture.spreads[digest]
+            size_bytes = spread.cost_bytes({*shortfall.layers}, spread.held.get(shortfall.nodes[0], set()))
+            return f"Another is being made on {nodes}, with up to {format_bytes(size_bytes)} still to copy."
         case "waiting":
             return f"Another is made in {max(picture.awaited(digest).values()):.0f} s, unless {nodes} returns first."
         case "disk":

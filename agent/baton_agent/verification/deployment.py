@@ -122,13 +122,14 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
     name = deployment["name"]
     stored = store.find(name)
     if stored is None or (record := read_record(store.folder / stored)).content != deployment["content"]:
-        models = _get(node, "models")["models"]
+        models = [each for each in _get(node, "models")["models"] if not each["only_copies"]]
         holders = [
             holder for each in models if each.get("content") == deployment["content"] for holder in each["nodes"]
         ]
         elsewhere = f"Run `baton verify {asked}` on {' or '.join(holders)}, or import" if holders else "Import"
+        lack = "this node's store does not have it" if holders else "no store has it whole"
         raise BatonError(
-            f"The oracle needs all of the {name} that is deployed, and this node's store does not have it. "
+            f"The oracle needs all of the {name} that is deployed, and {lack}. "
             f"{elsewhere} the same files here as {name}."
         )
     folder = store.folder / stored / FILES

@@ -92,6 +92,8 @@ async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_u
     assert [(each["name"], each["only_copies"], sorted(each["nodes"])) for each in listed] == [
         (name, True, ["a", "b"]) for name in ("A", "alpha", "beta")
     ]
+    with pytest.raises(BatonError, match=r"only copied layers of ALPHA.* import it again"):
+        Store(b.state.models).get("ALPHA")
     await a.deploy(slices=2, context=128, replicas=2)
     assert await b.answer() == "0 3"
     await a.undeploy()
