@@ -71,6 +71,8 @@ def obstacles(report: Status) -> Iterator[str]:
         if any(pipeline["state"] == "failed" for pipeline in each["pipelines"]):
             raise BatonError(words)
         yield words
+    # A member that is away has the other copy. One that has to be made afresh can take hours, and is only named.
+    yield from (reason for reason, cause in _shortfalls(report).items() if cause == "waiting")
 
 
 def exposures(report: Status) -> Iterator[str]:
@@ -80,3 +82,10 @@ def exposures(report: Status) -> Iterator[str]:
             replicas.setdefault(part["node"], set()).add(part["replica"])
         if needed := [node for node, numbers in replicas.items() if len(numbers) == each["replicas"]]:
             yield f"{each['name']} cannot answer while {' or '.join(needed)} is stopped."
+    yield from _shortfalls(report)
+
+
+def _shortfalls(report: Status) -> dict[str, str]:
+    """The layers that have fewer than two copies, in words, and the cause of each."""
+    copies = filter(None, (each["copies"] for each in report["deployments"]))
+    return {short["reason"]: short["cause"] for each in copies for short in each["short"]}

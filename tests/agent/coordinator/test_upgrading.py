@@ -38,6 +38,13 @@ async def until_safe(rig):
     return list(exposures(await eventually(reached)))
 
 
+async def until_copied(rig):
+    async def has_two_copies():
+        return (await rig.status())["copies"]["short"] == []
+
+    await eventually(has_two_copies)
+
+
 async def test_a_node_that_is_stopping_warns_its_balancer_and_finishes_its_own_answers_however_long(
     cluster, monkeypatch
 ):
@@ -111,6 +118,7 @@ def test_systemd_waits_for_longer_than_a_node_does_for_its_answers():
 async def test_a_replica_takes_no_new_request_once_any_of_its_nodes_is_stopping(cluster):
     a, *_ = rigs = await cluster(HALF, HALF, ALL)
     await a.deploy(replicas=2)
+    await until_copied(a)
     assert await until_safe(a) == []
     (split,) = (each for each in a.agent.router.listings.placements().values() if len(each.plan.nodes) == 2)
     entry, last = (next(rig for rig in rigs if rig.agent.cluster.id == node) for node in split.plan.nodes)
@@ -132,7 +140,7 @@ async def test_nodes_with_two_contracts_share_no_ring_and_no_request_and_nothing
     a, b = await cluster(HALF, HALF)
     await a.deploy()
     (placement,) = a.agent.router.listings.placements().values()
-    assert await until_safe(a) == [f"alpha cannot answer while {' or '.join(await a.column('node'))} is stopped."]
+    assert f"alpha cannot answer while {' or '.join(await a.column('node'))} is stopped." in await until_safe(a)
 
     async with a.agent.cluster.mesh.open(placement.entry, "generate") as stream:
         await stream.send(f"{placement.id} 99 ".encode())
@@ -169,6 +177,19 @@ def test_waiting_ends_with_the_cause_when_a_replica_has_failed_for_good():
         list(obstacles({"nodes": [], "deployments": [model | {"pipelines": pipelines}]}))
 
 
+async def test_waiting_goes_on_while_the_member_with_the_other_copy_is_away_and_then_names_the_only_one(cluster):
+    a, b, c = await cluster(ALL, NOTHING, NOTHING)
+    await a.deploy()
+    await until_copied(a)
+    keeper, other = (b, c) if list(b.state.copies.glob("*")) else (c, b)
+    await keeper.stop()
+    await a.until_sees(keeper, "left")
+    (awaited,) = obstacles(await status.status(a.agent.cluster))
+    assert f"unless {keeper.name} returns first" in awaited
+    await other.stop()
+    assert "There is only one copy of alpha, on a. No other member is up." in await until_safe(a)
+
+
 def test_waiting_outlasts_the_earlier_releases_node_whose_state_must_be_migrated(tmp_path, monkeypatch):
     monkeypatch.setenv("BATON_STATE", str(tmp_path))
     state = StateFolder.locate()
@@ -182,11 +203,7 @@ def test_waiting_outlasts_the_earlier_releases_node_whose_state_must_be_migrated
 async def test_a_build_that_cuts_a_model_anew_strands_no_deployment_and_fetches_nothing(cluster, monkeypatch):
     a, b = await cluster(HALF, HALF)
     await a.deploy()
-
-    async def has_two_copies():
-        return (await a.status())["copies"]["short"] == []
-
-    await eventually(has_two_copies)
+    await until_copied(a)
     first = store.Store(a.state.models).get("alpha")
     spans = read_record(first.path.parent).catalogue.files["weights"].spans
     receive, fetched = Fetch._receive, []
