@@ -3,13 +3,14 @@
 Other work only ever slows a round, so each figure is the best of several, in the time that its thread really ran.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import json
 import mmap
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -20,6 +21,9 @@ from baton_contract.speed import BATCH_TOKENS, Kernel, Speeds, Subject, Trial
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS
 
 _MEMORY_ROUNDS = 12
+# A kernel reads several rows at once, and a core that reads just one gets a quarter less from memory.
+_STREAMS = 4
+_LINE_BYTES = 64
 # A round in which the threads ran for this share of the time had the cores to itself.
 _QUIET_SHARE = 0.85
 # Enough independent sums to hide a multiply-add's latency on two ports, and few enough to stay in registers.
@@ -51,12 +55,24 @@ def _least_s(work: Callable[[], object], rounds: int) -> float:
 
 
 def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
-    """Bytes a second, and whether the host was busy. Each thread searches its share for a byte that is not there."""
-    search = ctypes.CDLL(None).memchr
-    search.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)
+    """Bytes a second, and whether the host was busy. Each thread reads from every cache line of its share."""
     share_bytes, together = buffer_bytes // threads, threading.Barrier(threads)
     # A round must be long beside the time that it takes to wake all its threads.
     passes = 1 + threads // 4
+    # Streams a power of two apart would evict each other's lines.
+    stream_bytes = (share_bytes // _STREAMS // _LINE_BYTES - 65) * _LINE_BYTES
+    lines = [
+        "br label %loop",
+        "loop:",
+        "%offset = phi i64 [0, %start], [%next, %loop]",
+        "%line = getelementptr i8, ptr %values, i64 %offset",
+        *(f"%place{n} = getelementptr i8, ptr %line, i64 {n * stream_bytes}" for n in range(_STREAMS)),
+        *(f"%byte{n} = load volatile i8, ptr %place{n}" for n in range(_STREAMS)),
+        f"%next = add i64 %offset, {_LINE_BYTES}",
+        f"%again = icmp ult i64 %next, {stream_bytes}",
+        "br i1 %again, label %loop, label %end",
+        "end:",
+    ]
 
     def read(address: int) -> list[tuple[float, float, float]]:
         rounds = []
@@ -64,11 +80,12 @@ def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
             together.wait()
             start_s, own_start_s = time.perf_counter(), time.thread_time()
             for _ in range(passes):
-                search(address, 1, share_bytes)
+                sweep(address)
             rounds.append((start_s, time.perf_counter(), time.thread_time() - own_start_s))
         return rounds
 
     with (
+        _compiled(lines) as sweep,
         mmap.mmap(-1, buffer_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as buffer,
         ThreadPoolExecutor(threads) as pool,
     ):
@@ -79,21 +96,17 @@ def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
         starts_s, ends_s, ran_s = zip(*each, strict=True)
         times_s.append((max(ends_s) - min(starts_s), sum(ran_s) / threads))
     quiet_s = [ran_s for whole_s, ran_s in times_s if ran_s >= _QUIET_SHARE * whole_s]
-    return passes * buffer_bytes / max(min(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
+    read_bytes = passes * threads * _STREAMS * stream_bytes
+    return read_bytes / max(min(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
 
 
 def _multiply_adds_per_s() -> float:
-    """A loop of nothing else, in this processor's widest registers. LLVM compiles it in milliseconds."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+    """A loop of nothing else, in this processor's widest registers."""
     features = binding.get_host_cpu_features()
     lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
     vector, sums = f"<{lanes} x float>", range(_SUMS)
     function = f"{vector} @llvm.fmuladd.v{lanes}f32"
     lines = [
-        f"declare {function}({vector}, {vector}, {vector})",
-        "define void @spin(ptr %values) {",
-        "start:",
         *(f"%first{n} = load volatile {vector}, ptr %values, align 4" for n in [*sums, "Factor"]),
         "br label %loop",
         "loop:",
@@ -105,14 +118,22 @@ def _multiply_adds_per_s() -> float:
         "br i1 %again, label %loop, label %end",
         "end:",
         *(f"store volatile {vector} %next{n}, ptr %values, align 4" for n in sums),
-        "ret void }",
     ]
-    machine = binding.Target.from_default_triple().create_target_machine(
-        binding.get_host_cpu_name(), features.flatten()
-    )
-    with binding.create_mcjit_compiler(binding.parse_assembly("\n".join(lines)), machine) as compiled:
-        spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.get_function_address("spin"))
+    with _compiled(lines, f"declare {function}({vector}, {vector}, {vector})") as spin:
         return _TURNS * _SUMS * lanes / _least_s(lambda: spin((ctypes.c_float * lanes)()), rounds=5)
+
+
+@contextlib.contextmanager
+def _compiled(lines: list[str], declarations: str = "") -> Iterator[Callable[[object], None]]:
+    """A function of the pointer %values, whose first block is %start. LLVM takes milliseconds."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    text = "\n".join([declarations, "define void @run(ptr %values) {", "start:", *lines, "ret void }"])
+    machine = binding.Target.from_default_triple().create_target_machine(
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    )
+    with binding.create_mcjit_compiler(binding.parse_assembly(text), machine) as compiled:
+        yield ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.get_function_address("run"))
 
 
 def _with_llama_cpp(speeds: Speeds, subject: Subject, buffer_bytes: int) -> Speeds:
