@@ -33,8 +33,7 @@ class OutOfReach(BatonError):
 
 async def stores(cluster: Cluster) -> dict[str, list[dict[str, Any]]]:
     """Each member's models, this node's first. A compute node is not trusted to supply one."""
-    members = [node.id for node in cluster.nodes if node.role is Role.MEMBER and not cluster.absence(node.id)]
-    answers = await LIST.poll(cluster.mesh, members, None, ANSWER_S)
+    answers = await LIST.poll(cluster.mesh, cluster.present_members(), None, ANSWER_S)
     return {node: answers[node] for node in sorted(answers, key=lambda node: (node != cluster.id, node))}
 
 

@@ -21,7 +21,7 @@ from baton_agent.membership.names import Entry, restore_names, save_names
 from baton_agent.membership.protocol import Membership
 from baton_agent.mesh.calls import WORKING_NODES
 from baton_agent.mesh.mesh import Mesh
-from baton_agent.mesh.roster import Node, Reign
+from baton_agent.mesh.roster import Node, Reign, Role
 from baton_agent.mesh.streams import Stream
 from baton_agent.waiting import Changes, race
 
@@ -101,6 +101,12 @@ class Cluster:
 
     def present(self) -> list[str]:
         return [node for node in self._ids() if not self.absence(node)]
+
+    def present_others(self) -> list[str]:
+        return [node for node in self.present() if node != self.id]
+
+    def present_members(self) -> list[str]:
+        return [node.id for node in self.nodes if node.role is Role.MEMBER and not self.absence(node.id)]
 
     def has_had_news(self) -> bool:
         """Whether, since it started, this node has heard another, which shows its roster first, or given them up."""

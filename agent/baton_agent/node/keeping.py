@@ -162,7 +162,7 @@ class Keeper:
             run = runs_of(layers)[0]
             batch = run[: max(1, _BATCH_BYTES // max(1, *(spread.layer_bytes[layer] for layer in run)))]
             try:
-                if await self._library.add_spare(digest, batch, self._others):
+                if await self._library.add_spare(digest, batch, self._cluster.present_others):
                     self._problem, self._rest_s = None, 0.0
                     return True
             except BatonError as error:
@@ -251,7 +251,7 @@ class Keeper:
         )
         question |= dict.fromkeys(in_use)
         members = [node.id for node in cluster.nodes if node.role is Role.MEMBER]
-        asked = [node for node in self._others() if question and (self._is_member or node in members)]
+        asked = [node for node in cluster.present_others() if question and (self._is_member or node in members)]
         stocks = await STOCK.poll(cluster.mesh, asked, question, ANSWER_S) | {cluster.id: await self._stock(question)}
 
         now_s = time.monotonic()
@@ -306,9 +306,6 @@ class Keeper:
     def _desires(self) -> list[Desire]:
         has_any = self._is_member and self._state.database.exists()
         return list(DesiredState(self._state).all().values()) if has_any else []
-
-    def _others(self) -> list[str]:
-        return [node for node in self._cluster.present() if node != self._cluster.id]
 
 
 def _is_changing(listing: Listing) -> bool:

@@ -128,7 +128,7 @@ class Reporter:
         counters = asdict(self._cluster.membership.counters)
         problems = [*self._cluster.mesh.problems(), *(obstacle.words for obstacle in self._obstacles)]
         cluster = self._cluster
-        peers = (node for node in cluster.present() if node != cluster.id)
+        peers = cluster.present_others()
         links = {peer: (cluster.mesh.path(peer).value, cluster.membership.member(peer).round_trip_s) for peer in peers}
         epochs = {key: each.epoch.number for key, each in self._entries.pipelines.items() if each.epoch}
         is_stopping = self._ring.is_stopping

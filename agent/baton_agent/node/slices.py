@@ -64,6 +64,7 @@ class LocalSlice:
 class Slices:
     def __init__(self, cluster: Cluster, state: StateFolder, policy: Policy, cap_bytes: int | None) -> None:
         self.cap_bytes = cap_bytes
+        self._sources = cluster.present_others
         self.library = library.Library(
             Store(state.models), state.copies, cluster.mesh.open, self._may_fetch, self._is_computing
         )
@@ -221,9 +222,6 @@ class Slices:
 
     def _node_name(self) -> str | None:
         return self._cluster.mesh.node.name if len(self._cluster.nodes) > 1 else None
-
-    def _sources(self) -> list[str]:
-        return [node for node in self._cluster.present() if node != self._cluster.id]
 
     def _may_fetch(self, peer: str, digest: str) -> list[range] | None:
         node = self._cluster.mesh.roster.get(peer)

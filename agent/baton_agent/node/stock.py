@@ -11,7 +11,6 @@ from baton_agent.coordinator.listings import Listing, adapters_of
 from baton_agent.coordinator.spares import COPIES, Spread
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.calls import WORKING_NODES, Call
-from baton_agent.mesh.roster import Role
 from baton_agent.models.catalogue import ADAPTER_LAYERS
 from baton_agent.models.library import Share
 from baton_agent.models.summary import describe
@@ -52,8 +51,7 @@ KEPT: Call[None, list[Model]] = Call("stock/kept", None, list[Model])
 
 async def kept_models(cluster: Cluster) -> dict[str, list[Model]]:
     """By member, the models that it has labelled copies of."""
-    members = [node.id for node in cluster.nodes if node.role is Role.MEMBER and not cluster.absence(node.id)]
-    return await KEPT.poll(cluster.mesh, members, None, ANSWER_S)
+    return await KEPT.poll(cluster.mesh, cluster.present_members(), None, ANSWER_S)
 
 
 async def kept_model(cluster: Cluster, name: str) -> Model | None:

@@ -114,10 +114,7 @@ class Chores:
         book.change(stored=checkpoint, stored_as=name)
 
     async def _obtain(self, book: Logbook, model: Model, layers: range) -> Path:
-        cluster, library = self._cluster, self._library
-
-        def sources() -> list[str]:
-            return [node for node in cluster.present() if node != cluster.id]
+        sources, library = self._cluster.present_others, self._library
 
         async def give_up() -> Path:
             since_s = time.monotonic()
