@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-import math
 import time
+from collections import deque
+from collections.abc import Sequence
 
 from baton_agent.api.recovery import Router
 from baton_agent.coordinator.health import can_do_without
@@ -16,7 +18,7 @@ from baton_agent.node.slices import Slices
 
 log = logging.getLogger(__name__)
 
-# For a load balancer to notice. HAProxy's defaults take 6 s.
+# The least for a load balancer to notice. HAProxy's defaults take 6 s.
 NOTICE_S = 10.0
 # For the answers that other members took, which can go on elsewhere, and for requests that no pipeline is working on.
 HANDOVER_S = 20.0
@@ -24,15 +26,26 @@ HANDOVER_S = 20.0
 LONGEST_S = 900.0
 # Two checks of /health within this time are taken for a load balancer's.
 _WATCHED_S = 70.0
+# A balancer may let this many checks fail before it turns away.
+_FAILED_CHECKS = 3
 _POLL_S = 0.2
 _PULSE_S = 2.0
+
+
+def notice_s(checks_s: Sequence[float], now_s: float) -> float:
+    """How long whatever last asked for /health at these times needs to turn away. With no balancer, nothing."""
+    gaps_s = [later - earlier for earlier, later in itertools.pairwise(checks_s)]
+    is_regular = len(gaps_s) >= _FAILED_CHECKS and max(gaps_s) < min(1.25 * min(gaps_s), _WATCHED_S)
+    if is_regular and now_s < checks_s[-1] + 2 * max(gaps_s):
+        return max(NOTICE_S, (_FAILED_CHECKS + 0.5) * max(gaps_s))
+    return NOTICE_S if gaps_s and now_s < checks_s[-2] + _WATCHED_S else 0.0
 
 
 class Drain:
     def __init__(self, router: Router, entries: Entries, ring: Ring, slices: Slices) -> None:
         self.router = router
         self._cluster, self._entries, self._ring, self._slices = router.cluster, entries, ring, slices
-        self._checked_s = (-math.inf, -math.inf)
+        self._checks_s = deque[float](maxlen=_FAILED_CHECKS + 1)
         entries.turns_away = self._has_stand_in
 
     @property
@@ -40,7 +53,7 @@ class Drain:
         return self._ring.is_stopping
 
     def note_health_check(self) -> None:
-        self._checked_s = (self._checked_s[1], time.monotonic())
+        self._checks_s.append(time.monotonic())
 
     async def run(self) -> None:
         """Returns when stopping would fail no request, or when they have had their time."""
@@ -48,9 +61,9 @@ class Drain:
         self._cluster.changes.notify()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LONGEST_S):
-                if self._is_balanced():
-                    log.info("/health now answers 503. New requests are taken for %g s more.", NOTICE_S)
-                    await asyncio.sleep(NOTICE_S)
+                if self._has_company() and (pause_s := notice_s(self._checks_s, time.monotonic())):
+                    log.info("/health now answers 503. New requests are taken for %.0f s more.", pause_s)
+                    await asyncio.sleep(pause_s)
                 self.router.draining = True
                 self._cluster.changes.notify()
                 await self._finish()
@@ -69,11 +82,10 @@ class Drain:
                 return
             await asyncio.sleep(_POLL_S)
 
-    def _is_balanced(self) -> bool:
-        """Whether something watches this node that could send its requests to another."""
+    def _has_company(self) -> bool:
+        """Whether a balancer could send this node's requests to another."""
         members = {node.id for node in self._cluster.nodes if node.role is Role.MEMBER}
-        is_watched = time.monotonic() < self._checked_s[0] + _WATCHED_S
-        return is_watched and self._cluster.id in members and len(members.intersection(self._cluster.present())) > 1
+        return self._cluster.id in members and len(members.intersection(self._cluster.present())) > 1
 
     def _has_stand_in(self, placement: Placement) -> bool:
         """Whether another replica can take its new requests, which would only hold up the stop of one of its nodes."""

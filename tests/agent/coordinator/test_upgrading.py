@@ -110,6 +110,22 @@ async def test_a_request_whose_body_was_still_arriving_when_the_node_began_to_st
             await stopping
 
 
+@pytest.mark.parametrize(
+    ("checks_s", "notice_s"),
+    [
+        ([], 0),
+        ([999], 0),
+        ([500, 502, 504, 506], 0),
+        ([993, 995, 997, 999], 10),
+        ([900, 930, 960, 990], 105),
+        ([960, 990], 10),
+        ([900, 901, 960, 990], 10),
+    ],
+)
+def test_a_balancer_is_given_the_time_for_three_of_its_checks_to_fail(checks_s, notice_s):
+    assert drain.notice_s(checks_s, now_s=1000) == notice_s
+
+
 def test_systemd_waits_for_longer_than_a_node_does_for_its_answers():
     unit = importlib.resources.files(service).joinpath("baton.service").read_text()
     assert int(re.findall(r"TimeoutStopSec=(\d+)", unit)[0]) >= drain.LONGEST_S + 60
