@@ -69,8 +69,9 @@ def listener(asked: Address | None, stored: Listener | None) -> Listener | None:
         return stored and stored.but(address=addresses.bindable(stored.address, or_any_port=not stored.chosen))
     except BatonError as error:
         raise BatonError(
-            f"{error} That address is remembered from the last run. If this state folder is a copy of another node's, "
-            "it would be a duplicate identity: delete it, then join with a new invite."
+            f"{error} That address is remembered from the last run, and --mesh (on a relay, --listen) gives another. "
+            "If this state folder is a copy of another node's, it would be a duplicate identity: delete it, then join "
+            "with a new invite."
         ) from error
 
 
