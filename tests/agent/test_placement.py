@@ -135,6 +135,15 @@ def test_a_refusal_gives_the_numbers_and_what_would_fit():
     )
 
 
+def test_a_model_too_large_for_a_lone_host_is_told_of_more_machines_and_of_a_smaller_form():
+    with pytest.raises(DoesNotFit, match=r"with `baton invite`, or choose a smaller model, or a quantised GGUF file"):
+        place(model(), host(8), Wishes())
+    whole = model(gguf=True)
+    whole.why_not_sliceable = "It is odd."
+    with pytest.raises(DoesNotFit, match="Otherwise choose a smaller model, or a smaller quantisation of this one"):
+        place(whole, host(8), Wishes())
+
+
 def test_fewer_slices_are_suggested_when_their_overhead_is_the_trouble():
     with pytest.raises(DoesNotFit, match="--slices 2,"):
         place(model(), host(16.3), Wishes(slices=8))

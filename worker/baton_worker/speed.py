@@ -29,6 +29,8 @@ _QUIET_SHARE = 0.85
 # Enough independent sums to hide a multiply-add's latency on two ports, and few enough to stay in registers.
 _SUMS = 12
 _TURNS = 2_000_000
+# More than the cache that any one core can reach.
+_CORE_BYTES = 512 << 20
 # About what an expert gets of a full step.
 _EXPERT_TOKENS = 16
 # llama.cpp attends for each of a few tokens as it does for one, which alone is too quick to time.
@@ -143,7 +145,7 @@ def _with_llama_cpp(speeds: Speeds, subject: Subject, buffer_bytes: int) -> Spee
         return tokens * sample.values / _least_s(lambda: sample.step(tokens), rounds)
 
     def kernel(kind: int) -> Kernel:
-        lone_values_per_s = values_per_s(Sample.of_weights(kind, buffer_bytes), 1, rounds=5)
+        lone_values_per_s = values_per_s(Sample.of_weights(kind, min(buffer_bytes, _CORE_BYTES)), 1, rounds=5)
         # A batch is bound by arithmetic, so one layer tells as much as many.
         return Kernel(lone_values_per_s, values_per_s(Sample.of_weights(kind, 0), BATCH_TOKENS, rounds=3))
 

@@ -315,5 +315,7 @@ def _refusal(
         f" It would fit with {', or with '.join([*(_as_advice(wishes, other) for other in alternatives), more])}."
     )
     if not alternatives:
-        message += " Otherwise choose a smaller model, or a quantised GGUF file of this one."
+        machines = "add machines with `baton invite`, or " if alone and not manifest.why_not_sliceable else ""
+        smaller = "a smaller quantisation" if manifest.format == FORMAT_GGUF else "a quantised GGUF file"
+        message += f" Otherwise {machines}choose a smaller model, or {smaller} of this one."
     return DoesNotFit(message, needed_bytes, alternatives)

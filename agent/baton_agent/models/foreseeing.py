@@ -66,7 +66,8 @@ def _conversion(name: str, found: Foresight) -> list[str]:
     if not found.converted_bytes:
         return []
     step = f", and {format_bytes(found.step_bytes)} more while it is converted" if found.step_bytes else ""
+    source = f"{format_bytes(found.source_bytes)} of {name}{',' if step else ' and'}"
     return [
-        f"The store would hold {format_bytes(found.source_bytes)} of {name}, {format_bytes(found.converted_bytes)} of "
+        f"The store would hold {source} {format_bytes(found.converted_bytes)} of "
         f"its GGUF{step}. A published GGUF, pulled as it is, takes only its own size."
     ]
