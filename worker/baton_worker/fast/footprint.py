@@ -157,8 +157,11 @@ def _allow_for_slices(footprint: Footprint, outline: Model) -> None:
     """In a whole model, a weight's buffer is gone before the rest have arrived, but a slice may have little else."""
     tensor_bytes = _tensor_bytes(outline)
     largest_bytes = max(size for name, size in tensor_bytes.items() if layer_of(name) is not None)
+    # The head's buffer is kept for any weight of half its size or more.
+    head_bytes = tensor_bytes.get(HEAD, tensor_bytes[EMBEDDING])
+    buffer_bytes = max(largest_bytes, head_bytes if head_bytes <= 2 * largest_bytes else 0)
     hidden_bytes = _HIDDEN_COPIES * 4 * MAX_STEP_TOKENS * outline.width
-    footprint.scratch_bytes = max(footprint.scratch_bytes + hidden_bytes, largest_bytes)
+    footprint.scratch_bytes = max(footprint.scratch_bytes + hidden_bytes, buffer_bytes)
     footprint.runtime_bytes += _HEADER_FACTOR * outline.header.size_bytes
 
 

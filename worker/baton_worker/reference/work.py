@@ -22,7 +22,7 @@ def of_layers(model: Skeleton) -> list[Work]:
             products=[_product(places, shares)],
             attention_values=heads.queries * (heads.key_width + heads.value_width),
             attention_heads=heads.queries,
-            window_tokens=window,
+            window_tokens=window or 0,
             experts=used,
             interpreted=not _can_be_fused(layer),
         )
