@@ -19,6 +19,7 @@ SYSTEMS = {
     "medium": Baton(SMOL_MEDIUM, name="360M", flags=_PLAIN),
     "large": Baton(SMOL_LARGE, name="1.7B", flags=_PLAIN),
     "quantised": Baton(SMOL_LARGE, "q4_k_m", name="1.7B Q4_K_M", flags=_PLAIN),
+    "cache": Baton(SMOL, "q8_0", name="135M Q8_0 with a q8_0 cache", flags=(*_PLAIN, "--cache", "q8_0")),
     "experts": Baton(GRANITE_MOE, name="Granite MoE 1B", flags=_PLAIN),
     "slices": Baton(
         SMOL_MEDIUM, name="360M on 2 nodes of one core", flags=_PLAIN, layout=Layout(2, one_core_each=True)
@@ -56,7 +57,9 @@ def _prediction(system, options, node, prompt_tokens):
     with tempfile.TemporaryDirectory() as folder:
         config = shutil.copy(download(options.model(system.repository)) / "config.json", folder)
         plan = node.json("plan", config, *flags, "--prompt-tokens", prompt_tokens)
-    assert [part["node"] for part in plan["slices"]] == [part["node"] for part in node.deployment()["slices"]]
+    # Equal nodes may come in either order.
+    planned, deployed = (sorted(part["node"] for part in each["slices"]) for each in (plan, node.deployment()))
+    assert planned == deployed
     (prediction,) = plan["predictions"]
     return prediction
 
