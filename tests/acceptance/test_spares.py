@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.agent.diagnostics.report.scenes import import_tiny
+from tests.agent.verification.test_deployment import rewrite
 from tests.harness import wait_for
 from tests.network import agents
 from tests.network.agents import Machine, joined
@@ -37,10 +38,15 @@ def copies(*machines):
     return found
 
 
+def stored(machine):
+    return {path.name: path.read_bytes() for path in machine.state.glob("models/tiny/files/*")}
+
+
 def test_a_model_outlives_its_importer_and_a_second_loss_and_only_unused_copies_are_deleted(tmp_path):
     a, b, c, d = machines = [Machine(tmp_path, name) for name in "abcd"]
     with joined(machines):
         import_tiny(a)
+        imported = stored(a)
         deploy(a, "--slices", 3, "--context", 2048)
         expected = answer(c)
         until_safe(c)
@@ -80,6 +86,17 @@ def test_a_model_outlives_its_importer_and_a_second_loss_and_only_unused_copies_
         deploy(b, "--slices", 2, "--context", 512)
         assert answer(c) == expected
         assert copies(b, c) == before
+
+        assert "`baton import tiny --from-cluster`" in c.refusal("export", "tiny", "-o", tmp_path / "tiny.tar")
+        assert "no model named 'huge'" in c.refusal("import", "huge", "--from-cluster")
+        assert c.run("import", "TINY", "--from-cluster").stdout == "tiny\n"
+        assert stored(c) == imported
+        c.run("export", "tiny", "-o", tmp_path / "tiny.tar")
+        [weights] = c.state.glob("models/tiny/files/*.gguf")
+        rewrite(weights, bytes(weights.stat().st_size))
+        c.run("import", "tiny", "--from-cluster")
+        assert stored(c) == imported and not list(c.state.glob("models/.downloads/*"))
+        assert answer(c) == expected
 
         b.run("undeploy", "tiny")
         c.run("remove", "tiny")

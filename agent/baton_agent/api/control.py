@@ -24,8 +24,10 @@ from baton_agent.diagnostics.routes import journal_routes
 from baton_agent.errors import BatonError
 from baton_agent.keys.ledger import Key
 from baton_agent.keys.service import Change, Keys
+from baton_agent.models.store import Store
 from baton_agent.node import status
 from baton_agent.node.agent import Agent
+from baton_agent.node.retrieval import Wanted, gather_model
 from baton_agent.training.calls import Desk
 from baton_contract.worker_pb2 import GenerateRequest
 
@@ -42,6 +44,10 @@ def create_control_app(agent: Agent, keys: Keys, openai: ASGIApp, url: str) -> F
     @app.get("/control/models")
     async def models() -> View:
         return await status.models(cluster)
+
+    @app.post("/control/gather")
+    async def gather(wanted: Wanted) -> Response:
+        return _as_lines(gather_model(cluster, Store(agent.state.models), agent.library, wanted))
 
     @app.post("/control/plan")
     async def plan(order: Order) -> View:

@@ -54,12 +54,26 @@ def import_(
     ],
     name: NameOption = None,
     base: BaseOption = None,
+    *,
+    from_cluster: Annotated[
+        bool,
+        typer.Option(
+            "--from-cluster", help="PATH is a name from `baton models`. Take it from the nodes' stores and copies."
+        ),
+    ] = False,
 ) -> None:
     """Copy a model into the store, and print its name. Importing it again repairs the stored copy."""
+    from baton_agent.cli.retrieval import import_from_cluster
     from baton_agent.models.unpacking import import_path
 
+    if from_cluster and (name or base):
+        raise BatonError("A model from the cluster keeps its name and its base. Leave out --name and --base.")
+    state = StateFolder.locate()
     with showing_progress() as progress:
-        model = import_path(Store(StateFolder.locate().models), path, name, progress, base)
+        if from_cluster:
+            model = import_from_cluster(state, str(path), progress)
+        else:
+            model = import_path(Store(state.models), path, name, progress, base)
     announce(model)
 
 
@@ -199,6 +213,8 @@ def models(as_json: AsJson = False) -> None:
         print(json.dumps({"models": entries}, indent=2))
     elif entries:
         print(_table(entries))
+        if name := next((each["name"] for each in entries if each.get("only_copies")), None):
+            say(f"No store has {name} whole. `baton import {name} --from-cluster` puts it in this member's.")
     elif not away:
         say("The store is empty. Add a model with `baton import PATH` or `baton pull REPO`.")
     if away:

@@ -132,7 +132,10 @@ def _prepare(state: StateFolder, order: Order, cap_bytes: int | None, *, is_alon
     if is_name and not is_alone:
         return order  # any member may hold it
     with showing_progress() as progress:
-        stored = store.get(model, progress) if is_name else import_model(store, Path(model), progress=progress)
+        if is_name:
+            stored = store.get(model, progress)
+        else:  # every restart comes this way, and the node hashes what is deployed in its own time
+            stored = import_model(store, Path(model), progress=progress, trusts_times=True)
     if is_alone:
         # One that cannot fit is refused before any worker starts.
         offline.plan(state, stored, order.wishes, cap_bytes, order.replicas)

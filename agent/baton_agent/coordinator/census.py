@@ -67,7 +67,14 @@ async def find_model(cluster: Cluster, name: str, known: Model | None = None, *,
         if kept := await kept_model(cluster, name):
             return kept
         raise OutOfReach(no_such_model(cluster, name, held))
-    return await DESCRIBE.ask(cluster.mesh, min(holders, key=lambda node: bool(holders[node]["problem"])), name)
+    holder = min(holders, key=lambda node: bool(holders[node]["problem"]))
+    try:
+        return await DESCRIBE.ask(cluster.mesh, holder, name)
+    except BatonError:  # what is deployed goes on from its copies, or from another store, when this one is damaged
+        is_same = known and holders[holder].get("content", known.content) == known.content
+        if known and is_same and (len(holders) > 1 or await kept_model(cluster, name)):
+            return known
+        raise
 
 
 def unasked(cluster: Cluster, held: Collection[str]) -> list[str]:

@@ -162,7 +162,10 @@ class Contents:
             self.sizes[file] = listing.spans[-1][0] if listing.spans else 0
             self.numbers[file] = range(first, len(self.pieces))
 
-    def needed(self, slices: Iterable[range]) -> set[int]:
+    def needed(self, slices: Iterable[range] | None) -> set[int]:
+        """None is the whole model, with the bytes that no slice reads."""
+        if slices is None:
+            return set(range(len(self.pieces)))
         wanted = {layer for layers in slices for layer in (EVERY_SLICE, *layers)}
         return {number for number, piece in enumerate(self.pieces) if not wanted.isdisjoint(piece.layers)}
 

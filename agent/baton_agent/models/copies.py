@@ -74,10 +74,13 @@ class Copy:
     def unsound(self) -> set[int]:
         return set(range(len(self.contents.pieces))) - self.held()
 
-    def check(self, number: int) -> None:
-        self.read(number)
+    def check(self, number: int) -> bool:
+        """Hashes a piece. False if it is wrong, which one that has been freed is not."""
+        with self._lock:
+            was_held = number in self._held
+        return self.read(number, trusts_stamp=False) is not None or not was_held
 
-    def read(self, number: int) -> mmap.mmap | None:
+    def read(self, number: int, *, trusts_stamp: bool = True) -> mmap.mmap | None:
         """A held piece. One that was in doubt is now either trusted or given up."""
         piece = self.contents.pieces[number]
         with self._lock:
@@ -85,7 +88,8 @@ class Copy:
             if number not in self._held:
                 return None
             content = read_range(self.files / piece.file, piece.start, piece.end)
-            if content is None or (number in self._doubted and not piece.matches(content)):
+            is_trusted = trusts_stamp and number not in self._doubted
+            if content is None or not (is_trusted or piece.matches(content)):
                 self._give_up([number])
                 return None
             self._doubted.discard(number)

@@ -14,6 +14,7 @@ from baton_agent.mesh.streams import Priority, Stream, StreamError
 from baton_agent.models.catalogue import Contents, layers_in_words
 from baton_agent.models.copies import Copies, Copy
 from baton_agent.models.salvage import salvage
+from baton_agent.models.stored import Stored
 from baton_agent.models.transfer import SERVICE, Offer, Pace, PeerFailure, Reply, Request, abandon, one_ahead
 
 SAVE_EVERY_S = 1.0
@@ -42,6 +43,13 @@ class Peers:
         except StreamError as error:
             raise PeerFailure(str(error)) from error
 
+    async def catalogue(self, peer: str, digest: str) -> Contents | None:
+        """None if it fails its checksum."""
+        async with self.ask(peer, Request(wants="catalogue", digest=digest)) as reply:
+            serialised = await reply.message()
+        is_right = hashlib.sha256(serialised).hexdigest() == digest
+        return await asyncio.to_thread(Contents, serialised) if is_right else None
+
 
 @dataclass
 class _Round:
@@ -64,10 +72,14 @@ class Fetch:
         progress: Callable[[int, int], None],
         *,
         is_spare: bool = False,
+        is_whole: bool = False,
     ) -> None:
+        """`is_whole` adds the bytes that no slice reads."""
+        self.kin: Sequence[Stored | Copy] = ()  # What else this node has of the model, to be used before any peer.
+        self.remark = ""  # Follows any reason for waiting.
         self.digest, self.layers = digest, layers
         self.received_bytes, self.receiving_s = 0, 0.0
-        self._is_spare = is_spare
+        self._is_spare, self._is_whole = is_spare, is_whole
         self.waiting_for: str | None = None
         self._copies, self._peers, self._claimed, self._progress = copies, peers, claimed, progress
         self._copy: Copy | None = None
@@ -96,8 +108,15 @@ class Fetch:
                     return None
             outcome = await self._ask_everyone()
             if not outcome.gained:
-                self.waiting_for = self._explain(outcome.failures)
+                self.waiting_for = self._explain(outcome.failures) + self.remark
                 return None
+
+    async def without_waiting(self) -> Path:
+        """Raises if the nodes that are alive cannot give it now."""
+        while not (folder := await self.attempt()):
+            if not self.awaits_offers:
+                raise BatonError(self.waiting_for)
+        return folder
 
     @property
     def awaits_offers(self) -> bool:
@@ -115,7 +134,7 @@ class Fetch:
                 raise BatonError(
                     f"A model of {contents.layer_count} layers has no slice {self.layers}. Deploy it again."
                 )
-            self._needed = await asyncio.to_thread(contents.needed, [self.layers])
+            self._needed = await asyncio.to_thread(contents.needed, None if self._is_whole else [self.layers])
             self._total_bytes = contents.size_bytes(self._needed)
         held, doubted = await asyncio.to_thread(copy.survey)
         self._missing = self._needed - held
@@ -127,7 +146,7 @@ class Fetch:
             else:
                 self._count(contents, number)
         if is_first and self._missing:
-            async for number in salvage(self._copies, copy, self._missing):
+            async for number in salvage(self._copies, copy, self._missing, self.kin):
                 self._count(contents, number)
 
     async def _ask_everyone(self) -> _Round:
@@ -159,12 +178,10 @@ class Fetch:
         if not offer.runs or None in self._spoilt[peer]:
             return
         if self._copy is None:
-            async with self._peers.ask(peer, Request(wants="catalogue", digest=self.digest)) as reply:
-                serialised = await reply.message()
-            self._copy = await asyncio.to_thread(self._begin, serialised)
-            if self._copy is None:
+            if (contents := await self._peers.catalogue(peer, self.digest)) is None:
                 self._spoilt[peer].add(None)
                 return
+            self._copy = await asyncio.to_thread(self._copies.begin, contents)
             await self._take_stock(self._copy)
         # Another fetch may have brought some since stock was taken, and may bring more during this look.
         claimed = set(self._claimed)
@@ -180,10 +197,6 @@ class Fetch:
                 self._claimed -= wanted
                 self._unwritten_bytes = 0
                 self.receiving_s += time.monotonic() - began_s
-
-    def _begin(self, serialised: bytes) -> Copy | None:
-        is_right = hashlib.sha256(serialised).hexdigest() == self.digest
-        return self._copies.begin(Contents(serialised)) if is_right else None
 
     async def _receive(self, copy: Copy, peer: str, wanted: set[int], outcome: _Round) -> None:
         """Stops at the first wrong piece, since the rest are better had from another peer."""
@@ -226,7 +239,8 @@ class Fetch:
                 f"The model cannot be copied: {damage}, and no other node has that part. Check that node's disk, then "
                 "remove the model and import it again."
             )
-        lacking = self._copy.contents.lacking(self._missing) & set(self.layers) if self._copy else self.layers
+        lacking = self._copy.contents.lacking(self._missing) & set(self.layers) if self._copy else set()
+        lacking = lacking or set(self.layers)
         causes = [*sorted(set(failures)), *([damage] if wrong else [])]
         if causes:
             return f"{layers_in_words(lacking)} cannot be copied yet: {'; '.join(causes)}"

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import hashlib
 import mmap
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -103,6 +104,12 @@ def stamp(path: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def mark_as_changed(path: Path) -> None:
+    """Decay leaves a file's time alone. With a new one, no command or node trusts it again without hashing it."""
+    with contextlib.suppress(OSError):  # a failing disk may have become read-only
+        os.utime(path)
 
 
 def size_of(path: Path) -> int:

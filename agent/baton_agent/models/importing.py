@@ -1,6 +1,7 @@
 """Brings a model into the store whole, or not at all."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -40,7 +41,13 @@ def absolute(path: Path) -> Path:
 
 
 def import_model(
-    store: Store, path: Path, name: str | None = None, progress: Progress = quietly, base: str | None = None
+    store: Store,
+    path: Path,
+    name: str | None = None,
+    progress: Progress = quietly,
+    base: str | None = None,
+    *,
+    trusts_times: bool = False,
 ) -> StoredModel:
     """Copies the model at `path`, or repairs the stored copy of it. Blocks until it is safely on disk."""
     path = absolute(path)
@@ -48,9 +55,10 @@ def import_model(
         raise BatonError(f"{path} does not exist. Give a folder of safetensors files, a GGUF, or a carried file.")
     name = names.default_name(path) if name is None else names.checked(name)
     with store.changing(name, progress) as staging:
-        arrival = Arrival(store, store.find(name) or name, staging, progress, base_named(store, base, progress))
+        own_base = base_named(store, base, progress)
+        arrival = Arrival(store, store.find(name) or name, staging, progress, own_base, trusts_times)
         held = arrival.held()
-        if not (held and held.source == _fingerprint(path, held.files) and arrival.is_intact(held)):
+        if not held or held.source != _fingerprint(path, held.files) or arrival.damage:
             arrival.take(path)
     return store.get(name, progress)
 
@@ -73,6 +81,7 @@ class Arrival:
     staging: Path
     progress: Progress
     base: Base | None = None  # An adapter's. Without it, the adapter's own files must tell.
+    trusts_times: bool = False  # Whether stored files that look untouched go unhashed.
 
     @property
     def folder(self) -> Path:
@@ -93,12 +102,15 @@ class Arrival:
             raise self.conflict(f"it is not an adapter of this {self.base.name}")
         return held
 
-    def is_intact(self, held: Record) -> bool:
-        return not self.store.examine(self.name, held, self.progress)[1]
+    @functools.cached_property
+    def damage(self) -> dict[str, str]:
+        """What is wrong with each damaged file that the store already has."""
+        held = self.held()
+        return self.store.examine(self.name, held, self.progress, trusts_times=self.trusts_times)[1] if held else {}
 
     def already_has(self, origin: str) -> bool:
         held = self.held()
-        return held is not None and held.source == origin and self.is_intact(held)
+        return held is not None and held.source == origin and not self.damage
 
     def conflict(self, difference: str) -> BatonError:
         return BatonError(
@@ -106,8 +118,11 @@ class Arrival:
             f"--name, or delete that one with `baton remove {self.name}`."
         )
 
-    def take(self, path: Path, *, origin: str | None = None) -> None:
-        """Stores the model at `path`. With an `origin`, its plain files are ours, and are linked, not copied."""
+    def take(self, path: Path, *, origin: str | None = None, content: str | None = None) -> None:
+        """Stores the model at `path`. With an `origin`, its plain files are ours, and are linked, not copied.
+
+        `content` is what they must hash to, if that is known.
+        """
         source = path if path.is_dir() else path.parent
         before = {entry: stamp(entry) for entry in _listing(source)}
         manifest = self.store.inspect(path, self.name, self.progress)
@@ -144,6 +159,10 @@ class Arrival:
             serialised_manifest=without_parts(manifest),
             base=base,
         )
+        if content and record.content != content:
+            raise BatonError(
+                f"The files in {source} are not those of {self.name}. Check that disk, delete them, and try again."
+            )
         with writing_to(self.store.folder):
             if held:
                 keep_editions(self.folder, held.catalogue, record.catalogue)
@@ -165,8 +184,7 @@ class Arrival:
         for file, path in paths.items():
             if path.stat().st_size != held.files[file].size_bytes:
                 raise self.conflict(f"{file} differs")
-        held, damage = self.store.examine(self.name, held, self.progress)
-        kept = {file: facts for file, facts in held.files.items() if file not in damage}
+        kept = {file: facts for file, facts in held.files.items() if file not in self.damage}
         meter = Meter(self.progress, f"Comparing {self.name}", sum(facts.size_bytes for facts in kept.values()))
         for file, facts in kept.items():
             scan(paths[file], meter, hashers[file].update)
@@ -208,7 +226,7 @@ class Arrival:
         sync(self.store.folder)
 
     def _repair(self, record: Record, staged: Iterable[str]) -> None:
-        """Each file is replaced by a rename, so a worker that has the old one mapped is not disturbed."""
+        """Each file is replaced by a rename. A node ends any worker that loaded the old one."""
         for file in staged:
             target = self.folder / FILES / file
             target.parent.mkdir(parents=True, exist_ok=True)

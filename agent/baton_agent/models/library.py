@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import mmap
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -11,12 +13,13 @@ from pathlib import Path
 from baton_agent.errors import BatonError
 from baton_agent.mesh.streams import Priority, Stream
 from baton_agent.models import transfer
-from baton_agent.models.catalogue import Holding, layers_in_words, unobtainable
+from baton_agent.models.catalogue import Contents, Holding, layers_in_words, unobtainable
 from baton_agent.models.copies import Copies, Copy
 from baton_agent.models.fetching import Fetch, Peers
 from baton_agent.models.files import stamp
+from baton_agent.models.gathering import gather
 from baton_agent.models.record import RECORD
-from baton_agent.models.store import Store
+from baton_agent.models.store import CHANGED, DamagedModel, Store
 from baton_agent.models.stored import Stored
 from baton_agent.models.transfer import SERVICE
 from baton_agent.training.scratch import in_thread
@@ -27,6 +30,8 @@ __all__ = ["SERVICE", "Holding", "Library", "Share", "unobtainable"]
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.5
+RECHECK_BYTES_PER_S = 50e6
+"""The most, on a node that is idle. One that is at work goes at the pace of a spare."""
 # A shorter copy says more of the time that a stream takes to start than of the link.
 _MEASURABLE_S = 2.0
 
@@ -45,6 +50,24 @@ class Share:
     def is_intact(self) -> bool:
         """Whether a store has all of it, so that it could be copied again."""
         return self.is_stored and self.is_sure and len(self.layers) == len(self.layer_bytes)
+
+
+@dataclass(frozen=True)
+class _Patched:
+    """A stored model with a copy beside it, which may have what the store has lost."""
+
+    stored: Stored
+    copy: Copy
+
+    @property
+    def contents(self) -> Contents:
+        return self.stored.contents
+
+    def held(self) -> set[int]:
+        return self.stored.held() | self.copy.held()
+
+    def read(self, number: int) -> mmap.mmap | None:
+        return self.copy.read(number) or self.stored.read(number)
 
 
 class Library:
@@ -89,7 +112,7 @@ class Library:
         try:
             async with self._freeing[digest]:
                 pass
-            while not (folder := await self._own_files(digest, progress) or await fetch.attempt()):  # noqa: ASYNC110
+            while not (folder := await self._attempt(fetch, sources, progress)):  # noqa: ASYNC110
                 await asyncio.sleep(RETRY_S)
             return folder
         finally:
@@ -104,9 +127,7 @@ class Library:
         fetch = Fetch(self.copies, digest, layers, peers, claimed, lambda *_: None, is_spare=True)
 
         async def attempt() -> bool:
-            while not await fetch.attempt():
-                if not fetch.awaits_offers:
-                    raise BatonError(fetch.waiting_for)
+            await fetch.without_waiting()
             return True
 
         async def stand_aside() -> bool:
@@ -118,24 +139,37 @@ class Library:
 
     async def settle_doubts(self, digest: str) -> None:
         """Hashes the pieces that a crash, or a stranger's write, has put in doubt. It stands aside for `obtain`."""
-        if (source := await asyncio.to_thread(self._source, digest)) is None:
-            return
-        if not (doubted := (await asyncio.to_thread(source.survey))[1]):
-            return
-        for number in sorted(doubted):
-            if any(each.digest == digest for each in self._fetches):
-                return
-            await asyncio.to_thread(source.check, number)
-        if wrong := doubted - await asyncio.to_thread(source.held):
-            layers = layers_in_words(source.contents.lacking(wrong))
-            log.warning("The weights in %s have changed on disk, and no longer count for %s.", source.files, layers)
-        if isinstance(source, Copy):
-            await asyncio.to_thread(source.publish)
+        for source in await asyncio.to_thread(self._own, digest):
+            if doubted := (await asyncio.to_thread(source.survey))[1]:
+                for number in sorted(doubted):
+                    if any(each.digest == digest for each in self._fetches):
+                        return
+                    await asyncio.to_thread(source.check, number)
+                await asyncio.to_thread(_conclude, source, doubted)
 
-    def unsound_layers(self, digest: str) -> set[int]:
-        """Those that no worker may go on running. Blocks, but reads no weights."""
-        source = self._source(digest)
-        return source.contents.lacking(source.unsound()) if source else set()
+    async def recheck(self, digest: str) -> None:
+        """Hashes all that this node has of a model, slowly, for the decay that leaves a file's times alone."""
+        for source in await asyncio.to_thread(self._own, digest):
+            held = [*await asyncio.to_thread(source.held)]
+            random.shuffle(held)  # or a node that restarts often would never reach the end
+            for number in held:
+                if not await asyncio.to_thread(source.check, number):
+                    await asyncio.to_thread(_conclude, source, {number})
+                size_bytes = source.contents.pieces[number].size_bytes
+                await asyncio.sleep(size_bytes / RECHECK_BYTES_PER_S)
+                await self.pace.passed(size_bytes, is_spare=True)
+
+    async def gather(
+        self, digest: str, folder: Path, sources: Callable[[], Sequence[str]], progress: Callable[[int, int], None]
+    ) -> Path:
+        """Every byte of a model, in files of their own under `folder`."""
+        own = await asyncio.to_thread(self._own, digest)
+        return await gather(digest, Copies(folder), own, self._peers(sources), progress)
+
+    def unsound_layers(self, digest: str, folder: Path) -> set[int]:
+        """Those that no worker may go on running from a folder that `obtain` gave. Blocks, but reads no weights."""
+        sources = (each for each in self._own(digest) if each.files == folder)
+        return {layer for source in sources for layer in source.contents.lacking(source.unsound())}
 
     @contextlib.contextmanager
     def leaving(self, digest: str, layers: frozenset[int]) -> Iterator[None]:
@@ -163,9 +197,9 @@ class Library:
             return size_bytes
 
     def share(self, digest: str) -> Share | None:
-        """Blocks, but reads no weights."""
+        """Blocks, but reads no weights. A copy does not make up for a damaged store, whose disk it is on."""
         leaving = self._leaving.get(digest, frozenset())  # They may be freed, and forgotten, while this looks.
-        if (source := self._source(digest)) is None:
+        if (source := self._stored(digest) or self.copies.find(digest)) is None:
             return None
         contents, is_stored, (held, doubted) = source.contents, isinstance(source, Stored), source.survey()
         holding = contents.holding(held)
@@ -196,18 +230,43 @@ class Library:
     def _peers(self, sources: Callable[[], Sequence[str]]) -> Peers:
         return Peers(sources, self._open_stream, self.pace)
 
-    async def _own_files(self, digest: str, progress: Callable[[int, int], None]) -> Path | None:
-        if (stored := await asyncio.to_thread(self._stored, digest)) is None:
-            return None
+    async def _attempt(
+        self, fetch: Fetch, sources: Callable[[], Sequence[str]], progress: Callable[[int, int], None]
+    ) -> Path | None:
+        """A slice of a damaged store is copied, from what is left there and from the other nodes."""
+        if (stored := await asyncio.to_thread(self._stored, fetch.digest)) is None:
+            return await fetch.attempt()
+        if not any(each is stored for each in fetch.kin):  # it is not hashed again until it has been repaired
+            try:
+                return await self._own_files(stored, progress) or await fetch.attempt()
+            except DamagedModel as damage:
+                if not (sources() or await asyncio.to_thread(self.copies.find, fetch.digest)):
+                    raise
+                fetch.kin, fetch.remark = [stored], f". {str(damage).rstrip('.')}"
+                await asyncio.to_thread(self.copies.begin, stored.contents)
+        return await fetch.attempt()
+
+    async def _own_files(self, stored: Stored, progress: Callable[[int, int], None]) -> Path | None:
+        digest, pieces = stored.contents.digest, stored.contents.pieces
+        if wrong := await asyncio.to_thread(stored.unsound):
+            raise DamagedModel(stored.files.parent, {pieces[number].file: CHANGED for number in sorted(wrong)})
         model = await self._store.get_in_thread(stored.name, lambda _, done, total: progress(done, total))
         # That may have given it another digest, and a command may have given its name to another model.
         again = await asyncio.to_thread(self._stored, digest)
         return model.path if again and again.name == model.name else None
 
-    def _source(self, digest: str) -> Stored | Copy | None:
-        return self._stored(digest) or self.copies.find(digest)
+    def _source(self, digest: str) -> transfer.Source | None:
+        stored, copy = self._stored(digest), self.copies.find(digest)
+        return _Patched(stored, copy) if stored and copy else stored or copy
+
+    def _own(self, digest: str) -> list[Stored | Copy]:
+        return [each for each in (*self._shelved(digest), self.copies.find(digest)) if each]
 
     def _stored(self, digest: str) -> Stored | None:
+        """The same files may have been imported under two names, and one of them damaged since."""
+        return max(self._shelved(digest), key=lambda stored: len(stored.held()), default=None)
+
+    def _shelved(self, digest: str) -> list[Stored]:
         shelf = {}
         for name in self._store.names():
             folder = self._store.folder / name
@@ -215,6 +274,13 @@ class Library:
             with contextlib.suppress(BatonError, OSError):
                 shelf[key] = self._shelf.get(key) or Stored.at(folder)
         self._shelf = shelf
-        # The same files may have been imported under two names, and one of them damaged since.
-        matches = [stored for each in shelf.values() for stored in each if stored.contents.digest == digest]
-        return max(matches, key=lambda stored: len(stored.held()), default=None)
+        return [stored for each in shelf.values() for stored in each if stored.contents.digest == digest]
+
+
+def _conclude(source: Stored | Copy, checked: set[int]) -> None:
+    if wrong := checked - source.held():
+        layers = source.contents.lacking(wrong)
+        loss = f", and no longer count for {layers_in_words(layers)}" if layers else ""
+        log.warning("The weights in %s have changed on disk%s.", source.files, loss)
+    if isinstance(source, Copy):
+        source.publish()

@@ -89,7 +89,6 @@ def _link_local_copies(arrival: Arrival, remotes: Sequence[Remote], folder: Path
     """Links to what the cache has, or the stored model of that name. Another model is refused before its download."""
     held = arrival.held()
     stored = {sha256: file for file, sha256 in held.checksums.items()} if held else {}
-    damage = arrival.store.examine(arrival.name, held, arrival.progress)[1] if held else {}
     for remote in remotes:
         path = folder / remote.file
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +98,7 @@ def _link_local_copies(arrival: Arrival, remotes: Sequence[Remote], folder: Path
             continue
         if remote.cached:
             path.symlink_to(remote.cached)
-        elif remote.sha256 in stored and (file := stored[remote.sha256]) not in damage:
+        elif remote.sha256 in stored and (file := stored[remote.sha256]) not in arrival.damage:
             path.symlink_to(arrival.folder / FILES / file)
         elif held and remote.sha256 and remote.sha256 not in stored and path.suffix in (".safetensors", ".gguf"):
             raise arrival.conflict(f"{path.name} differs")

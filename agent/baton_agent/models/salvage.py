@@ -1,19 +1,31 @@
-"""Fills a new copy from this node's copy of the same files under another digest, as an upgrade can leave behind."""
+"""Fills a copy from this node's own disk: from a damaged store, or from a copy that an upgrade has left behind."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 
 from google.protobuf.message import DecodeError
 
 from baton_agent.models.copies import Copies, Copy
 from baton_agent.models.files import read_range
+from baton_agent.models.stored import Stored
 from baton_contract import HOLES_FILE
 from baton_contract.worker_pb2 import Part
 
 
-async def salvage(copies: Copies, copy: Copy, missing: Collection[int]) -> AsyncIterator[int]:
-    """Gives each piece's number once it is written. Its checksum alone decides whether the bytes are the same."""
+async def salvage(
+    copies: Copies, copy: Copy, missing: Collection[int], kin: Sequence[Stored | Copy]
+) -> AsyncIterator[int]:
+    """Gives each piece's number once it is written. Its checksum alone decides whether the bytes are the same.
+
+    `kin` have the same digest. Any other copy may be the same files, cut into other pieces.
+    """
     left = set(missing)
+    for own in kin:
+        await asyncio.to_thread(copy.prepare, left)
+        for number in sorted(left & await asyncio.to_thread(own.held)):
+            if await asyncio.to_thread(_take_over, own, copy, number):
+                left.remove(number)
+                yield number
     for donor in (await asyncio.to_thread(copies.all)).values():
         if donor is copy or donor.contents.sizes != copy.contents.sizes:
             continue
@@ -40,7 +52,7 @@ def _outside_holes(donor: Copy, copy: Copy, numbers: Collection[int]) -> list[in
     ]
 
 
-def _take_over(donor: Copy, copy: Copy, number: int) -> bool:
+def _take_over(donor: Stored | Copy, copy: Copy, number: int) -> bool:
     piece = copy.contents.pieces[number]
     content = read_range(donor.files / piece.file, piece.start, piece.end)
     return content is not None and copy.write(number, content)

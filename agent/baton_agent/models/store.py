@@ -24,7 +24,16 @@ from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Catalogue, Hasher, count_layers, divide
 from baton_agent.models.editions import keep_editions
-from baton_agent.models.files import Meter, Progress, quietly, scan, sha256_of, writing_to
+from baton_agent.models.files import (
+    Meter,
+    Progress,
+    UnreadableFile,
+    mark_as_changed,
+    quietly,
+    scan,
+    sha256_of,
+    writing_to,
+)
 from baton_agent.models.inspection import inspect_model
 from baton_agent.models.names import is_valid
 from baton_agent.models.record import Base, Record, UnreadableRecord, read_record, without_parts, write_record
@@ -35,7 +44,14 @@ from baton_contract.worker_pb2 import Manifest
 
 FILES = "files"
 LABEL = "label.json"  # of a copy
-_CHANGED = "has changed since it was stored"
+CHANGED = "has changed since it was stored"
+
+
+class DamagedModel(BatonError):
+    def __init__(self, folder: Path, damage: dict[str, str]) -> None:
+        """`damage` is what is wrong with each file."""
+        faults = "; ".join(f"{file} {fault}" for file, fault in damage.items())
+        super().__init__(f"The model in {folder} is damaged: {faults}. Import or pull it again to repair it.")
 
 
 @dataclass(frozen=True)
@@ -71,7 +87,7 @@ class Store:
         before = read_record(folder)
         record, damage = self.examine(name, before, progress)
         if damage:
-            raise BatonError(self._in_words(name, damage))
+            raise DamagedModel(folder, damage)
         if record.release != build_name():
             record = self._brought_up_to_date(name, record, progress)
         if record != before:
@@ -128,24 +144,31 @@ class Store:
         progress(f"Checking {name} against {base.name}", 0, 0)
         inspect_model(StateFolder(self.folder.parent), path, base.path)
 
-    def examine(self, name: str, record: Record, progress: Progress) -> tuple[Record, dict[str, str]]:
+    def examine(
+        self, name: str, record: Record, progress: Progress, *, trusts_times: bool = True
+    ) -> tuple[Record, dict[str, str]]:
         """The record with the times of files that were only touched, and what is wrong with each damaged file."""
         folder = self.folder / name / FILES
         files, damage = dict(record.files), _missing_or_resized(folder, record)
         times = {file: (folder / file).stat().st_mtime_ns for file in files if file not in damage}
-        touched = {file: mtime_ns for file, mtime_ns in times.items() if mtime_ns != files[file].mtime_ns}
-        meter = Meter(progress, f"Checking {name}", sum(files[file].size_bytes for file in touched))
-        for file, mtime_ns in touched.items():
-            if sha256_of(folder / file, meter) == files[file].sha256:
-                files[file] = files[file].model_copy(update={"mtime_ns": mtime_ns})
-            else:
-                damage[file] = _CHANGED
+        doubted = [file for file in times if not trusts_times or times[file] != files[file].mtime_ns]
+        meter = Meter(progress, f"Checking {name}", sum(files[file].size_bytes for file in doubted))
+        for file in doubted:
+            try:
+                if sha256_of(folder / file, meter) != files[file].sha256:
+                    damage[file] = CHANGED
+            except UnreadableFile as error:
+                damage[file] = f"cannot be read ({error.reason})"
+            if file not in damage:
+                files[file] = files[file].model_copy(update={"mtime_ns": times[file]})
+            elif times[file] == files[file].mtime_ns:
+                mark_as_changed(folder / file)
         return record.model_copy(update={"files": files}), damage
 
     def evident_damage(self, name: str, record: Record) -> str | None:
         """What can be seen to be wrong without reading a file."""
         damage = _missing_or_resized(self.folder / name / FILES, record)
-        return self._in_words(name, damage) if damage else None
+        return str(DamagedModel(self.folder / name, damage)) if damage else None
 
     def downloads(self, name: str) -> Path:
         return self.folder / ".downloads" / name.lower()
@@ -185,7 +208,7 @@ class Store:
             hasher = Hasher(spans[file])
             scan(folder / file, meter, hasher.update)
             if hasher.whole.hexdigest() != record.files[file].sha256:
-                raise BatonError(self._in_words(name, {file: _CHANGED}))
+                raise DamagedModel(folder.parent, {file: CHANGED})
             listings[file] = hasher.listing
         catalogue = Catalogue(layer_count=count_layers(manifest), files=listings)
         return record.model_copy(
@@ -206,10 +229,6 @@ class Store:
             fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             yield
 
-    def _in_words(self, name: str, damage: dict[str, str]) -> str:
-        faults = "; ".join(f"{file} {fault}" for file, fault in damage.items())
-        return f"The model in {self.folder / name} is damaged: {faults}. Import or pull it again to repair it."
-
     def _is_copied(self, name: str) -> bool:
         for label in StateFolder(self.folder.parent).copies.glob(f"*/{LABEL}"):
             with contextlib.suppress(OSError, ValueError):
@@ -222,8 +241,8 @@ class Store:
             return stored
         if self._is_copied(name):
             raise BatonError(
-                f"This node has only copied layers of {name}, and this needs the whole model in its store. Go to a "
-                "node that stores it. If none does, import it again with `baton import PATH` or `baton pull REPO`."
+                f"This node has only copied layers of {name}, and this needs the whole model in its store. "
+                f"`baton import {name} --from-cluster` brings it there."
             )
         held = f"It has {', '.join(names)}." if (names := self.names()) else "It is empty."
         raise BatonError(

@@ -7,7 +7,7 @@ from typing import Self
 
 from baton_agent.models.catalogue import Contents
 from baton_agent.models.editions import editions
-from baton_agent.models.files import read_range, stamp
+from baton_agent.models.files import mark_as_changed, read_range, stamp
 from baton_agent.models.record import read_record
 from baton_agent.models.store import FILES
 
@@ -39,13 +39,20 @@ class Stored:
         return self.survey()[0]
 
     def unsound(self) -> set[int]:
-        """Not those of a file that has gone, since a worker keeps what it has opened, and a store is not mended."""
+        """Not those of a file that has gone, since a worker keeps what it has opened."""
         return {number for number, is_right in self._verdicts().items() if is_right is False}
 
-    def check(self, number: int) -> None:
+    def check(self, number: int) -> bool:
+        """Hashes a piece. False if it is wrong."""
         piece = self.contents.pieces[number]
-        found, content = stamp(self.files / piece.file), self.read(number)
-        self._checked[number] = (found, content is not None and piece.matches(content))
+        path = self.files / piece.file
+        found, content = stamp(path), self.read(number)
+        is_right = content is not None and piece.matches(content)
+        if not is_right and found[1:2] == (self.mtimes_ns[piece.file],):
+            mark_as_changed(path)
+            found = stamp(path)
+        self._checked[number] = (found, is_right)
+        return is_right
 
     def read(self, number: int) -> mmap.mmap | None:
         """Unhashed, since whoever receives a piece checks it."""
@@ -57,10 +64,9 @@ class Stored:
         verdicts: dict[int, bool | None] = {}
         for file, numbers in self.contents.numbers.items():
             found = stamp(self.files / file)
-            if found[:2] == (self.contents.sizes[file], self.mtimes_ns[file]):
-                verdicts |= dict.fromkeys(numbers, True)
-            elif found[:1] == (self.contents.sizes[file],):
+            if found[:1] == (self.contents.sizes[file],):
+                presumed = found[1] == self.mtimes_ns[file] or None
                 for number in numbers:
                     looked, is_right = self._checked.get(number, ((), False))
-                    verdicts[number] = is_right if looked == found else None
+                    verdicts[number] = is_right if looked == found else presumed
         return verdicts

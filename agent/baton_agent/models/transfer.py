@@ -97,9 +97,7 @@ async def answer(
     if source is None:
         raise BatonError("the model is no longer there")
     slices = permitted(stream.peer.id, request.digest)
-    allowed = await asyncio.to_thread(
-        source.contents.needed, [range(source.contents.layer_count)] if slices is None else slices
-    )
+    allowed = await asyncio.to_thread(source.contents.needed, slices)
     if not allowed or not allowed.issuperset(request.pieces):
         raise BatonError(f"{stream.peer.name} has not been given those layers to run, so it may not copy them")
     if request.wants == "offer":

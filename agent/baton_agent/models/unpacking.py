@@ -103,7 +103,7 @@ class _Unpacker:
             carried = {item.name: item.sha256 for item in parcel.items}
             if different := [file for file, sha256 in held.checksums.items() if carried.get(file) != sha256]:
                 raise arrival.conflict(f"{different[0]} differs")
-            if arrival.is_intact(held):
+            if not arrival.damage:
                 if faults := self._read_all(parcel.parts, _discard):
                     raise self._report(faults, f"{arrival.name} is already in the store, and is intact there.")
                 return

@@ -16,6 +16,7 @@ from baton_agent.errors import BatonError
 from baton_agent.membership.driver import Cluster
 from baton_agent.models.catalogue import ADAPTER_LAYERS, layers_in_words
 from baton_agent.models.library import Library
+from baton_agent.node.damage import Weights
 from baton_agent.node.supervisor import Supervisor
 from baton_agent.node.worker import Worker, WorkerEnded, failure_in_words
 from baton_agent.waiting import race
@@ -80,9 +81,16 @@ class Adapters:
         self._files = files
         self._worker: Worker | None = None
         self._held: dict[Adapter, Path] = {}
+        self._weights: dict[Adapter, Weights] = {}
         self._waiting: dict[Adapter, str | None] = {}
         self._failures: dict[Adapter, str] = {}
         self._deaths: Counter[Adapter] = Counter()
+
+    @property
+    def weights(self) -> list[Weights]:
+        """Of those that the worker has now."""
+        is_running = self._worker and not self._worker.ended.done()
+        return [self._weights[adapter] for adapter in self._held if is_running]
 
     def states(self, worker: Worker | None) -> dict[str, AdapterState]:
         """By deploy. What another worker held is not ready."""
@@ -154,6 +162,7 @@ class Adapters:
 
     async def _add(self, worker: Worker, adapter: Adapter, path: Path) -> None:
         """One at a time, so that a refusal is known to be this one's."""
+        weights = await asyncio.to_thread(Weights.at, path, adapter.digest, ADAPTER_LAYERS)
         try:
             failure = await _adapt(worker, {**self._held, adapter: path})
         except WorkerEnded as ending:
@@ -166,6 +175,7 @@ class Adapters:
             log.error("%s", self._failures[adapter])
         else:
             self._held[adapter] = path
+            self._weights = {each: self._weights.get(each, weights) for each in self._held} | {adapter: weights}
             del self._deaths[adapter]
         self._cluster.changes.notify()
 

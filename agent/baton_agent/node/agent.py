@@ -51,6 +51,7 @@ class Agent:
         self.router = Router(cluster)
         self.keys = Keys(cluster, state) if self.is_member else None
         self._slices = Slices(cluster, state, policy, cap_bytes)
+        self.library = self._slices.library
         self._entries = Entries(cluster, self._slices)
         self.ring = Ring(cluster, self._slices)
         self.drain = Drain(self.router, self._entries, self.ring, self._slices)

@@ -52,7 +52,8 @@ def _why(picture: Picture, digest: str, shortfall: Shortfall, names: Callable[[s
             node, stock = names(shortfall.nodes[0]), picture.stocks[shortfall.nodes[0]]
             if stock.problem and shortfall.nodes[0] not in picture.spreads[digest].fixed:
                 return f"{node} could not make another: {stock.problem.rstrip('.')}."
-            return f"The model in the store of {node} is damaged. Import it there again."
+            command = f"baton import {picture.uses[digest].name} --from-cluster"
+            return f"The model in the store of {node} is damaged. Run `{command}` there, or import it again."
         case "alone":
             return "No other member is up." if picture.missing else "A second needs another member: see `baton invite`."
         case "lost":

@@ -45,6 +45,7 @@ class LocalSlice:
         self.shortage: str | None = None
         self.without_draft: str | None = None
         self.copied_bytes = self.copy_bytes = 0
+        self.weights: damage.Weights | None = None  # those that its worker is given
         self.supervisor: Supervisor | None = None
         self.failure: str | None = None
         self.linking: asyncio.Task[object] | None = None  # a worker is in one ring at a time
@@ -88,7 +89,7 @@ class Slices:
     async def run(self) -> None:
         try:
             await race(
-                self._keep_following(), self.keeper.run(), damage.watch(self.library, self._listings, self._workers)
+                self._keep_following(), self.keeper.run(), damage.watch(self.library, self._listings, self._loaded)
             )
         finally:
             self._stopped = True
@@ -114,11 +115,16 @@ class Slices:
         """What copies may still take."""
         return max(0, disk_usage(self._state)[0] - SPARE_DISK_BYTES)
 
-    def _workers(self) -> list[tuple[SliceTask, Worker]]:
-        return [(part.task, worker) for part in self._all if (worker := part.worker)]
+    def _loaded(self) -> list[tuple[Worker, list[damage.Weights]]]:
+        """Each worker, and the weights that its answers depend on. A draft's guesses are all checked."""
+        return [
+            (worker, [part.weights, *part.adapters.weights])
+            for part in self._all
+            if (worker := part.worker) and part.weights
+        ]
 
     def _is_computing(self) -> bool:
-        return any(worker.last_pulse.sequences or worker.last_pulse.busy for _, worker in self._workers())
+        return any(worker.last_pulse.sequences or worker.last_pulse.busy for worker, _ in self._loaded())
 
     async def _keep_following(self) -> None:
         async for _ in self._cluster.changes.watch():
@@ -156,6 +162,7 @@ class Slices:
         """For each worker anew: the files may have been found under another name, which now has other weights."""
         task, part.without_draft = part.task, None
         path = await self._obtain(part)
+        part.weights = await asyncio.to_thread(damage.Weights.at, path, task.cargo.digest, task.part.layers)
         draft = await self._obtain_draft(part, task.cargo.draft) if task.cargo.draft and task.is_first else None
         return assignment(task, path, draft, self._node_name())
 

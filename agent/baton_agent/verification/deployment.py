@@ -126,11 +126,11 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
         holders = [
             holder for each in models if each.get("content") == deployment["content"] for holder in each["nodes"]
         ]
-        elsewhere = f"Run `baton verify {asked}` on {' or '.join(holders)}, or import" if holders else "Import"
+        elsewhere = f"Run `baton verify {asked}` on {' or '.join(holders)}, or run" if holders else "Run"
         lack = "this node's store does not have it" if holders else "no store has it whole"
         raise BatonError(
             f"The oracle needs all of the {name} that is deployed, and {lack}. "
-            f"{elsewhere} the same files here as {name}."
+            f"{elsewhere} `baton import {name} --from-cluster` here first."
         )
     folder = store.folder / stored / FILES
     meter = Meter(progress, f"Checking the files of {name}", record.size_bytes)
@@ -138,7 +138,7 @@ def _intact_files(store: Store, node: httpx.Client, deployment: dict[str, Any], 
         if not (folder / file).is_file() or sha256_of(folder / file, meter) != facts.sha256:
             raise BatonError(
                 f"{folder / file} has changed since it was stored, so neither an oracle nor a slice that reads it can "
-                f"be trusted. Run `baton undeploy {name}` and `baton remove {name}`, and import the model again."
+                f"be trusted. Import the model again, or run `baton import {name} --from-cluster`."
             )
     return folder
 

@@ -16,6 +16,7 @@ from baton_agent.node import damage, keeping, status, stock
 from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually, midway
 from tests.agent.coordinator.test_adapters import attach, store_adapter
 from tests.agent.models.fakes import layer_bounds, store_model
+from tests.agent.models.test_library import spoil
 
 pytestmark = pytest.mark.anyio
 
@@ -92,7 +93,7 @@ async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_u
     assert [(each["name"], each["only_copies"], sorted(each["nodes"])) for each in listed] == [
         (name, True, ["a", "b"]) for name in ("A", "alpha", "beta")
     ]
-    with pytest.raises(BatonError, match=r"only copied layers of ALPHA.* import it again"):
+    with pytest.raises(BatonError, match=r"only copied layers of ALPHA.*`baton import ALPHA --from-cluster`"):
         Store(b.state.models).get("ALPHA")
     await a.deploy(slices=2, context=128, replicas=2)
     assert await b.answer() == "0 3"
@@ -233,5 +234,37 @@ async def test_a_worker_whose_weights_change_on_disk_is_ended_and_they_are_fetch
     (short,) = await until_short(b, "failing")
     assert short["reason"] == (
         "There is only one copy of layer 4 of alpha, on b. The model in the store of a is damaged. "
-        "Import it there again."
+        "Run `baton import alpha --from-cluster` there, or import it again."
     )
+
+
+async def test_a_slice_outlives_decay_in_its_store_and_a_worker_does_not_outlive_a_repair(cluster, monkeypatch):
+    monkeypatch.setattr(damage, "EVERY_S", 0.05)
+    for name in ("FIRST_RECHECK_S", "RECHECK_EVERY_S"):
+        monkeypatch.setattr(damage, name, 0)
+    a, b = await cluster(ALL, NOTHING)
+    await a.deploy()
+    await until_short(a)
+    stored = Store(a.state.models).get("alpha").path / "weights"
+    right = stored.read_bytes()
+
+    async def until_ended(words):
+        async def ended():
+            await asyncio.sleep(0.1)
+            return words in ((await a.column("last_exit"))[0] or "")
+
+        await eventually(ended)
+        await a.until("ready")
+
+    shutil.copy2(stored, a.state.root / "repaired").replace(stored)
+    await until_ended("weights was replaced")
+
+    answer = await midway(a)
+    spoil(stored, 2, 1000)
+    await until_ended("the weights of layer 2 have changed on disk")
+    assert await answer == counted(40)
+    assert [path.read_bytes() for path in a.state.copies.glob("*/files/weights")] == [right]
+
+    await a.boot(ALL)
+    await a.deploy(context=128)
+    assert await b.answer() == "0"

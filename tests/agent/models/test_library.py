@@ -14,12 +14,13 @@ import pytest
 from baton_agent.errors import BatonError
 from baton_agent.models import copies, fetching, library, transfer
 from baton_agent.models.catalogue import PIECE_BYTES
+from baton_agent.models.files import stamp
 from baton_agent.models.importing import import_model
 from baton_agent.models.library import SERVICE, Holding
 from baton_agent.models.sparse import free_range
 from baton_agent.models.transfer import Request
 from baton_contract import HOLES_FILE
-from baton_contract.worker_pb2 import Manifest, Part
+from baton_contract.worker_pb2 import Extent, Manifest, Part
 from tests.agent.mesh.cluster import in_cluster, until
 from tests.agent.models.conftest import contents
 from tests.agent.models.fakes import HEADER_BYTES, LAYERS, MB, Told, layer_bounds, store_model
@@ -56,11 +57,11 @@ def layers_received(shelf, layer_bytes=LAYER_BYTES):
     return count
 
 
-def spoil(path, layer=2):
+def spoil(path, layer=2, layer_bytes=LAYER_BYTES):
     """As a failing disk does it, leaving the file's time alone."""
     times = path.stat()
     with path.open("r+b") as file:
-        file.seek(layer_bounds(layer, LAYER_BYTES)[0] + 5)
+        file.seek(layer_bounds(layer, layer_bytes)[0] + 5)
         file.write(b"spoilt")
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
 
@@ -329,6 +330,9 @@ async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(
     assert await b.obtain(model, range(3)) == folder
     await b.library.discard(model.digest)
     assert list(b.copies.iterdir()) == []
+    with pytest.raises(BatonError, match=r"Not enough disk space.*needs 13.1 MB"):
+        await b.library.gather(model.digest, disk / "whole", lambda: [a.id], lambda *_: None)
+    assert not list(disk.glob("whole/*/files/weights"))
 
 
 @in_cluster
@@ -403,13 +407,69 @@ async def test_a_stored_file_that_was_touched_counts_only_for_the_layers_that_ar
         assert not a.library.share(model.digest).is_intact
         await a.library.settle_doubts(model.digest)
         share = a.library.share(model.digest)
-        return share.is_intact, share.layers, a.library.unsound_layers(model.digest)
+        return share.is_intact, share.layers, a.library.unsound_layers(model.digest, model.path)
 
     assert await touched(1) == (True, {*ALL}, set())
     spoil(model.path / "weights")
     assert await touched(2) == (False, {*ALL} - {2}, {2})
     (model.path / "weights").unlink()  # which does not disturb a worker
-    assert (a.library.share(model.digest).layers, a.library.unsound_layers(model.digest)) == (set(), set())
+    assert (a.library.share(model.digest).layers, a.library.unsound_layers(model.digest, model.path)) == (set(), set())
+
+
+@in_cluster
+async def test_decay_in_a_store_is_found_and_remembered_and_only_the_damaged_layer_is_fetched(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    right = weights(model.path)
+    await b.obtain(model, range(2, 3), a)
+    spoil(model.path / "weights")
+    await a.library.recheck(model.digest)
+    assert a.library.unsound_layers(model.digest, model.path) == {2}
+
+    a.restart()
+    with pytest.raises(BatonError, match="is damaged: weights has changed"):
+        await a.obtain(model, ALL)
+    folder = await a.obtain(model, ALL, b)
+    assert (weights(folder), layers_received(a), a.library.unsound_layers(model.digest, folder)) == (right, 1, set())
+    await b.library.discard(model.digest)
+    assert weights(await b.obtain(model, ALL, a)) == right
+
+
+@in_cluster
+async def test_decay_in_a_copy_is_found_and_remembered(cluster, monkeypatch):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    monkeypatch.setattr(copies, "stamp", lambda path: stamp(path)[:2])  # no write can leave a file's ctime alone
+    folder = await b.obtain(model, ALL, a)
+    spoil(folder / "weights")
+    assert b.library.share(model.digest).is_sure
+    await b.library.recheck(model.digest)
+    b.restart()
+    assert b.library.unsound_layers(model.digest, folder) == {2}
+    assert weights(await b.obtain(model, ALL, a)) == weights(model.path)
+
+
+@in_cluster
+async def test_a_whole_model_is_gathered_only_if_every_byte_is_held_somewhere(cluster):
+    a, b, c = await shelves(cluster, "abc")
+    first = store_model(a.state, "alpha", LAYER_BYTES)
+    parts = [Part(extents=[Extent(file="weights", start=n * LAYER_BYTES, end=(n + 1) * LAYER_BYTES)]) for n in ALL]
+    manifest = Manifest(files=["weights"], cpu=first.manifest.cpu, layer_parts=parts)
+    model = import_model(Told(a.state.models, manifest), first.path, "beta")
+    await b.obtain(model, range(3), a)
+
+    def gather(*sources):
+        return c.library.gather(model.digest, cluster.root / "whole", lambda: [s.id for s in sources], lambda *_: None)
+
+    with pytest.raises(BatonError, match="holds layers 3-5 of the model"):
+        await gather(b)
+    await c.obtain(model, range(3, 6), a)
+    with pytest.raises(BatonError, match=r"holds 100 \w+ of weights that no slice reads"):
+        await gather(b)
+    assert not (cluster.root / "whole").exists()
+    c.received.clear()
+    assert weights(await gather(a, b)) == weights(model.path)
+    assert sum(c.received) // LAYER_BYTES == 3
 
 
 @in_cluster

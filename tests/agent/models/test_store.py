@@ -82,7 +82,8 @@ def test_a_read_only_cache_snapshot_of_links_is_copied_under_the_repositorys_nam
 def test_an_unchanged_source_is_neither_inspected_nor_read_again(store, source, inspected):
     first, reports = import_model(store, source), []
     assert import_model(store, source, progress=lambda *report: reports.append(report)) == first
-    assert (inspected, reports) == ([source], [])
+    assert (inspected, {label for label, *_ in reports}) == ([source], {"Checking Tiny"})
+    assert import_model(store, source, progress=pytest.fail, trusts_times=True) == first
 
 
 def test_the_same_content_from_another_place_changes_nothing(store, source, tmp_path):
@@ -143,6 +144,16 @@ def test_damage_is_named_and_importing_again_repairs_it(store, source, damage, w
     with pytest.raises(BatonError, match=rf"{words}.*Import or pull"):
         store.get("Tiny")
     assert contents(import_model(store, source).path) == model_files(source)
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_importing_again_repairs_decay_that_left_a_files_time_alone(store, source, has_moved):
+    weights = import_model(store, source).path / "model.safetensors"
+    times = weights.stat()
+    overwrite_start(weights)
+    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    source = source.rename(source.with_name("moved")) if has_moved else source
+    assert contents(import_model(store, source, "Tiny").path) == model_files(source)
 
 
 def test_a_damaged_model_is_not_repaired_from_another(store, source):
