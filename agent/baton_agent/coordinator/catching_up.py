@@ -54,8 +54,6 @@ async def catch_up(state: StateFolder, settings: Settings) -> None:
         heard = await _ask_members(state, settings)
         _take_names(state, heard)
         _take_office(state, (each.copy_held for each in heard if each.copy_held), kept_s)
-        if held.listener:  # or else the node would take another port, or refuse to start
-            await until_free(held.listener.address)
     formats.note_caught_up(state.root)
     credentials.note_caught_up(state.mesh)
 
@@ -68,7 +66,10 @@ async def _ask_members(state: StateFolder, settings: Settings) -> list[Recollect
         for recollection in heard.values():
             mesh.offer(recollection.news)
         # The news may have told of a revocation.
-        return [each for node, each in heard.items() if mesh.roster.get(node)]
+        recollections = [each for node, each in heard.items() if mesh.roster.get(node)]
+    if (held := credentials.load(state.mesh)) and held.listener:
+        await until_free(held.listener.address)  # or else the node would take another port, or refuse to start
+    return recollections
 
 
 def _take_names(state: StateFolder, heard: Iterable[Recollection]) -> None:
