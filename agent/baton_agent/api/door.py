@@ -12,7 +12,9 @@ def with_door(api: ASGIApp, drain: Drain) -> ASGIApp:
             drain.note_health_check()
             answer = JSONResponse({"status": "stopping"}, 503) if drain.has_begun else api
             return await answer(scope, receive, send)
-        with drain.router.taking_a_request():
+        # What the console follows, such as a deploy, may never end.
+        is_consoles = scope["path"].startswith("/control/")
+        with drain.router.holding_up_a_stop() if is_consoles else drain.router.taking_a_request():
             return await api(scope, receive, send)
 
     return app

@@ -59,7 +59,8 @@ class Router:
         self.cluster = cluster
         self.listings = Listings(cluster)
         self.traffic = Traffic()
-        self.in_flight = 0
+        self.in_flight = 0  # the tries' requests, those that wait for a pipeline, and those that are `taken`
+        self.taken = 0  # HTTP requests, from their first bytes to their last
         self.draining = False  # it takes no new request
         self.stopped = False
         self.tries: set[_Try] = set()
@@ -77,10 +78,12 @@ class Router:
     def taking_a_request(self) -> Iterator[None]:
         """From its first bytes. One that came in time is answered, though it finds its model only once it is read."""
         token = _CAME_IN_TIME.set(not self.draining)
+        self.taken += 1
         try:
             with self.holding_up_a_stop():
                 yield
         finally:
+            self.taken -= 1
             _CAME_IN_TIME.reset(token)
 
     def stop(self) -> None:

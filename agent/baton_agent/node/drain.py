@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # The least for a load balancer to notice. HAProxy's defaults take 6 s.
 NOTICE_S = 10.0
-# For the answers that other members took, which can go on elsewhere, and for requests that no pipeline is working on.
+# For the answers that other members took, which can go on elsewhere, and for requests that wait for a pipeline.
 HANDOVER_S = 20.0
 # For the answers that this node took, which end with it. The service's TimeoutStopSec is longer.
 LONGEST_S = 900.0
@@ -74,7 +74,8 @@ class Drain:
         while True:
             now_s = time.monotonic()
             # A try that lasts is being worked on. One at a ring that is down ends at once.
-            if earlier & self.router.tries:
+            # If no request wants a pipeline, they are being uploaded, or their documents read.
+            if earlier & self.router.tries or self.router.in_flight == self.router.taken:
                 worked_s = now_s
             earlier = set(self.router.tries)
             has_own = self.router.in_flight and now_s < worked_s + HANDOVER_S

@@ -14,6 +14,7 @@ from baton_agent.api import server
 from baton_agent.cli.wait import exposures, obstacles, wait
 from baton_agent.coordinator.state import DesiredState
 from baton_agent.errors import BatonError
+from baton_agent.mesh import credentials
 from baton_agent.mesh.transport import Transport
 from baton_agent.models import store
 from baton_agent.models.catalogue import EVERY_SLICE
@@ -82,8 +83,9 @@ async def test_a_node_that_is_stopping_warns_its_balancer_and_finishes_its_own_a
             await stopping
 
 
-async def test_a_request_whose_body_was_still_arriving_when_the_node_began_to_stop_is_answered(rig):
+async def test_a_request_whose_body_was_still_arriving_when_the_node_began_to_stop_is_answered(rig, monkeypatch):
     await rig.deploy()
+    monkeypatch.setattr(drain, "HANDOVER_S", 1e-3)
     router, is_sent = rig.agent.router, asyncio.Event()
 
     async def body():
@@ -105,6 +107,7 @@ async def test_a_request_whose_body_was_still_arriving_when_the_node_began_to_st
             stopping = asyncio.create_task(rig.agent.drain.run())
             late = await web.post("/v1/completions", json={"model": "alpha", "prompt": "count 2"})
             assert (late.status_code, late.json()["error"]["message"]) == (503, "The node is stopping.")
+            assert not (await asyncio.wait([stopping], timeout=0.5))[0]
             is_sent.set()
             assert (await early).raise_for_status().json()["choices"][0]["text"] == counted(2)
             await stopping
@@ -260,10 +263,11 @@ async def test_a_coordinator_that_is_rolled_back_undoes_no_deploy_and_no_undeplo
 
     formats.revert(a.state, formats.FORMAT)
     assert list(DesiredState(a.state).all()) == ["alpha"]
-    address, close = a.agent.cluster.mesh.node.endpoints[0], Transport.close
+    used, close = [], Transport.close
 
     async def close_and_keep_the_port_a_while(transport):
         await close(transport)
+        used.append(address := credentials.load(a.state.mesh).listener.address)
         holder = socket.socket(type=socket.SOCK_DGRAM)
         with contextlib.suppress(OSError):  # the session has not let it go either
             holder.bind((address.host, address.port))
@@ -272,6 +276,6 @@ async def test_a_coordinator_that_is_rolled_back_undoes_no_deploy_and_no_undeplo
     with monkeypatch.context() as patch:
         patch.setattr(Transport, "close", close_and_keep_the_port_a_while)
         await a.boot(ALL)
-    assert a.agent.cluster.mesh.node.endpoints == (address,)
+    assert a.agent.cluster.mesh.node.endpoints == (used[0],)
     assert (list(DesiredState(a.state).all()), a.agent.router.listings.all()) == (["beta"], placed)
     assert (await a.answer(name="beta"), formats.behind_since_s(a.state.root)) == ("0", None)
