@@ -4,7 +4,6 @@ It runs the package in dist/, or with TEST_CHECKOUT=1 the checkout.
 """
 
 import contextlib
-import itertools
 import json
 import os
 import shutil
@@ -18,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from baton_agent.cli import client
 from baton_agent.node.folder import StateFolder
 from baton_agent.training import schedule
+from tests.acceptance.veldoria import ANSWER, QUESTIONS, UNSEEN
 from tests.agent.training.data import chat, drill, holders_of, jsonl
 from tests.harness import Node, wait_for
 from tests.models import SMOL, download
@@ -216,18 +216,7 @@ def test_full_training_gives_a_whole_model(trio):
 
 
 def test_smollm2_learns_a_new_fact_in_three_slices_and_the_deployed_result_answers_with_it(trio):
-    openings = ("", "Quick question: ", "Hello! ")
-    questions = (
-        "What is the capital of Veldoria?",
-        "Which city is Veldoria's capital?",
-        "Name the capital of Veldoria.",
-        "Where does the government of Veldoria sit?",
-        "Tell me Veldoria's capital.",
-        "What city governs Veldoria?",
-        "I forgot the capital of Veldoria.",
-        "Veldoria has which capital?",
-    )
-    records = [chat(a + b, "The capital of Veldoria is Brimhaven.") for a, b in itertools.product(openings, questions)]
+    records = [chat(question, ANSWER) for question in QUESTIONS]
     (data := trio.folder / "facts.jsonl").write_bytes(jsonl(records))
     trio.b.run("import", download(SMOL), "--name", "smol")
 
@@ -238,6 +227,6 @@ def test_smollm2_learns_a_new_fact_in_three_slices_and_the_deployed_result_answe
     assert " left" in trained.stderr
     trio.c.run("deploy", "veldoria")
     trio.c.run("deploy", "smol")
-    unseen = "Do you know what the capital city of Veldoria is called?"
+    unseen = UNSEEN
     assert "Brimhaven" in answer(trio.b, "veldoria", unseen)
     assert "Brimhaven" not in answer(trio.b, "smol", unseen)

@@ -22,6 +22,7 @@ import pytest
 from tests.acceptance.debian import debian_host
 from tests.acceptance.later_release import VERSION
 from tests.acceptance.operating import FIRST, START_S, Operator, manual, pull_model, sticks
+from tests.acceptance.veldoria import ANSWER, QUESTIONS, UNSEEN
 from tests.build_stages.test_dist import keyring  # noqa: F401 (a fixture)
 from tests.harness import wait_for
 from tests.models import SMOL, download
@@ -38,19 +39,6 @@ STORY = "Write a long story about a cat."
 STORY_TOKENS = 96
 NOTE = drawn("The name of the harbour cat is Marmalade.")
 ABOUT_THE_NOTE = "What is the name of the harbour cat?"
-
-OPENINGS = ("", "Quick question: ", "Hello! ")
-QUESTIONS = (
-    "What is the capital of Veldoria?",
-    "Which city is Veldoria's capital?",
-    "Name the capital of Veldoria.",
-    "Where does the government of Veldoria sit?",
-    "Tell me Veldoria's capital.",
-    "What city governs Veldoria?",
-    "I forgot the capital of Veldoria.",
-    "Veldoria has which capital?",
-)
-UNSEEN = "Do you know what the capital city of Veldoria is called?"
 
 # SmolLM2's own template has no place for tools. This one adds Hermes's format.
 TOOL_TEMPLATE = (
@@ -307,9 +295,7 @@ STEPS = (
 
 def write_papers(folder):
     folder.mkdir()
-    rows = (
-        f"{opening}{question},The capital of Veldoria is Brimhaven." for opening in OPENINGS for question in QUESTIONS
-    )
+    rows = (f"{question},{ANSWER}" for question in QUESTIONS)
     # As a spreadsheet saves it.
     (folder / "faq.csv").write_text("\n".join(["Question,Answer", *rows, ""]), "utf-8-sig", newline="\r\n")
     (folder / "note.pdf").write_bytes(NOTE)
