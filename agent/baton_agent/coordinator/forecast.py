@@ -115,7 +115,7 @@ def predict(
         return list(times_s.values())
 
     # The scheduler sizes each chunk by the time of the one before, which soon settles.
-    prompt, tokens = range(prompt_tokens), MAX_STEP_TOKENS
+    prompt, tokens = range(prompt_tokens), int(MAX_STEP_TOKENS)
     for _ in range(3):
         round_s = plan.lanes * max(lanes_s(tokens, prompt)) + links_s
         tokens = min(prompt_tokens, chunk_tokens(prompt_tokens, tokens * STEP_ALONE_S / round_s, plan.lanes))
