@@ -227,6 +227,5 @@ def test_smollm2_learns_a_new_fact_in_three_slices_and_the_deployed_result_answe
     assert " left" in trained.stderr
     trio.c.run("deploy", "veldoria")
     trio.c.run("deploy", "smol")
-    unseen = UNSEEN
-    assert "Brimhaven" in answer(trio.b, "veldoria", unseen)
-    assert "Brimhaven" not in answer(trio.b, "smol", unseen)
+    assert "Brimhaven" in answer(trio.b, "veldoria", UNSEEN)
+    assert "Brimhaven" not in answer(trio.b, "smol", UNSEEN)
