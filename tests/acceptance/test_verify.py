@@ -11,7 +11,7 @@ import pytest
 from baton_agent.node.folder import StateFolder
 from tests.agent.verification.test_deployment import rewrite, with_layers_swapped
 from tests.gguf_models import convert
-from tests.harness import Node
+from tests.harness import Node, wait_for
 from tests.models import SMOL, download
 from tests.network.agents import NO_ROOM, on_loopback
 
@@ -61,9 +61,9 @@ def test_safetensors_pass_until_the_file_that_another_node_has_mapped_is_damaged
         assert verdict(hub) == [True] * 4
         assert "Run `baton verify smol` on hub" in machines["far"].refusal("verify", "smol")
 
-        # A node notices any write to a copy, and mends it. In a store, one that keeps the file's time goes unseen.
+        # A node notices any write to a copy, and mends it. In a store, one that keeps the time is not seen at once.
         hub.run("undeploy", "smol")
-        machines["far"].run("import", download(SMOL), "--name", "smol")
+        machines["far"].run("import", "smol", "--from-cluster")
         hub.run("deploy", "smol", "--slices", 2, "--context", 512)
         [mapped] = StateFolder(machines["far"].state).models.glob("smol/files/model.safetensors")
         swap_in_place(mapped, 20, 21)
@@ -74,6 +74,12 @@ def test_safetensors_pass_until_the_file_that_another_node_has_mapped_is_damaged
         with failing(mapped) as file:
             os.pwrite(file.fileno(), bytes(4096), tensor_bounds(mapped)["model.layers.20.mlp.down_proj.weight"][0])
         assert verdict(hub) == [False] * 4
+
+        # The worker still has the damaged file mapped when the repair replaces it.
+        machines["far"].run("import", download(SMOL), "--name", "smol")
+        wait_for(lambda: any(part["last_exit"] for part in hub.deployment()["slices"]), every_s=0.5)
+        wait_for(lambda: hub.deployment()["state"] == "ready", every_s=0.5)
+        assert verdict(hub) == [True] * 4
 
 
 def with_a_matrix_of_zeros(path):

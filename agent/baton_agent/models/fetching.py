@@ -237,7 +237,7 @@ class Fetch:
         if wrong and not failures:
             raise BatonError(
                 f"The model cannot be copied: {damage}, and no other node has that part. Check that node's disk, then "
-                "remove the model and import it again."
+                "import the model there again."
             )
         lacking = self._copy.contents.lacking(self._missing) & set(self.layers) if self._copy else set()
         lacking = lacking or set(self.layers)

@@ -240,7 +240,8 @@ class Library:
             try:
                 return await self._own_files(stored, progress) or await fetch.attempt()
             except DamagedModel as damage:
-                if not (sources() or await asyncio.to_thread(self.copies.find, fetch.digest)):
+                copy = await asyncio.to_thread(self.copies.find, fetch.digest)
+                if copy is None and not sources():
                     raise
                 fetch.kin, fetch.remark = [stored], f". {str(damage).rstrip('.')}"
                 await asyncio.to_thread(self.copies.begin, stored.contents)

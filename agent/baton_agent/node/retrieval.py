@@ -62,4 +62,4 @@ async def _choose(cluster: Cluster, wanted: Wanted) -> dict[str, Any]:
     copied = filter(is_wanted, (as_entry(each) for models in kept.values() for each in models))
     if not (entries := stored or sorted(copied, key=lambda each: -each["created"])):
         raise BatonError(no_such_model(cluster, wanted.name, held))
-    return min(entries, key=lambda each: bool(each["problem"]))
+    return dict(min(entries, key=lambda each: bool(each["problem"])))
