@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,10 @@ from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
 from baton_agent.models.store import Store
-from baton_agent.node import damage, keeping, status, stock
+from baton_agent.node import damage, keeping, retrieval, status, stock
 from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually, midway
 from tests.agent.coordinator.test_adapters import attach, store_adapter
+from tests.agent.models.conftest import contents
 from tests.agent.models.fakes import layer_bounds, store_model
 from tests.agent.models.test_library import spoil
 
@@ -74,6 +76,7 @@ async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_u
     a, b, c = await cluster(NOTHING, NOTHING, 3 * ALL, store="c")
     store_model(c.state, "beta")
     store_adapter(c, "A")
+    adapter = Store(c.state.models).get("A").path
     drafted = Order("alpha", Wishes(None, 160, 1, draft="beta"))
     assert [each async for each in orders.follow(a.agent.cluster, orders.DEPLOY, drafted)][-1] == {"ready": "alpha"}
     assert await attach(a, "A") == {"ready": "A"}
@@ -95,6 +98,12 @@ async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_u
     ]
     with pytest.raises(BatonError, match=r"only copied layers of ALPHA.*`baton import ALPHA --from-cluster`"):
         Store(b.state.models).get("ALPHA")
+    gathering = retrieval.gather_model(
+        b.agent.cluster, Store(b.state.models), b.agent.library, retrieval.Wanted(name="a")
+    )
+    *_, found = [each async for each in gathering]
+    assert (found["name"], found["base"]) == ("A", "alpha")
+    assert contents(Path(found["folder"])) == contents(adapter) | {".holes": b""}
     await a.deploy(slices=2, context=128, replicas=2)
     assert await b.answer() == "0 3"
     await a.undeploy()
@@ -243,6 +252,7 @@ async def test_a_slice_outlives_decay_in_its_store_and_a_worker_does_not_outlive
     for name in ("FIRST_RECHECK_S", "RECHECK_EVERY_S"):
         monkeypatch.setattr(damage, name, 0)
     a, b = await cluster(ALL, NOTHING)
+    store_adapter(a, "A")
     await a.deploy()
     await until_short(a)
     stored = Store(a.state.models).get("alpha").path / "weights"
@@ -264,6 +274,15 @@ async def test_a_slice_outlives_decay_in_its_store_and_a_worker_does_not_outlive
     await until_ended("the weights of layer 2 have changed on disk")
     assert await answer == counted(40)
     assert [path.read_bytes() for path in a.state.copies.glob("*/files/weights")] == [right]
+
+    assert await attach(a, "A") == {"ready": "A"}
+    await eventually(lambda: asyncio.to_thread(layers, b, Store(a.state.models).get("A").digest))
+    adapter = max(Store(a.state.models).get("A").path.iterdir())
+    adapter.write_bytes(bytes(adapter.stat().st_size))
+    await until_ended(f"have changed on disk, in {adapter.parent}")
+    await a.until("ready", "A")
+    assert await a.answer(name="A") == "0A"
+    await a.undeploy("A")
 
     await a.boot(ALL)
     await a.deploy(context=128)
