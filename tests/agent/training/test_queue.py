@@ -175,7 +175,7 @@ async def test_a_job_that_cannot_succeed_is_refused_before_its_data_is_kept(clus
     ]:
         with pytest.raises(JobError, match=words):
             await submit(b, name, **fields)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100 * MB))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100 * MB, total=1000 * MB))
     with pytest.raises(JobError, match=r"a needs 18\d MB in .* and has 100 MB free"):
         await submit(b, "new", full=True)
     assert [path.name for path in folders(a)] == [first.id]
@@ -232,7 +232,7 @@ async def test_a_job_that_gets_nowhere_fails_with_the_cause(rig, monkeypatch):
     monkeypatch.setattr(chores, "PATIENCE_S", 90)
     with monkeypatch.context() as patch:
         patch.setattr(queue, "require_disk", lambda *_: None)
-        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10 * MB))
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10 * MB, total=1000 * MB))
         await submit(rig, "cramped", b"quick")
         assert "for its part of a checkpoint" in (await failure(rig, "cramped")).message
         assert (await act(rig, "cramped")).job.setbacks == 0
