@@ -25,6 +25,7 @@ import pydantic
 from baton_agent.durable import replace_file, sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Contents, runs_of
+from baton_agent.models.checking import Checker
 from baton_agent.models.files import read_range, require_space, stamp, writing_to
 from baton_agent.models.sparse import free_range
 from baton_agent.models.store import FILES, LABEL
@@ -60,6 +61,7 @@ class Copy:
         self._unsynced: set[int] = set()
         self._stamps = dict(ledger.stamps)
         self._is_deleted = False
+        self._checker = Checker()
 
     def survey(self) -> tuple[set[int], set[int]]:
         """The pieces that are held, and those among them that are in doubt. It reads no file."""
@@ -75,12 +77,22 @@ class Copy:
         return set(range(len(self.contents.pieces))) - self.held()
 
     def check(self, number: int) -> bool:
-        """Hashes a piece. False if it is wrong, which one that has been freed is not."""
+        """Hashes a piece. False if it is wrong, which one that has been freed, or cannot be read for now, is not."""
+        piece = self.contents.pieces[number]
         with self._lock:
-            was_held = number in self._held
-        return self.read(number, trusts_stamp=False) is not None or not was_held
+            if number not in self._held:
+                return True
+            self._notice(piece.file)
+            is_right = number in self._held and self._checker.is_right(self.files, piece)
+            if is_right is None:
+                self._doubted.add(number)
+            elif is_right:
+                self._doubted.discard(number)
+            else:
+                self._give_up([number])
+            return is_right is not False
 
-    def read(self, number: int, *, trusts_stamp: bool = True) -> mmap.mmap | None:
+    def read(self, number: int) -> mmap.mmap | None:
         """A held piece. One that was in doubt is now either trusted or given up."""
         piece = self.contents.pieces[number]
         with self._lock:
@@ -88,8 +100,7 @@ class Copy:
             if number not in self._held:
                 return None
             content = read_range(self.files / piece.file, piece.start, piece.end)
-            is_trusted = trusts_stamp and number not in self._doubted
-            if content is None or not (is_trusted or piece.matches(content)):
+            if content is None or (number in self._doubted and not piece.matches(content)):
                 self._give_up([number])
                 return None
             self._doubted.discard(number)

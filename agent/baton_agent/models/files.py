@@ -15,6 +15,8 @@ from baton_agent.sizes import format_bytes
 CHUNK_BYTES = 1 << 20
 # Left free for the model's record and for a running node's database.
 SPARE_DISK_BYTES = 1 << 20
+# Of this process or its host. They say nothing of a file.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _MAKE_SPACE = "Free some space, or move the store to a larger disk with `baton store DIR`."
 
 # What is being done, the bytes done, and the bytes in all: zero where that is not known.
@@ -87,14 +89,25 @@ def buffer(size_bytes: int) -> mmap.mmap:
     return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 
 
+def read_exactly(path: Path, start: int, end: int) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(content := buffer(end - start)) == len(content):
+                return content
+    except OSError as error:
+        raise UnreadableFile(path, error.strerror) from error
+    raise UnreadableFile(path, "it ends too soon")
+
+
 def read_range(path: Path, start: int, end: int) -> mmap.mmap | None:
     """None if the file is gone, too short or unreadable."""
-    content = buffer(end - start)
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(start)
-        if file.readinto(content) == len(content):
-            return content
-    return None
+    try:
+        return read_exactly(path, start, end)
+    except UnreadableFile as error:
+        if getattr(error.__cause__, "errno", None) in _SHORTAGES:
+            raise
+        return None
 
 
 def stamp(path: Path) -> tuple[int, ...]:

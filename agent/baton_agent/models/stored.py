@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from baton_agent.models.catalogue import Contents
+from baton_agent.models.checking import Checker
 from baton_agent.models.editions import editions
 from baton_agent.models.files import mark_as_changed, read_range, stamp
 from baton_agent.models.record import read_record
@@ -18,8 +19,9 @@ class Stored:
     files: Path
     contents: Contents
     mtimes_ns: dict[str, int]
-    # By piece: how its file looked when it was hashed, and whether it was right.
-    _checked: dict[int, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
+    # By piece: how its file looked when it was hashed, and whether it was right, if it could be read.
+    _checked: dict[int, tuple[tuple[int, ...], bool | None]] = field(default_factory=dict)
+    _checker: Checker = field(default_factory=Checker)
 
     @classmethod
     def at(cls, folder: Path) -> list[Self]:
@@ -43,16 +45,15 @@ class Stored:
         return {number for number, is_right in self._verdicts().items() if is_right is False}
 
     def check(self, number: int) -> bool:
-        """Hashes a piece. False if it is wrong."""
+        """Hashes a piece. False if it is wrong. One that cannot be read for now is left in doubt."""
         piece = self.contents.pieces[number]
         path = self.files / piece.file
-        found, content = stamp(path), self.read(number)
-        is_right = content is not None and piece.matches(content)
-        if not is_right and found[1:2] == (self.mtimes_ns[piece.file],):
+        found, is_right = stamp(path), self._checker.is_right(self.files, piece)
+        if is_right is False and found[1:2] == (self.mtimes_ns[piece.file],):
             mark_as_changed(path)
             found = stamp(path)
         self._checked[number] = (found, is_right)
-        return is_right
+        return is_right is not False
 
     def read(self, number: int) -> mmap.mmap | None:
         """Unhashed, since whoever receives a piece checks it."""
