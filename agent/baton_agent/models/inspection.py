@@ -45,4 +45,6 @@ def inspect_model(state: StateFolder, path: Path, base: Path | None = None) -> M
     has_tokenizer = manifest.format == FORMAT_SAFETENSORS and not manifest.HasField("adapter")
     if has_tokenizer and _SCORES not in manifest.files and (folder / _SCORES).is_file():
         manifest.files.append(_SCORES)
+        # Copies have it too, or they could never make a whole model again.
+        manifest.common_part.extents.add(file=_SCORES, end=(folder / _SCORES).stat().st_size)
     return manifest

@@ -29,5 +29,7 @@ def test_the_scores_that_a_conversion_needs_are_kept_with_a_safetensors_model(mo
     manifest = Manifest(format=FORMAT_SAFETENSORS, files=["tokenizer.json"], cpu=Footprint(layer_bytes=[1]))
     program = f"import os; os.write(1, {Inspection(manifest=manifest).SerializeToString()!r})"
     monkeypatch.setattr(runtime, "command", lambda *_: [sys.executable, "-c", program])
-    (tmp_path / "tokenizer.model").touch()
-    assert inspect_model(StateFolder(tmp_path), tmp_path).files == ["tokenizer.json", "tokenizer.model"]
+    (tmp_path / "tokenizer.model").write_text("scores")
+    found = inspect_model(StateFolder(tmp_path), tmp_path)
+    assert found.files == ["tokenizer.json", "tokenizer.model"]
+    assert [(each.file, each.start, each.end) for each in found.common_part.extents] == [("tokenizer.model", 0, 6)]
