@@ -25,7 +25,8 @@ def import_from_cluster(state: StateFolder, name: str, progress: Progress) -> St
             arrival = before if held else Arrival(store, store.find(name) or found["name"], staging, progress, base)
             folder = Path(found["folder"])
             path = min((each for each in folder.iterdir() if each.suffix.lower() == ".gguf"), default=folder)
-            arrival.take(path, origin=held.source if held else "cluster", content=found["content"])
+            origin = held.source if held else "cluster"
+            arrival.take(path, origin=origin, content=found["content"], created=found["created"])
         shutil.rmtree(store.downloads(name), ignore_errors=True)
     return store.get(name, progress)
 

@@ -118,10 +118,13 @@ class Arrival:
             f"--name, or delete that one with `baton remove {self.name}`."
         )
 
-    def take(self, path: Path, *, origin: str | None = None, content: str | None = None) -> None:
+    def take(
+        self, path: Path, *, origin: str | None = None, content: str | None = None, created: int | None = None
+    ) -> None:
         """Stores the model at `path`. With an `origin`, its plain files are ours, and are linked, not copied.
 
-        `content` is what they must hash to, if that is known.
+        `content` is what they must hash to, if that is known. `created` is when they first entered the cluster: an
+        old model that passed for a new one would have the copies of a later namesake deleted.
         """
         source = path if path.is_dir() else path.parent
         before = {entry: stamp(entry) for entry in _listing(source)}
@@ -148,7 +151,7 @@ class Arrival:
         if held and (different := [file for file in staged if staged[file].sha256 != held.files[file].sha256]):
             raise self.conflict(f"{different[0]} differs")
         record = Record(
-            created=held.created if held else int(time.time()),
+            created=held.created if held else created or int(time.time()),
             source=origin or fingerprint,
             entry=str(path.relative_to(source)) if path.name in paths and path != source and not base else ".",
             files=kept | staged,

@@ -3,15 +3,17 @@
 import asyncio
 import os
 import shutil
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
+from baton_agent.cli import retrieval as command
 from baton_agent.cli.status import _details
 from baton_agent.coordinator import awaiting, disks, orders
 from baton_agent.coordinator.orders import Order
 from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
+from baton_agent.models.files import quietly
 from baton_agent.models.store import Store
 from baton_agent.node import damage, keeping, retrieval, status, stock
 from tests.agent.coordinator.rig import ALL, HALF, NOTHING, counted, eventually, midway
@@ -72,11 +74,11 @@ async def rounds(*nodes):
         await asyncio.sleep(keeping.UNUSED_S)
 
 
-async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_undeploy(cluster):
+async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_undeploy(cluster, monkeypatch):
     a, b, c = await cluster(NOTHING, NOTHING, 3 * ALL, store="c")
     store_model(c.state, "beta")
     store_adapter(c, "A")
-    adapter = Store(c.state.models).get("A").path
+    adapter = Store(c.state.models).get("A")
     drafted = Order("alpha", Wishes(None, 160, 1, draft="beta"))
     assert [each async for each in orders.follow(a.agent.cluster, orders.DEPLOY, drafted)][-1] == {"ready": "alpha"}
     assert await attach(a, "A") == {"ready": "A"}
@@ -102,8 +104,11 @@ async def test_a_model_its_draft_and_its_adapter_outlive_their_importer_and_an_u
         b.agent.cluster, Store(b.state.models), b.agent.library, retrieval.Wanted(name="a")
     )
     *_, found = [each async for each in gathering]
-    assert (found["name"], found["base"]) == ("A", "alpha")
-    assert contents(Path(found["folder"])) == contents(adapter) | {".holes": b""}
+    with monkeypatch.context() as patch:  # these nodes have no control socket, and the adapter no real files
+        patch.setattr(command, "_gather", lambda *_: found)
+        patch.setattr(Store, "inspect", lambda *_: adapter.manifest)
+        again = command.import_from_cluster(b.state, "a", quietly)
+    assert replace(again, path=adapter.path) == adapter and contents(again.path) == contents(adapter.path)
     await a.deploy(slices=2, context=128, replicas=2)
     assert await b.answer() == "0 3"
     await a.undeploy()

@@ -473,6 +473,30 @@ async def test_a_whole_model_is_gathered_only_if_every_byte_is_held_somewhere(cl
 
 
 @in_cluster
+async def test_a_gathering_that_was_interrupted_resumes_and_trusts_nothing_that_changed_meanwhile(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+
+    def interrupt(done_bytes, _):
+        if done_bytes > 4.5 * LAYER_BYTES:
+            raise InterruptedError
+
+    def gather(progress):
+        return b.library.gather(model.digest, cluster.root / "whole", lambda: [a.id], progress)
+
+    def saved():
+        return copies.Copies(cluster.root / "whole").find(model.digest).held()
+
+    with pytest.raises(InterruptedError):
+        await gather(interrupt)
+    await until(lambda: len(saved()) == 5)  # the header and four layers
+    spoil(cluster.root / "whole" / model.digest / "files/weights", 1)
+    b.received.clear()
+    assert weights(await gather(lambda *_: None)) == weights(model.path)
+    assert layers_received(b) == 3
+
+
+@in_cluster
 async def test_a_model_that_another_build_imports_again_still_answers_to_its_old_digest(cluster):
     a, b = await shelves(cluster, "ab")
     model = store_model(a.state, "alpha", LAYER_BYTES)
