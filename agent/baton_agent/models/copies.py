@@ -17,6 +17,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -62,6 +63,7 @@ class Copy:
         self._stamps = dict(ledger.stamps)
         self._is_deleted = False
         self._checker = Checker()
+        self._lost_s: dict[int, float] = {}  # When each piece was last given up.
 
     def survey(self) -> tuple[set[int], set[int]]:
         """The pieces that are held, and those among them that are in doubt. It reads no file."""
@@ -75,6 +77,11 @@ class Copy:
 
     def unsound(self) -> set[int]:
         return set(range(len(self.contents.pieces))) - self.held()
+
+    def lost_since(self, since_s: float) -> set[int]:
+        """Even those that have been fetched again, since a worker may have the wrong bytes in its own memory."""
+        with self._lock:
+            return {number for number, lost_s in self._lost_s.items() if lost_s > since_s}
 
     def check(self, number: int) -> bool:
         """Hashes a piece. False if it is wrong, which one that has been freed, or cannot be read for now, is not."""
@@ -220,6 +227,7 @@ class Copy:
             self._stamps[file] = found
 
     def _give_up(self, numbers: Collection[int]) -> None:
+        self._lost_s |= dict.fromkeys(self._held.intersection(numbers), time.monotonic())
         for pieces in (self._held, self._doubted, self._unsynced):
             pieces.difference_update(numbers)
 

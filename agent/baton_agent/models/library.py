@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import mmap
 import random
 from collections import defaultdict
@@ -166,10 +167,14 @@ class Library:
         own = await asyncio.to_thread(self._own, digest)
         return await gather(digest, Copies(folder), own, self._peers(sources), progress)
 
-    def unsound_layers(self, digest: str, folder: Path) -> set[int]:
+    def unsound_layers(self, digest: str, folder: Path, obtained_s: float = math.inf) -> set[int]:
         """Those that no worker may go on running from a folder that `obtain` gave. Blocks, but reads no weights."""
-        sources = (each for each in self._own(digest) if each.files == folder)
-        return {layer for source in sources for layer in source.contents.lacking(source.unsound())}
+        layers: set[int] = set()
+        for source in (each for each in self._own(digest) if each.files == folder):
+            layers |= source.contents.lacking(source.unsound())
+            if isinstance(source, Copy):
+                layers |= source.contents.lacking(source.lost_since(obtained_s))
+        return layers
 
     @contextlib.contextmanager
     def leaving(self, digest: str, layers: frozenset[int]) -> Iterator[None]:

@@ -31,14 +31,15 @@ class Weights:
     digest: str
     layers: range
     inodes: Mapping[Path, int]
+    obtained_s: float
 
     @classmethod
     def at(cls, folder: Path, digest: str, layers: range) -> Self:
-        return cls(folder, digest, layers, _inodes(folder))
+        return cls(folder, digest, layers, _inodes(folder), time.monotonic())
 
     def fault(self, library: Library) -> str | None:
         """Blocks, but reads no weights."""
-        if layers := {*self.layers} & library.unsound_layers(self.digest, self.folder):
+        if layers := {*self.layers} & library.unsound_layers(self.digest, self.folder, self.obtained_s):
             return f"the weights of {layers_in_words(layers)} have changed on disk, in {self.folder}"
         # An import replaces only what is damaged, and may be done before this node has seen the damage.
         replaced = (path for path, inode in _inodes(self.folder).items() if inode != self.inodes.get(path, inode))

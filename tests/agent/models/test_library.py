@@ -19,6 +19,7 @@ from baton_agent.models.importing import import_model
 from baton_agent.models.library import SERVICE, Holding
 from baton_agent.models.sparse import free_range
 from baton_agent.models.transfer import Request
+from baton_agent.node.damage import Weights
 from baton_contract import HOLES_FILE
 from baton_contract.worker_pb2 import Extent, Manifest, Part
 from tests.agent.mesh.cluster import in_cluster, until
@@ -447,6 +448,20 @@ async def test_decay_in_a_copy_is_found_and_remembered(cluster, monkeypatch):
     b.restart()
     assert b.library.unsound_layers(model.digest, folder) == {2}
     assert weights(await b.obtain(model, ALL, a)) == weights(model.path)
+
+
+@in_cluster
+async def test_weights_that_were_loaded_stay_at_fault_though_a_spare_has_mended_their_copy(cluster):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", LAYER_BYTES)
+    folder = await b.obtain(model, ALL, a)
+    damaged, other = (Weights.at(folder, model.digest, layers) for layers in (range(3), range(3, 6)))
+    spoil(folder / "weights")
+    assert await b.library.add_spare(model.digest, ALL, lambda: [a.id])
+    assert weights(folder) == weights(model.path)
+    assert "the weights of layer 2 have changed" in damaged.fault(b.library)
+    assert other.fault(b.library) is None
+    assert Weights.at(folder, model.digest, ALL).fault(b.library) is None
 
 
 @in_cluster
