@@ -52,7 +52,7 @@ def test_a_compute_node_has_no_key_no_api_and_no_commands(first, tmp_path):
     try:
         url = next(each for each in process.stderr if "is listening on" in each).split(" on ")[1].split(". ")[0]
         with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {first.key}"}, trust_env=False) as web:
-            assert (web.get("/health").status_code, web.get("/v1/models").status_code) == (200, 403)
+            assert (web.get("/health").status_code, web.get("/v1/models").status_code) == (403, 403)
         for command in (["key"], ["status"], ["invite"], ["deploy", "m"], ["revoke", "first"], ["chat", "m", "Hi"]):
             assert "This is a compute node" in node.refusal(*command)
         assert not [path for path in tmp_path.rglob("*") if path.is_file() and first.key.encode() in path.read_bytes()]

@@ -27,7 +27,7 @@ _REVOKED = "This API key was revoked. Ask the cluster's operator for another."
 
 
 class RequireKey:
-    """Guards every route but `GET /health`. A compute node has no keys, and so refuses them all."""
+    """Guards every route but `GET /health`. A compute node has no keys, and refuses even that, for balancers' sake."""
 
     def __init__(self, app: ASGIApp, keys: Keys | None) -> None:
         self._app = app
@@ -37,7 +37,7 @@ class RequireKey:
             keys.keyring.watchers.append(lambda: self._end_revoked(keys))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope["method"], scope["path"]) == ("GET", "/health"):
+        if self._keys and (scope["method"], scope["path"]) == ("GET", "/health"):
             return await self._app(scope, receive, send)
         try:
             key, peers = await self._admit(Headers(scope=scope).get("authorization", ""))
