@@ -50,7 +50,7 @@ class Coordinator:
 
     async def plan(self, name: str, wishes: Wishes, count: int | None) -> tuple[list[Placement], list[str]]:
         """What `deploy` would run, and notes. It may have the memory of the deployment that it would replace."""
-        deployed = self._wishes_of(name)
+        deployed = self._desired.wishes(name)
         desire, unlisted = await self._find(name, redeploying.meant(wishes, count, deployed)), []
         dropped = redeploying.notes(desire.wishes, deployed)
         if desire.model.base:
@@ -144,10 +144,6 @@ class Coordinator:
         replaced = [each for each in kept if each.current not in staying]
         return staying, replaced, [each for each in listed if each not in kept]
 
-    def _wishes_of(self, name: str) -> Wishes | None:
-        """Of a deployed model. An adapter runs with its base's."""
-        return next((each.wishes for each in self._desired.replicas(name) if not each.model.base), None)
-
     async def _find(self, name: str, wishes: Wishes) -> Desire:
         refuse_if_job(name)
         replicas.refuse_if_replica(name)
@@ -194,7 +190,7 @@ class Coordinator:
     async def _roll_out(self, rollout: Rollout) -> str | None:
         try:
             async with self._turn:
-                deployed = self._wishes_of(rollout.name)
+                deployed = self._desired.wishes(rollout.name)
                 desire = await self._find(rollout.name, redeploying.meant(rollout.wishes, rollout.replicas, deployed))
                 rollout.name, rollout.notes = desire.name, tuple(redeploying.notes(desire.wishes, deployed))
                 await (self._deploy_adapter if desire.model.base else self._deploy_model)(rollout, desire)

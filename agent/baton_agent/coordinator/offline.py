@@ -1,6 +1,6 @@
 """What the commands can tell from the state folder alone, when no node is running."""
 
-from baton_agent.coordinator import adapters, replicas, views
+from baton_agent.coordinator import adapters, redeploying, replicas, views
 from baton_agent.coordinator.census import Census
 from baton_agent.coordinator.desire import Desire
 from baton_agent.coordinator.listings import (
@@ -103,7 +103,9 @@ def preview(state: StateFolder, question: Question, progress: Progress) -> views
 def _place(state: StateFolder, model: Model, question: Question, cap_bytes: int | None) -> Preview:
     held = credentials.load(state.mesh)
     node = held.node if held else Node(key=b"", name=default_name(), role=Role.MEMBER, endpoints=())
-    store, listings, wishes, unlisted = Store(state.models), _deployed(state), question.wishes, []
+    store, listings, unlisted = Store(state.models), _deployed(state), []
+    deployed = DesiredState(state).wishes(model.name) if is_coordinator(state) and state.database.exists() else None
+    wishes = redeploying.meant(question.wishes, question.replicas, deployed)
     if model.base:
         adapter, model = model, Model.of(store.get(adapters.stored_base(model, summarise(store), ())))
         unlisted.append(adapters.on_base(adapter, model))
@@ -121,5 +123,5 @@ def _place(state: StateFolder, model: Model, question: Question, cap_bytes: int 
     plans = (
         with_layer_bytes(each, adapter_bytes(carried)) for each in census.place_all(desire, beside, carried, count)
     )
-    notes = [adapters.note(each, is_deployed=False) for each in unlisted]
+    notes = [adapters.note(each, is_deployed=False) for each in unlisted] + redeploying.notes(wishes, deployed)
     return Preview(question.but(asker=node.id), desire, dict(enumerate(plans, 1)), census, notes)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from baton_agent.coordinator.desire import Desire
+from baton_agent.coordinator.plan import Wishes
 from baton_agent.errors import BatonError
 from baton_agent.node.folder import StateFolder
 from baton_agent.replica_names import belongs_to, deployment_of
@@ -46,6 +47,10 @@ class DesiredState:
 
     def replicas(self, deployment: str) -> list[Desire]:
         return [desire for held, desire in self.all().items() if belongs_to(held, deployment)]
+
+    def wishes(self, deployment: str) -> Wishes | None:
+        """Of a deployed model. An adapter runs with its base's."""
+        return next((each.wishes for each in self.replicas(deployment) if not each.model.base), None)
 
     def begin(self, name: str) -> None:
         self._run("INSERT OR IGNORE INTO deployments (name) VALUES (?)", name)

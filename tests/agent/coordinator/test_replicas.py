@@ -78,7 +78,8 @@ async def test_replicas_come_and_go_beside_those_that_stay_and_outlive_the_coord
     await rig.deploy(replicas=1)
     assert await asyncio.gather(*answers) == [counted(12)] * 2
     assert len(live_workers()) == 1 and live_workers() < before
-    assert offline.plan(rig.state, Store(rig.state.models).get("alpha"), Wishes(None, 160, 1), count=2)["replicas"] == 2
+    planned = offline.plan(rig.state, Store(rig.state.models).get("alpha"), Wishes(), count=2)
+    assert (planned["replicas"], planned["context"]) == (2, 160)
 
 
 async def test_new_options_reach_one_replica_at_a_time_where_there_is_no_room_for_more(rig):
