@@ -148,6 +148,7 @@ def test_a_tensor_that_a_text_layer_would_ignore_is_refused(folder):
         ({}, {"quantization_config": {"quant_method": "awq"}}, "'awq'"),
         ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({}, {"hidden_size": "wide"}, "invalid setting"),
+        ({}, {"hidden_act": "SILU", "hidden_activation": "SILU"}, "as 'SILU'. It must be one of: gelu"),
     ],
 )
 def test_a_setting_is_refused_by_name_at_either_level(folder, outer, inner, words):

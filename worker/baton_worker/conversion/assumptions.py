@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from baton_worker.reference.settings import Settings
+from baton_worker.reference.settings import ACTIVATION_KEYS, Settings
 
 _FIXED: dict[str, dict[str, object]] = {
     "deepseek_v3": {"rope_interleave": True},
@@ -13,7 +13,6 @@ _FIXED: dict[str, dict[str, object]] = {
     "qwen2_moe": {"norm_topk_prob": False},
     "qwen3_moe": {"norm_topk_prob": True},
 }
-_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "activation")
 # llama.cpp knows these by their number of layers.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 _EXAONE_32B_LAYERS = 64
@@ -35,7 +34,7 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
 
     usual = type(config)().to_dict()
     yield from (
-        name for name in _ACTIVATIONS if name in usual and _family(usual[name]) != _family(getattr(config, name))
+        name for name in ACTIVATION_KEYS if name in usual and _family(usual[name]) != _family(getattr(config, name))
     )
 
     rotaries = _rotaries(getattr(config, "rope_parameters", None) or {})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers.activations import ACT2FN
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -19,6 +20,7 @@ from baton_worker.reference.wrappers import TEXT_CONFIG, WRAPPERS
 CONFIG_FILE = "config.json"
 MAX_LAYERS = 1024
 MAX_CONTEXT_TOKENS = 1 << 24
+ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "activation")
 
 _USE_GGUF = "Use a GGUF of this model, which llama.cpp runs."
 _CODE_KEYS = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel", "AutoConfig")
@@ -52,6 +54,7 @@ def read_settings(folder: Path) -> Settings:
         refuse_settings(written)
         # The class is chosen here, not by AutoConfig, so nothing in the folder can name code to run.
         config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(written))
+        _refuse_unknown_activation(config)
         architecture = ARCHITECTURES[model_type]
         windows, context_tokens = _windows(config, architecture), _context_limit(config, architecture)
         return Settings(config, architecture, windows, context_tokens, wrapper)
@@ -128,6 +131,13 @@ def refuse_settings(written: dict[str, Any]) -> None:
         raise ModelError(f"{CONFIG_FILE} turns is_causal off, so tokens see later ones. Use a causal model.")
     for key in ("num_hidden_layers", "n_layer"):
         _require_count(key, written.get(key, 1), MAX_LAYERS)
+
+
+def _refuse_unknown_activation(config: Config) -> None:
+    # A key that the architecture does not declare is never read. Gemma 2 is published with such a hidden_act.
+    for key in (key for key in ACTIVATION_KEYS if hasattr(type(config), key)):
+        if (name := getattr(config, key)) is not None and name not in ACT2FN:
+            raise ModelError(f"{CONFIG_FILE} gives {key} as {name!r}. It must be one of: {', '.join(sorted(ACT2FN))}.")
 
 
 def remote_code(file_name: str, class_name: object) -> ModelError:
