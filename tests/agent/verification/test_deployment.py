@@ -16,7 +16,7 @@ from baton_agent.verification import verdict
 from baton_agent.verification.deployment import check_deployment
 from baton_agent.verification.trial import Case, Reply
 from baton_contract.comparison import Arithmetic, Scores
-from tests.network.agents import on_loopback
+from tests.network.agents import Machine, on_loopback
 from tests.parity.fast_models import write_model
 
 
@@ -27,6 +27,14 @@ def cluster(tmp_path_factory):
         machines["home"].run("import", write_model(folder / "tiny.gguf"))
         deploy(machines["home"], slices=2)
         yield machines
+
+
+@pytest.fixture
+def lone(tmp_path):
+    """Any other node would be sent only the right bytes, and might be given the slice."""
+    with (machine := Machine(tmp_path, "lone")).running():
+        machine.run("import", write_model(tmp_path / "tiny.gguf"))
+        yield machine
 
 
 def deploy(machine, **wishes):
@@ -92,17 +100,16 @@ def test_a_model_whose_own_rounding_would_excuse_anything_is_not_passed(cluster,
         check(cluster["home"])
 
 
-def test_swapped_layers_are_found_in_the_store_and_then_in_the_worker_that_loaded_them(cluster):
-    home = cluster["home"]
-    [stored] = StateFolder(home.state).models.glob("tiny/files/*.gguf")
+def test_swapped_layers_are_found_in_the_store_and_then_in_the_worker_that_loaded_them(lone):
+    [stored] = StateFolder(lone.state).models.glob("tiny/files/*.gguf")
     intact = stored.read_bytes()
     rewrite(stored, with_layers_swapped(stored, 2, 3))
-    deploy(home, slices=1)
+    deploy(lone, slices=1)
     with pytest.raises(BatonError, match=r"tiny\.gguf has changed since it was stored"):
-        check(home)
+        check(lone)
 
     rewrite(stored, intact)
-    result = home.run("verify", "tiny", "--prompt-tokens", 100, check=False)
+    result = lone.run("verify", "tiny", "--prompt-tokens", 100, check=False)
     assert (result.returncode, result.stdout.count("FAILED")) == (1, 4)
     assert "agrees" not in result.stdout
     assert "tiny does not agree with unsliced llama.cpp" in result.stderr
