@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tests.benchmarks.race import Versus, row
 from tests.benchmarks.serving import DEEP_LLAMA, DISTANT_RPC, LARGE_LLAMA_DRAFTED, QUANTISED_LLAMA_NGRAM, TWO_CORES_RPC
-from tests.benchmarks.systems import LlamaServer
+from tests.benchmarks.systems import SIXTEEN_BITS, LlamaServer
 from tests.benchmarks.works import EDIT, LONG_PROMPT, decoding_after, eight_clients, one_client
 from tests.models import SMOL
 
@@ -22,7 +22,8 @@ def _row(name, work, chosen, *alternatives):
     return replace(row(f"settings/{name}", f"Settings of {chosen.name} ({name})", work, *contests), optional=True)
 
 
-_GENERAL = (PLAIN, "--flash-attn off", "--kv-unified", replace(PLAIN, name="bf16", quantisation="bf16"))
+(_OTHER_TYPE,) = {"f16", "bf16"} - {SIXTEEN_BITS}
+_GENERAL = (PLAIN, "--flash-attn off", "--kv-unified", replace(PLAIN, name=_OTHER_TYPE, quantisation=_OTHER_TYPE))
 ROWS = [
     _row("one", one_client(64), *_GENERAL),
     _row("eight", eight_clients(32), *_GENERAL),

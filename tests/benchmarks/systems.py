@@ -14,7 +14,7 @@ import psutil
 from transformers import AutoConfig
 
 from tests.benchmarks.client import Server
-from tests.benchmarks.peer_build import program
+from tests.benchmarks.peer_build import cpu_field, program
 from tests.gguf_models import convert
 from tests.harness import wait_for
 from tests.models import download
@@ -25,6 +25,8 @@ CORES = sorted(os.sched_getaffinity(0))
 # For each request, on every system.
 CONTEXT = 1024
 START_LIMIT_S = 300
+# Whichever llama.cpp runs faster on this CPU.
+SIXTEEN_BITS = "bf16" if "avx512_bf16" in cpu_field("flags").split() else "f16"
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ class LlamaServer:
     """On several nodes, the first runs llama-server and its own share of the layers, and the rest are RPC servers."""
 
     repository: str
-    quantisation: str = "f16"
+    quantisation: str = SIXTEEN_BITS
     name: str = "llama-server"
     flags: tuple = ()
     draft: str | None = None
