@@ -108,10 +108,10 @@ def exp(builder: Any, x: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", x, every(-60.0)), every(0.0), builder.fmul(series, power))
 
 
-def prefetch(builder: Any, address: Value, offset: Value | int = 0) -> None:
-    # To be read, into the second-level cache, as data. An address outside any mapping is ignored.
+def prefetch(builder: Any, address: Value, offset: Value | int = 0, *, level: int = 2) -> None:
+    # To be read, into that level of cache, as data. An address outside any mapping is ignored.
     line = pointer(builder, address, FLOAT, offset)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *map(INT32, (0, 2, 1)))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *map(INT32, (0, 4 - level, 1)))
 
 
 @contextmanager

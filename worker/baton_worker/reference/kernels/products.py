@@ -29,7 +29,7 @@ STREAMING_ACTIVATION_BYTES = 256 << 10
 # Otherwise a dot tile's activations stay in the first-level cache while a group of the weight's rows goes past.
 DOT_ACTIVATION_BYTES = 16 << 10
 DOT_GROUP_TILES = 8
-STREAMING_AHEAD_BYTES = 512
+STREAMING_AHEAD_BYTES = 1024
 # The column kernel beats the panel kernel up to this many tokens, and reads this many stored rows side by side.
 COLUMN_TOKENS = 16
 COLUMN_DEPTH = 16

@@ -24,6 +24,9 @@ from baton_worker.reference.kernels.llvm import FLOAT, INT32, INT64, Value
 CACHE_LINE_BYTES = 64
 # Memory gives one core nearly twice as much from several places at once as from one.
 STREAMS = 8
+# A safetensors file aligns no weight to a cache line, and a load that spans two lines is slow unless both are in the
+# first-level cache. So a dot tile fetches each row there from this far ahead.
+NEAR_BYTES = 1024
 _REGISTER_LANES = machine.TARGET.lanes if machine.TARGET else 0
 
 
@@ -157,9 +160,10 @@ def dot_tile(dtype: torch.dtype, lanes: int, height: int, most_tokens: int) -> A
             ]
             with llvm.loop(builder, rounds) as index:
                 coming = builder.add(ahead, builder.mul(index, ahead_step))
+                offset = builder.mul(index, INT64(round_bytes))
                 for start, line in itertools.product(starts, range(0, round_bytes, CACHE_LINE_BYTES)):
                     llvm.prefetch(builder, start, builder.add(coming, INT64(line)))
-                offset = builder.mul(index, INT64(round_bytes))
+                    llvm.prefetch(builder, start, builder.add(offset, INT64(NEAR_BYTES + line)), level=1)
                 packed = builder.add(x, builder.mul(index, INT64(count * 8 * lanes)))
                 for half in range(2):
                     weights = [_load_half(builder, dtype, lanes, start, offset, half) for start in starts]
