@@ -29,7 +29,6 @@ STREAMING_ACTIVATION_BYTES = 256 << 10
 # Otherwise a dot tile's activations stay in the first-level cache while a group of the weight's rows goes past.
 DOT_ACTIVATION_BYTES = 16 << 10
 DOT_GROUP_TILES = 8
-STREAMING_AHEAD_BYTES = 1024
 # The column kernel beats the panel kernel up to this many tokens, and reads this many stored rows side by side.
 COLUMN_TOKENS = 16
 COLUMN_DEPTH = 16
@@ -237,7 +236,8 @@ def _dots(target: Target, dtype: torch.dtype) -> _Multiplier:
                         rows = (
                             tile_rows if row + (tile_rows - 1) * run < block.height else -((row - block.height) // run)
                         )
-                        ahead = STREAMING_AHEAD_BYTES if passes == 1 and streaming else coming - at
+                        # One pass needs only the tile's near prefetch, and a second of the same lines slows it.
+                        ahead = 0 if passes == 1 and streaming else coming - at
                         tile(
                             y, job.y_stride, x, count, block.weight + at, job.stride, rows, run, rounds,
                             ahead, ahead_step, column,
