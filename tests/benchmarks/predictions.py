@@ -20,6 +20,7 @@ SYSTEMS = {
     "large": Baton(SMOL_LARGE, name="1.7B", flags=_PLAIN),
     "quantised": Baton(SMOL_LARGE, "q4_k_m", name="1.7B Q4_K_M", flags=_PLAIN),
     "cache": Baton(SMOL, "q8_0", name="135M Q8_0 with a q8_0 cache", flags=(*_PLAIN, "--cache", "q8_0")),
+    "eight-bit": Baton(SMOL_MEDIUM, "q8_0", name="360M Q8_0", flags=_PLAIN),
     "experts": Baton(GRANITE_MOE, name="Granite MoE 1B", flags=_PLAIN),
     "slices": Baton(
         SMOL_MEDIUM, name="360M on 2 nodes of one core", flags=_PLAIN, layout=Layout(2, one_core_each=True)

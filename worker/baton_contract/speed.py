@@ -35,6 +35,7 @@ class Kernel:
 class Speeds:
     threads: int
     memory_bytes_per_s: float  # Read by all the threads together.
+    core_bytes_per_s: float  # Read by one alone.
     float_values_per_s: float  # A core's peak of float32 multiply-adds.
     kernels: dict[int, Kernel]  # By ggml_type.
     was_busy: bool  # The threads never had their cores at one time, so the memory's figure is less sure.

@@ -1,6 +1,7 @@
 """The `speed` job: how fast this host reads memory and multiplies. It imports no model library unless it must.
 
-Other work only ever slows a round, so each figure is the best of several, in the time that its thread really ran.
+Other work only ever slows a round, so each figure is the best of several, in the time that its thread really ran. But
+memory's is the median: a virtual machine's cores can read far more for a moment than they can go on reading.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import ctypes
 import dataclasses
 import json
 import mmap
+import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,10 +22,11 @@ from baton_contract.jobs import Progress
 from baton_contract.speed import BATCH_TOKENS, Kernel, Speeds, Subject, Trial
 from baton_contract.worker_pb2 import MAX_STEP_TOKENS
 
-_MEMORY_ROUNDS = 12
+_MEMORY_ROUNDS = 48
 # A kernel reads several rows at once, and a core that reads just one gets a quarter less from memory.
 _STREAMS = 4
 _LINE_BYTES = 64
+_WIDENINGS = {"even": ("shl", 16), "odd": ("and", -1 << 16)}
 # A round in which the threads ran for this share of the time had the cores to itself.
 _QUIET_SHARE = 0.85
 # Enough independent sums to hide a multiply-add's latency on two ports, and few enough to stay in registers.
@@ -41,7 +44,8 @@ def run(arguments: list[str], request: bytes, progress: Progress) -> bytes:
     fields = json.loads(request)
     trial = Trial(**fields | {"subject": Subject(**fields["subject"])})
     bytes_per_s, was_busy = _read_memory(trial.threads, trial.buffer_bytes)
-    speeds = Speeds(trial.threads, bytes_per_s, _multiply_adds_per_s(), {}, was_busy)
+    core_bytes_per_s, _ = _read_memory(1, min(trial.buffer_bytes, _CORE_BYTES))
+    speeds = Speeds(trial.threads, bytes_per_s, core_bytes_per_s, _multiply_adds_per_s(), {}, was_busy)
     if trial.subject.kinds:
         speeds = _with_llama_cpp(speeds, trial.subject, trial.buffer_bytes)
     return json.dumps(dataclasses.asdict(speeds)).encode()
@@ -57,24 +61,12 @@ def _least_s(work: Callable[[], object], rounds: int) -> float:
 
 
 def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
-    """Bytes a second, and whether the host was busy. Each thread reads from every cache line of its share."""
+    """Bytes a second, and whether the host was busy. Each thread reads all of its share."""
     share_bytes, together = buffer_bytes // threads, threading.Barrier(threads)
     # A round must be long beside the time that it takes to wake all its threads.
     passes = 1 + threads // 4
     # Streams a power of two apart would evict each other's lines.
     stream_bytes = (share_bytes // _STREAMS // _LINE_BYTES - 65) * _LINE_BYTES
-    lines = [
-        "br label %loop",
-        "loop:",
-        "%offset = phi i64 [0, %start], [%next, %loop]",
-        "%line = getelementptr i8, ptr %values, i64 %offset",
-        *(f"%place{n} = getelementptr i8, ptr %line, i64 {n * stream_bytes}" for n in range(_STREAMS)),
-        *(f"%byte{n} = load volatile i8, ptr %place{n}" for n in range(_STREAMS)),
-        f"%next = add i64 %offset, {_LINE_BYTES}",
-        f"%again = icmp ult i64 %next, {stream_bytes}",
-        "br i1 %again, label %loop, label %end",
-        "end:",
-    ]
 
     def read(address: int) -> list[tuple[float, float, float]]:
         rounds = []
@@ -87,7 +79,7 @@ def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
         return rounds
 
     with (
-        _compiled(lines) as sweep,
+        _compiled(_sweep(stream_bytes)) as sweep,
         mmap.mmap(-1, buffer_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as buffer,
         ThreadPoolExecutor(threads) as pool,
     ):
@@ -99,7 +91,31 @@ def _read_memory(threads: int, buffer_bytes: int) -> tuple[float, bool]:
         times_s.append((max(ends_s) - min(starts_s), sum(ran_s) / threads))
     quiet_s = [ran_s for whole_s, ran_s in times_s if ran_s >= _QUIET_SHARE * whole_s]
     read_bytes = passes * threads * _STREAMS * stream_bytes
-    return read_bytes / max(min(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
+    return read_bytes / max(statistics.median(quiet_s or [ran_s for _, ran_s in times_s]), 1e-6), not quiet_s
+
+
+def _sweep(stream_bytes: int) -> list[str]:
+    """Multiplies bfloat16s that span cache lines, as weights do. Only touching each line would be a quarter faster."""
+    words, floats, streams = "<16 x i32>", "<16 x float>", range(_STREAMS)
+    halves = [(f"{n}{half}", n, widen) for n in streams for half, widen in _WIDENINGS.items()]
+    return [
+        "br label %loop",
+        "loop:",
+        "%offset = phi i64 [0, %start], [%next, %loop]",
+        *(f"%sum{each} = phi {floats} [zeroinitializer, %start], [%more{each}, %loop]" for each, _, _ in halves),
+        "%line = getelementptr i8, ptr %values, i64 %offset",
+        *(f"%place{n} = getelementptr i8, ptr %line, i64 {n * stream_bytes + _LINE_BYTES // 2}" for n in streams),
+        *(f"%pairs{n} = load {words}, ptr %place{n}, align 1" for n in streams),
+        *(f"%bits{each} = {op} {words} %pairs{n}, splat (i32 {by})" for each, n, (op, by) in halves),
+        *(f"%wide{each} = bitcast {words} %bits{each} to {floats}" for each, _, _ in halves),
+        *(f"%square{each} = fmul contract {floats} %wide{each}, %wide{each}" for each, _, _ in halves),
+        *(f"%more{each} = fadd contract {floats} %sum{each}, %square{each}" for each, _, _ in halves),
+        f"%next = add i64 %offset, {_LINE_BYTES}",
+        f"%again = icmp ult i64 %next, {stream_bytes}",
+        "br i1 %again, label %loop, label %end",
+        "end:",
+        *(f"store volatile {floats} %more{each}, ptr %values, align 1" for each, _, _ in halves),
+    ]
 
 
 def _multiply_adds_per_s() -> float:

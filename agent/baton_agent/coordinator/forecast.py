@@ -21,10 +21,13 @@ from baton_contract.worker_pb2 import FORMAT_GGUF, MAX_STEP_TOKENS, Manifest, Wo
 
 # Of a host's peaks, what reading weights reaches, and what the reference backend's products and attention do.
 _MEMORY_SHARE = 0.9
+_CORE_SHARE = 0.65
 _ARITHMETIC_SHARE = 0.85
 _ATTENTION_SHARE = 0.5
+# llama.cpp reads its cache one head at a time, so in pieces too short for the processor to fetch ahead.
+_SCATTERED_SHARE = 0.25
 # In every step: a layer's small operations and its threads' meetings, more for each expert, and more under Python.
-_LAYER_S = 40e-6
+_LAYER_S = {True: 100e-6, False: 40e-6}  # by whether it is a GGUF
 _EXPERT_S = 25e-6
 _INTERPRETED_LAYER_S = 600e-6
 # Sampling and a token's way to the client; and a frame's way through the agents to the next worker.
@@ -60,6 +63,7 @@ class _Device:
     # Where a type of weights has rates of its own, by whether they are experts'.
     kernels: Mapping[tuple[int, bool], Kernel] = field(default_factory=dict)
     interprets: bool = False
+    scatters: bool = False
 
     def products_s(self, work: Work, tokens: int) -> float:
         total_s = _INTERPRETED_LAYER_S * (work.interpreted or self.interprets) * (1 + work.experts / 4)
@@ -76,8 +80,13 @@ class _Device:
         read_bytes = min(footprint.layer_bytes[layer], tokens * sum(each.size_bytes for each in work.products))
         weights_s = max(read_bytes / self.bytes_per_s, self.products_s(work, tokens))
         rate = self.attention.batch_values_per_s if tokens >= BATCH_TOKENS else self.attention.lone_values_per_s
-        pair_s = max(footprint.cache_bytes_per_token[layer] / self.bytes_per_s, tokens * work.attention_values / rate)
-        return _LAYER_S + _EXPERT_S * work.experts + weights_s + _seen_tokens(positions, work.window_tokens) * pair_s
+        read_s, sums_s = (
+            footprint.cache_bytes_per_token[layer] / self.bytes_per_s,
+            tokens * work.attention_values / rate,
+        )
+        pair_s = read_s / _SCATTERED_SHARE + sums_s if self.scatters else max(read_s, sums_s)
+        fixed_s = _LAYER_S[manifest.format == FORMAT_GGUF] + _EXPERT_S * work.experts
+        return fixed_s + weights_s + _seen_tokens(positions, work.window_tokens) * pair_s
 
 
 def subject_to_time(manifest: Manifest, cache: CacheType | None) -> Subject:
@@ -149,14 +158,14 @@ def _spans(
     if part.cpu_layers:
         borrows = cards and tokens >= _BORROWING_TOKENS
         yield (
-            replace(cards[0], bytes_per_s=_BUS_BYTES_PER_S) if borrows else _cpu(speeds),
+            replace(cards[0], bytes_per_s=_BUS_BYTES_PER_S) if borrows else _cpu(speeds, is_gguf=is_gguf),
             range(part.first_layer, start),
         )
     for card, count in zip(cards, part.card_layers, strict=True):
         yield card, range(start, start := start + count)
 
 
-def _cpu(speeds: Speeds) -> _Device:
+def _cpu(speeds: Speeds, *, is_gguf: bool) -> _Device:
     def together(lone_values_per_s: float, batch_values_per_s: float) -> Kernel:
         return Kernel(speeds.threads * lone_values_per_s, speeds.threads * batch_values_per_s)
 
@@ -165,7 +174,8 @@ def _cpu(speeds: Speeds) -> _Device:
         kernels[kind, True] = together(speeds.kernels[kind].lone_values_per_s, rate)
     peak, attending = speeds.threads * speeds.float_values_per_s, _ATTENTION_SHARE * speeds.float_values_per_s
     attention = together(*astuple(speeds.attention or Kernel(attending, attending)))
-    return _Device(_MEMORY_SHARE * speeds.memory_bytes_per_s, _ARITHMETIC_SHARE * peak, attention, kernels)
+    bytes_per_s = min(_MEMORY_SHARE * speeds.memory_bytes_per_s, _CORE_SHARE * speeds.threads * speeds.core_bytes_per_s)
+    return _Device(bytes_per_s, _ARITHMETIC_SHARE * peak, attention, kernels, scatters=is_gguf)
 
 
 def _card(bandwidth: float, *, is_gguf: bool) -> _Device:

@@ -42,7 +42,7 @@ class Gauge:
         SPEEDS.serve(mesh, lambda subject: asyncio.to_thread(self.speeds, subject))
 
     def speeds(self, subject: Subject) -> Speeds:
-        """Blocks for about half a second, and as long again for each type of weights."""
+        """Blocks for about a second, and half as long again for each type of weights."""
         with self._measuring:
             known = self._known
             if not known or known[0] != subject or known[1].was_busy or time.monotonic() > self._stale_at_s:

@@ -20,8 +20,8 @@ def model(model_format=FORMAT_SAFETENSORS, kind=0, size_bytes=2 * G, **footprint
     return Manifest(format=model_format, cpu=cpu, layer_work=[work] * 80)
 
 
-def speeds(threads=8, memory=50 * G, kernels=None, **more):
-    return Speeds(threads, memory, 50 * G, kernels or {}, was_busy=False, **more)
+def speeds(threads=8, memory=50 * G, kernels=None, core=20 * G, **more):
+    return Speeds(threads, memory, core, 50 * G, kernels or {}, was_busy=False, **more)
 
 
 def forecast(manifest, nodes="a", measured=None, round_trip_s=0.0, prompt_tokens=512, on_card=0):
@@ -43,6 +43,20 @@ def test_memory_bounds_the_rate_and_arithmetic_the_first_token():
     assert more_cores.first_token_s == pytest.approx(usual.first_token_s / 2, rel=0.02)
     assert more_memory.tokens_per_s == pytest.approx(usual.tokens_per_s * 2, rel=0.02)
     assert more_memory.first_token_s == pytest.approx(usual.first_token_s, rel=0.02)
+
+
+def test_a_few_cores_cannot_use_all_of_a_quick_memory():
+    one, two = (forecast(model(), measured=speeds(threads, memory=500 * G)).tokens_per_s for threads in (1, 2))
+    assert 0.5 < one / (20 / 160) < 1
+    assert two == pytest.approx(2 * one, rel=0.01)
+
+
+def test_a_ggufs_cache_takes_longer_to_read():
+    def growth_s(manifest):
+        short, long = (forecast(manifest, prompt_tokens=tokens).tokens_per_s for tokens in (512, 32768))
+        return 1 / long - 1 / short
+
+    assert growth_s(model(FORMAT_GGUF)) > 3 * growth_s(model())
 
 
 def test_the_size_of_the_embedding_costs_nothing():
@@ -81,9 +95,12 @@ def test_only_a_ggufs_common_types_are_timed():
 
 
 def test_a_ggufs_attention_runs_at_the_rates_measured_for_its_cache_and_the_size_of_its_steps():
+    manifest = model(FORMAT_GGUF, Q4_K, G // 2)
+    manifest.cpu.cache_bytes_per_token[:] = [0] * 80  # reading it is a cost of its own
+
     def first_token_s(threads, attention):
         measured = speeds(threads, kernels={Q4_K: Kernel(10 * G, 40 * G)}, attention=attention)
-        return forecast(model(FORMAT_GGUF, Q4_K, G // 2), measured=measured, prompt_tokens=32768).first_token_s
+        return forecast(manifest, measured=measured, prompt_tokens=32768).first_token_s
 
     tiled, untiled, values = Kernel(5 * G, 20 * G), Kernel(5 * G, 5 * G), 80 * 16384 * 32768**2 / 2
     assert first_token_s(64, untiled) - first_token_s(64, tiled) == pytest.approx(values / 64 * 0.15 / G, rel=0.01)

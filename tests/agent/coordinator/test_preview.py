@@ -59,7 +59,7 @@ async def test_a_plan_shows_each_nodes_disk_before_and_after_the_weights_are_the
 
 
 async def test_figures_are_kept_unless_from_a_busy_moment_or_for_another_subject(rig, monkeypatch):
-    answers = [Speeds(2, speed, 1, {}, was_busy=speed == 1) for speed in (1, 2, 3)]
+    answers = [Speeds(2, speed, speed, 1, {}, was_busy=speed == 1) for speed in (1, 2, 3)]
     monkeypatch.setattr(gauge.Gauge, "_measure", lambda *_: answers.pop(0))
     cluster = rig.agent.cluster
     subjects = [*[Subject([8], [], 64)] * 3, Subject([8], [], 64, quantised_cache=True)]
