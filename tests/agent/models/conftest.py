@@ -14,6 +14,7 @@ from baton_agent.node import runtime
 from tests.agent.models.mock_hub import CLUTTER, MODEL, MockHub
 
 MB = 10**6
+SMALL_DISK_BYTES = 8 * MB
 
 
 def light_command(*arguments):
@@ -41,14 +42,20 @@ def store(tmp_path):
 
 @pytest.fixture
 def small_store(tmp_path):
-    """A store on a disk of 8 MB."""
     disk = tmp_path / "disk"
     disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", f"size={8 * MB}", "tmpfs", disk]
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={SMALL_DISK_BYTES}", "tmpfs", disk]
     if refusal := subprocess.run(mount, capture_output=True, text=True, check=False).stderr:
         pytest.skip(f"a small disk cannot be mounted here: {refusal}")
     yield Store(disk / "models")
     subprocess.run(["umount", disk], check=True)
+
+
+def fill_up(disk):
+    """Writes until the disk refuses, since free space that is measured first can be taken by another thread."""
+    with (disk / "filler").open("ab", buffering=0) as file, pytest.raises(OSError, match="No space left"):
+        for _ in range(SMALL_DISK_BYTES // MB + 2):
+            file.write(bytes(MB))
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from baton_agent.node.damage import Weights
 from baton_contract import HOLES_FILE
 from baton_contract.worker_pb2 import Extent, Manifest, Part
 from tests.agent.mesh.cluster import in_cluster, until
-from tests.agent.models.conftest import contents
+from tests.agent.models.conftest import contents, fill_up
 from tests.agent.models.fakes import HEADER_BYTES, LAYERS, MB, Told, layer_bounds, store_model
 from tests.agent.models.shelves import another_process, shelves
 
@@ -314,10 +314,9 @@ async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(
         await b.obtain(model, ALL, a)
     assert layers_received(b, 2 * MB) == 0
 
-    def fill(done_bytes=5 * MB, total_bytes=0):
+    def fill(done_bytes, total_bytes):
         if done_bytes >= 5 * MB:  # by now the first layer has been written, and the last has not
-            with (disk / "filler").open("ab") as file:
-                file.write(bytes(shutil.disk_usage(disk).free))
+            fill_up(disk)
 
     with pytest.raises(BatonError, match=r"disk that holds .* is full"):
         await b.obtain(model, range(3), a, progress=fill)
@@ -326,7 +325,7 @@ async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(
     folder = await b.obtain(model, range(3), a)
     assert weights(folder) == expected(model, range(3), layer_bytes=2 * MB)
     assert layers_received(b, 2 * MB) in (1, 2)
-    fill()
+    fill_up(disk)
     b.restart()
     assert await b.obtain(model, range(3)) == folder
     await b.library.discard(model.digest)

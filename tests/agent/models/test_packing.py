@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -11,7 +10,7 @@ from baton_agent.models.importing import import_model
 from baton_agent.models.packing import Output, export_model
 from baton_agent.models.pull import pull_model, pull_to_file
 from baton_agent.models.unpacking import import_path
-from tests.agent.models.conftest import MB, contents, flip
+from tests.agent.models.conftest import MB, contents, fill_up, flip
 from tests.agent.models.mock_hub import FIRST, GGUFS, MODEL, REPOSITORY, SECOND, WANTED
 
 pytestmark = pytest.mark.usefixtures("inspected")
@@ -60,7 +59,7 @@ def test_a_pull_goes_on_after_the_disk_has_filled(hub, small_store, store):
 
     def fill(label, done, total):
         if label.startswith("Writing") and done > 1.2 * MB and not (disk / "filler").exists():
-            (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
+            fill_up(disk)
 
     with pytest.raises(BatonError, match=r"No space left.*which resumes"):
         pull_to_file(Output(disk / "one"), WANTED, progress=fill)

@@ -13,7 +13,7 @@ from baton_agent.errors import BatonError
 from baton_agent.models.importing import import_model
 from baton_agent.models.store import Store
 from baton_agent.release import build_name
-from tests.agent.models.conftest import MB, bytes_held, contents
+from tests.agent.models.conftest import MB, bytes_held, contents, fill_up
 
 pytestmark = pytest.mark.usefixtures("inspected")
 
@@ -238,8 +238,7 @@ def test_a_model_larger_than_the_disk_is_refused_before_the_copy(small_store, so
 
 def test_a_disk_that_fills_during_the_copy_loses_nothing_and_can_be_cleared(small_store, source):
     def fill():
-        with (small_store.folder.parent / "filler").open("ab") as file:
-            file.write(bytes(shutil.disk_usage(small_store.folder).free))
+        fill_up(small_store.folder.parent)
 
     kept = import_model(small_store, source)
     before = contents(small_store.folder)
