@@ -27,7 +27,7 @@ from baton_agent.durable import replace_file, sync
 from baton_agent.errors import BatonError
 from baton_agent.models.catalogue import Contents, runs_of
 from baton_agent.models.checking import Checker
-from baton_agent.models.files import read_range, require_space, stamp, writing_to
+from baton_agent.models.files import occupied_bytes, read_range, require_space, stamp, writing_to
 from baton_agent.models.sparse import free_range
 from baton_agent.models.store import FILES, LABEL
 from baton_contract import HOLES_FILE
@@ -117,7 +117,10 @@ class Copy:
         """Makes the files ready to be written, if the disk has room for these pieces."""
         with self._changing():
             self.files.mkdir(parents=True, exist_ok=True)
-            require_space(self._folder.parent, self.contents.size_bytes(missing))
+            # A piece that was cut short, never recorded or found wrong has its room already.
+            files = filter(Path.exists, map(self.files.joinpath, self.contents.sizes))
+            reserved_bytes = max(0, occupied_bytes(files) - self.contents.size_bytes(self._held))
+            require_space(self._folder.parent, max(0, self.contents.size_bytes(missing) - reserved_bytes))
         # The holes are declared before they exist.
         self.publish()
         with self._changing():

@@ -6,7 +6,7 @@ import hashlib
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from baton_agent.errors import BatonError
@@ -128,6 +128,11 @@ def mark_as_changed(path: Path) -> None:
 def size_of(path: Path) -> int:
     """Zero for a file that is not there."""
     return path.stat().st_size if path.exists() else 0
+
+
+def occupied_bytes(files: Iterable[Path]) -> int:
+    """What they take on their disk, which for a sparse file is less than its size."""
+    return sum(min(facts.st_size, 512 * facts.st_blocks) for facts in map(os.lstat, files))
 
 
 def require_space(folder: Path, needed_bytes: int) -> None:

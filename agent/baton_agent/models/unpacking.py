@@ -16,7 +16,7 @@ from baton_agent.durable import sync
 from baton_agent.errors import BatonError
 from baton_agent.models import names
 from baton_agent.models.bases import base_named
-from baton_agent.models.files import Meter, Progress, quietly, require_space, sha256_of, writing_to
+from baton_agent.models.files import Meter, Progress, occupied_bytes, quietly, require_space, sha256_of, writing_to
 from baton_agent.models.importing import Arrival, absolute, import_model
 from baton_agent.models.inspection import ModelRefused
 from baton_agent.models.packing import ARCHIVE_ENDINGS, UNFINISHED, series_of
@@ -126,7 +126,7 @@ class _Unpacker:
             raise ModelRefused(str(refusal).replace(str(self._files), str(self._given))) from refusal
 
     def _lacking_bytes(self) -> int:
-        held_bytes = sum(file.stat().st_blocks * 512 for file in self._files.rglob("*") if file.is_file())
+        held_bytes = occupied_bytes(filter(Path.is_file, self._files.rglob("*")))
         return max(0, sum(item.size_bytes for item in self._parcel.items) - held_bytes)
 
     def _read_all(self, parts: Sequence[Part], take: Take, *, keep: bool = False) -> dict[Part, str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from baton_agent.durable import sync
 from baton_agent.errors import BatonError
-from baton_agent.models.files import SPARE_DISK_BYTES, Meter, Progress, quietly, read_chunks, writing_to
+from baton_agent.models.files import SPARE_DISK_BYTES, Meter, Progress, occupied_bytes, quietly, read_chunks, writing_to
 from baton_agent.node.folder import PRIVATE, StateFolder
 from baton_agent.paths import expanded
 from baton_agent.service import storage
@@ -39,8 +39,8 @@ def choose(state: StateFolder, wanted: Path) -> None:
 
 
 def held_bytes(root: Path) -> int:
-    """What the store takes on its disk. A copy of a slice is a sparse file."""
-    return sum(min(facts.st_size, 512 * facts.st_blocks) for facts in map(os.lstat, _files(root)))
+    """What the store takes on its disk."""
+    return occupied_bytes(_files(root))
 
 
 def move(state: StateFolder, wanted: Path, progress: Progress, *, takes_over: bool = False) -> None:

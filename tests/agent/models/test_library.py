@@ -336,6 +336,20 @@ async def test_a_full_disk_is_named_before_and_during_a_copy_which_then_resumes(
 
 
 @in_cluster
+async def test_a_copy_that_resumes_needs_no_second_room_for_what_it_wrote_but_never_recorded(cluster, small_store):
+    a, b = await shelves(cluster, "ab")
+    model = store_model(a.state, "alpha", 2 * MB)
+    b.copies = small_store.folder.parent / "copies"
+    b.restart()
+    folder = await b.obtain(model, range(3), a)
+    (folder.parent / "ledger.json").unlink()  # As after a crash before the first save.
+    b.restart()
+    with pytest.raises(BatonError, match=r"Not enough disk space.*needs 7.0\d MB"):
+        await b.obtain(model, ALL, a)
+    assert weights(await b.obtain(model, range(3), a)) == expected(model, range(3), layer_bytes=2 * MB)
+
+
+@in_cluster
 async def test_a_damaged_stored_model_is_an_error_and_checking_one_stops_when_cancelled(cluster):
     (a,) = await shelves(cluster, "a")
     model = store_model(a.state, "alpha")
