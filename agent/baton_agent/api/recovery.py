@@ -23,7 +23,7 @@ from baton_agent.membership.driver import Cluster
 from baton_agent.membership.effects import State
 from baton_agent.mesh.streams import Stream
 from baton_agent.node.entries import generate_at
-from baton_agent.node.pipeline import AdapterAbsent, Interrupted, SliceFailed
+from baton_agent.node.pipeline import AdapterAbsent, CutOff, Interrupted, SliceFailed
 from baton_agent.replica_names import deployment_of, number_of
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest
 
@@ -161,7 +161,7 @@ class Route:
         router, fruitless, search = self._router, 0, _Search(time.monotonic())
         passed_on: set[str] = set()  # the kinds of event that a later try sends again
         while True:
-            accepted = False
+            reached_worker = False
             placement, request.adapter = await self._next_placement(request, search)
             # An adapter can be replaced as it runs, and a node that was cut off may have missed an undeploy.
             self._require(weights := (placement.cargo.content, request.adapter))
@@ -171,7 +171,7 @@ class Route:
                 async with aclosing(generate_at(router.cluster.mesh, placement, request, attempt.streams)) as events:
                     async for event in events:
                         kind = event.WhichOneof("event")
-                        accepted |= kind == "accepted"
+                        reached_worker |= kind == "accepted"
                         if kind == "accepted" and kind in passed_on:
                             tally.recoveries += 1
                             gap_s, tokens = time.monotonic() - search.since_s, len(request.replay.answer)
@@ -199,11 +199,12 @@ class Route:
                 )
             except Interrupted as interruption:
                 search.cause = str(interruption) or search.cause or ""
+                reached_worker |= isinstance(interruption, CutOff)
             finally:
                 router.tries.discard(attempt)
                 router.traffic.loads -= Counter([placement.id])
             router.traffic.forget(placement.id)
-            if accepted:
+            if reached_worker:
                 fruitless, search = fruitless + 1, _Search(time.monotonic(), search.cause)
                 if fruitless == MOST_FRUITLESS_TRIES:
                     words = f"The request was cut off {fruitless} times in a row. {search.cause}"

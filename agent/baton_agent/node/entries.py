@@ -7,7 +7,7 @@ from baton_agent.coordinator.listings import Listings, Placement
 from baton_agent.membership.driver import Cluster
 from baton_agent.mesh.mesh import Mesh
 from baton_agent.mesh.streams import Priority, Stream, StreamError
-from baton_agent.node.pipeline import LAST_EVENTS, AdapterAbsent, Interrupted, Pipeline, SliceFailed
+from baton_agent.node.pipeline import LAST_EVENTS, AdapterAbsent, CutOff, Interrupted, Pipeline, SliceFailed
 from baton_agent.node.ring import foreign_contract
 from baton_agent.node.slices import Slices
 from baton_agent.waiting import race
@@ -17,7 +17,7 @@ from baton_contract.worker_pb2 import CONTRACT_VERSION, GenerateEvent, GenerateR
 _GENERATE = "generate"
 # Each message back starts with one of these.
 _EVENT = b"+"
-_ENDINGS = {b"-": Interrupted, b"!": SliceFailed, b"?": AdapterAbsent}
+_ENDINGS = {b"/": CutOff, b"-": Interrupted, b"!": SliceFailed, b"?": AdapterAbsent}
 
 
 async def generate_at(

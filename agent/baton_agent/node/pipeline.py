@@ -23,7 +23,7 @@ from baton_agent.waiting import race
 from baton_contract import tracebacks
 from baton_contract.worker_pb2 import GenerateEvent, GenerateRequest, Question, TokenIds, Train
 
-__all__ = ["LAST_EVENTS", "AdapterAbsent", "Interrupted", "Phase", "Pipeline", "SliceFailed"]
+__all__ = ["LAST_EVENTS", "AdapterAbsent", "CutOff", "Interrupted", "Phase", "Pipeline", "SliceFailed"]
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,10 @@ class SliceFailed(BatonError):
 
 class AdapterAbsent(BatonError):
     """A slice's node cannot get an adapter's files for now."""
+
+
+class CutOff(Interrupted):
+    """A worker had been given the request, so the request may be the cause, even if it was never heard to accept it."""
 
 
 class _Foreign(Interrupted):
@@ -125,7 +129,7 @@ class Epoch:
                 self._calls.pop(call, None)
                 call.cancel()
         await asyncio.wait([self._closed], timeout=2 * EXIT_NEWS_S)
-        raise Interrupted(
+        raise CutOff(
             self._closed.result() if self._closed.done() else f"{self.entry.title} could not answer: {symptom}"
         )
 

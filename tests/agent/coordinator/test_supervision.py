@@ -46,12 +46,14 @@ async def test_a_crash_takes_down_one_worker_and_answers_in_progress_go_on(rig):
     assert re.search("it broke.*exited with status 1", (rig.state.logs / "alpha.layers-2-3.log").read_text(), re.DOTALL)
 
 
-async def test_a_request_that_kills_its_worker_every_time_fails_with_the_exit_and_the_model_returns(rig):
+@pytest.mark.parametrize("where", ["0", "tokenizer"], ids=["in a step", "before it is accepted"])
+async def test_a_request_that_kills_its_worker_every_time_fails_with_the_exit_and_the_model_returns(rig, where):
     await rig.deploy()
-    error = await rig.failure("0:illegal instruction")
+    error = await rig.failure(f"{where}:illegal instruction")
     assert re.match("The request was cut off 3 times.*killed by SIGILL .an illegal instruction", str(error))
     assert not error.temporary
     assert await rig.answer() == "0"
+    assert await rig.column("restarts") == [3]
 
 
 async def test_workers_that_are_killed_together_all_come_back(rig):

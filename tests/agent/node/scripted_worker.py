@@ -133,6 +133,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     async def Generate(self, request, context):
         self.pulse.sequences += 1
         try:
+            if request.text.startswith("tokenizer:"):
+                await self.do(request.text.removeprefix("tokenizer:"), context)
             await context.write(pb.GenerateEvent(accepted=pb.Accepted(prompt=[1])))
             if self.trains:
                 assert request.question.HasField("train")
