@@ -60,6 +60,16 @@ class _Foreign(Interrupted):
     """A slice's node has another version of the worker contract, as in the middle of an upgrade."""
 
 
+async def _read(call: _Call) -> object:
+    """The next event. If the caller is cancelled, the read goes on until the call is cancelled too.
+
+    gRPC never frees a message that arrives for a read that was cancelled, nor the 64 KiB buffer that it lies in.
+    """
+    reading = asyncio.ensure_future(call.read())
+    reading.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs it as lost
+    return await asyncio.shield(reading)
+
+
 class Epoch:
     """The requests on one ring of workers."""
 
@@ -109,7 +119,7 @@ class Epoch:
         symptom, call = "it stopped before the end", None
         try:
             self._calls[call := self.entry.stub.Generate(request)] = request.adapter
-            while isinstance(event := await call.read(), GenerateEvent):
+            while isinstance(event := await _read(call), GenerateEvent):
                 yield event
                 if event.WhichOneof("event") in LAST_EVENTS:
                     return
