@@ -120,7 +120,8 @@ def test_without_systemd_a_failed_install_can_be_finished_and_nothing_is_written
                     name, _, _ = node.stdout.readline().partition(" is ready")
                     assert "Paris" in host.run(f"BATON_STATE={state} baton chat {name} {QUESTION}").stdout
                     owners = host.run("stat -c %U $(grep -l 'baton_[w]orker' /proc/[0-9]*/cmdline)").stdout.split()
-                    assert owners == ["root" if state == "/state" else "baton"] * 2
+                    # Two workers, and the first one's confined child.
+                    assert owners == ["root" if state == "/state" else "baton"] * 3
                 finally:
                     host.run(f"kill {pid}", check=False)
             assert node.returncode == 0

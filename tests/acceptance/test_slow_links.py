@@ -24,4 +24,5 @@ def test_nodes_join_and_meet_again_through_a_relay_that_is_1200_ms_away(tmp_path
             relay.host.reshape(Shape(delay_ms=1200))
             with b.running("--name", "b", "--join", a.run("invite").stdout.strip()):
                 wait_for(lambda: a.states() == b.states() == {"a": "alive", "b": "alive"}, 120, 2)
-                assert b.run("key").stdout == a.run("key").stdout
+                # The keys follow the news that a member is alive, by several round trips.
+                assert wait_for(lambda: b.run("key", check=False).stdout, 60, 1) == a.run("key").stdout
